@@ -1,0 +1,117 @@
+"""How a step declares itself to the driver, finds its inputs and reports its result."""
+
+import json
+import os
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Dict, Iterator, Mapping, NamedTuple, NoReturn, Optional, Sequence
+
+MISMATCH_EXIT = 121
+UNPLACEABLE_EXIT = 122
+SKIP_EXIT = 125
+BASELINE = "_baseline"
+"""The subfolder of MATRIX_IN with the oldest passing cell's outputs, when there is no reference."""
+
+
+class Option(NamedTuple):
+    """A key of a stage's `with`. A `Path` is a user's file or folder, and arrives as text."""
+
+    kind: type
+    default: Any = None
+    choices: Sequence[str] = ()
+    required: bool = False
+
+
+class Package(NamedTuple):
+    """A place in a step's environment, which an axis on any of these names fills."""
+
+    names: Sequence[str]
+    optional: bool = False
+    """With no such axis the first name is installed, unless the place is optional."""
+
+
+class Step(NamedTuple):
+    packages: Sequence[Package]
+    options: Mapping[str, Option]
+    image: str = "cpu"
+    """The base image; `{option}` stands for an option's value, looked up in `images`."""
+    images: Mapping[str, str] = {}
+    makes_reference: bool = False
+    """Whether it writes `reference.npz` even when the user gives none."""
+
+
+TENSORFLOW = Package(["tensorflow-cpu", "tensorflow", "tensorflow-gpu", "tf-nightly"])
+DATA = {"inputs": Option(Path), "reference": Option(Path)}
+TOLERANCE = {"rtol": Option(float, 1e-3), "atol": Option(float, 1e-4)}
+
+
+def options() -> SimpleNamespace:
+    """Every declared option, checked and with its default filled in by the driver."""
+    return SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def output(name: str) -> Path:
+    return Path(os.environ["MATRIX_OUT"], name)
+
+
+def find(*names: str) -> Optional[Path]:
+    """The first of these names in the nearest earlier stage that wrote any of them."""
+    for stage in os.environ["MATRIX_NEEDS"].split():
+        for name in names:
+            path = Path(os.environ["MATRIX_IN"], stage, name)
+            if path.exists():
+                return path
+    return None
+
+
+def need(*names: str) -> Path:
+    path = find(*names)
+    if path is None:
+        fail("no earlier stage wrote " + " or ".join(names))
+    return path
+
+
+def record(**numbers: float) -> None:
+    """Add to the attempt's metrics at once, so that they outlive a later failure."""
+    path = Path(os.environ["MATRIX_METRICS"])
+    metrics: Dict[str, float] = json.loads(path.read_text()) if path.exists() else {}
+    metrics.update((name, float(number)) for name, number in numbers.items())
+    path.write_text(json.dumps(metrics))
+
+
+@contextmanager
+def timed(metric: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    record(**{metric: time.perf_counter() - start})
+
+
+def record_size(artefact: Path) -> None:
+    files = artefact.rglob("*") if artefact.is_dir() else [artefact]
+    record(size_bytes=sum(file.stat().st_size for file in files if file.is_file()))
+
+
+def fail(reason: str) -> NoReturn:
+    _end("error: " + reason, 1)
+
+
+def mismatch(reason: str) -> NoReturn:
+    _end("mismatch: " + reason, MISMATCH_EXIT)
+
+
+def unplaceable(reason: str) -> NoReturn:
+    """End because a tool or device is missing here. The reason should say how to get it."""
+    _end("unplaceable: " + reason, UNPLACEABLE_EXIT)
+
+
+def skip(reason: str) -> NoReturn:
+    """End because this release cannot be asked the question, so that it takes no blame."""
+    _end("skip: " + reason, SKIP_EXIT)
+
+
+def _end(line: str, code: int) -> NoReturn:
+    print(line, file=sys.stderr, flush=True)
+    sys.exit(code)
