@@ -41,6 +41,7 @@ class Step(NamedTuple):
     images: Mapping[str, str] = {}
     makes_reference: bool = False
     """Whether it writes `reference.npz` even when the user gives none."""
+    devices: Mapping[str, float] = {}
 
 
 TENSORFLOW = Package(["tensorflow-cpu", "tensorflow", "tensorflow-gpu", "tf-nightly"])
