@@ -1,17 +1,23 @@
 """Inputs, reference outputs and the comparison between them. All are ordered and named."""
 
+import io
 import os
+import re
 import statistics
 import time
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Callable, Dict, Mapping, Optional, Sequence, Union
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 import numpy as np
 
 from ._step import BASELINE, fail, find, mismatch, need, output, record
 
 Tensors = Dict[str, Any]
+
+OPEN_LENGTH = 32
+"""For an open dimension other than the batch, where 1 is too short for a convolution."""
 
 
 def load(path: Union[str, Path]) -> Tensors:
@@ -20,7 +26,20 @@ def load(path: Union[str, Path]) -> Tensors:
 
 
 def save(name: str, tensors: Mapping[str, Any]) -> None:
-    np.savez(str(output(name)), **tensors)
+    # Not np.savez: it takes the names as keywords, and a tensor may be called "file".
+    with zipfile.ZipFile(str(output(name)), "w") as archive:
+        for key, tensor in tensors.items():
+            content = io.BytesIO()
+            np.save(content, _array(tensor), allow_pickle=False)
+            archive.writestr(zipfile.ZipInfo(key + ".npy"), content.getvalue())
+
+
+def closed(shape: Sequence[Optional[int]]) -> List[int]:
+    """The shape with a length for each open dimension. The first is taken to be the batch."""
+    return [
+        length if length is not None and length > 0 else OPEN_LENGTH if axis else 1
+        for axis, length in enumerate(shape)
+    ]
 
 
 def seeded(shape: Sequence[Optional[int]], dtype: Any, seed: int) -> Any:
@@ -35,8 +54,11 @@ def seeded(shape: Sequence[Optional[int]], dtype: Any, seed: int) -> Any:
 
 def arrange(tensors: Tensors, names: Sequence[str]) -> Tensors:
     """The tensors under a model's own names: matched by name where all are, else by order."""
+    if all(name in tensors for name in names):
+        return {name: tensors[name] for name in names}
     by_name = {_plain(name): tensor for name, tensor in tensors.items()}
-    if len(by_name) == len(tensors) and all(_plain(name) in by_name for name in names):
+    distinct = len(by_name) == len(tensors) and len(set(map(_plain, names))) == len(names)
+    if distinct and all(_plain(name) in by_name for name in names):
         return {name: by_name[_plain(name)] for name in names}
     if len(tensors) != len(names):
         fail(f"the model has the tensors {list(names)}, but was given {list(tensors)}")
@@ -60,47 +82,76 @@ def record_latency(infer: Callable[[], object]) -> None:
     record(latency_ms=1000 * statistics.median(times))
 
 
-def compare(outputs: Tensors, tolerance: SimpleNamespace) -> None:
-    """Save the outputs, record their largest error, and end as a mismatch if it is too large."""
-    save("outputs.npz", outputs)
+def reference() -> Optional[Tensors]:
     path = find("reference.npz") or Path(os.environ["MATRIX_IN"], BASELINE, "outputs.npz")
-    if not path.exists():
+    return load(path) if path.exists() else None
+
+
+def compare(
+    outputs: Tensors, tolerance: SimpleNamespace, atols: Optional[Mapping[str, float]] = None
+) -> None:
+    """Save the outputs, record their largest error, and end as a mismatch if it is too large.
+
+    `atols` replaces the absolute tolerance of the outputs that it names.
+    """
+    outputs = {name: _array(tensor) for name, tensor in outputs.items()}
+    save("outputs.npz", outputs)
+    expected = reference()
+    if expected is None:
         print("There is no reference, so the outputs were compared with nothing.")
         return
-    reference = load(path)
-    if len(reference) != len(outputs):
-        mismatch(f"{len(outputs)} outputs, but the reference has {len(reference)}")
-    pairs = [
-        (name, np.asarray(got), want)
-        for (name, want), got in zip(reference.items(), arrange(outputs, list(reference)).values())
-    ]
+    if len(expected) != len(outputs):
+        mismatch(f"{len(outputs)} outputs, but the reference has {len(expected)}")
+    own_names = arrange({name: name for name in outputs}, list(expected))
+    pairs = [(name, outputs[own_names[name]], want) for name, want in expected.items()]
     for name, got, want in pairs:
         if got.shape != want.shape:
             mismatch(f"output {name} has shape {got.shape}, but the reference has {want.shape}")
     record(max_error=max((_largest_error(got, want) for _, got, want in pairs), default=0))
     for name, got, want in pairs:
-        _check_values(name, got, want, tolerance)
+        atol = (atols or {}).get(own_names[name], tolerance.atol)
+        _check_values(name, got, want, tolerance.rtol, atol)
 
 
-def _check_values(name: str, got: Any, want: Any, tolerance: SimpleNamespace) -> None:
-    if want.dtype.kind in "SU":
+def _check_values(name: str, got: Any, want: Any, rtol: float, atol: float) -> None:
+    if _is_text(got) or _is_text(want):
         if not np.array_equal(got.astype(str), want.astype(str)):
             mismatch(f"output {name} holds other text than the reference")
     elif (np.isnan(got) != np.isnan(want)).any():
         mismatch(f"output {name} and the reference have NaN in different places")
-    elif not np.allclose(got, want, tolerance.rtol, tolerance.atol, equal_nan=True):
+    elif ((np.isinf(got) | np.isinf(want)) & (got != want)).any():
+        mismatch(f"output {name} and the reference have infinities in different places")
+    elif not np.allclose(_wide(got), _wide(want), rtol, atol, equal_nan=True):
         mismatch(f"output {name} differs from the reference by {_largest_error(got, want):.2e}")
 
 
 def _largest_error(got: Any, want: Any) -> float:
-    if want.dtype.kind in "SU":
+    if _is_text(got) or _is_text(want):
         return 0.0
     with np.errstate(invalid="ignore"):
-        errors = np.abs(got * 1.0 - want * 1.0).reshape(-1)
+        errors = np.abs(_wide(got) - _wide(want)).reshape(-1)
     finite = errors[np.isfinite(errors)]
     return float(finite.max()) if finite.size else 0.0
 
 
+def _wide(tensor: Any) -> Any:
+    """The same numbers in a type whose differences neither wrap nor overflow."""
+    return tensor.astype(np.result_type(tensor.dtype, np.float64))
+
+
+def _is_text(tensor: Any) -> bool:
+    return tensor.dtype.kind in "SU"
+
+
+def _array(tensor: Any) -> Any:
+    """An array that can be stored without pickle. Runtimes give text as Python objects."""
+    array = np.asarray(tensor)
+    if array.dtype.kind != "O":
+        return array
+    texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
+    return np.array(texts, str).reshape(array.shape)
+
+
 def _plain(name: str) -> str:
-    """A tensor's name without what converters add to it."""
-    return name.split(":")[0].replace("serving_default_", "")
+    """A tensor's name without what converters add to it or change in it."""
+    return re.sub(r"\W", "_", name.split(":")[0].replace("serving_default_", "")).lower()

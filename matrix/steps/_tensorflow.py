@@ -1,0 +1,73 @@
+"""What the steps that write and read TensorFlow's formats agree on."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any, List, Optional, Sequence, Tuple
+
+from ._step import Package, find, need, skip
+
+COMPANIONS = [Package([name], optional=True) for name in ("keras", "numpy", "protobuf")]
+"""Dependencies of TensorFlow that an axis may pin."""
+
+SIGNATURE = "signature.txt"
+"""Beside `saved_model/`: the signature that the inputs and the reference belong to."""
+OWN_CODE = "keras_source.py"
+"""Beside `model.keras`: the user's file, when the model cannot be loaded without it."""
+ERROR = ".error"
+"""Appended to the name of a format that could not be written; the file holds the traceback."""
+
+
+def version() -> Tuple[int, ...]:
+    import tensorflow as tf
+
+    return tuple(int(part) for part in re.findall(r"\d+", tf.__version__)[:2])
+
+
+def written(*names: str) -> Path:
+    """An earlier stage's model. If that stage failed to write it, fail now with its error."""
+    path = find(*names, *(name + ERROR for name in names)) or need(*names)
+    if path.suffix == ERROR:
+        print(f"An earlier stage could not write {path.stem}:", file=sys.stderr)
+        sys.exit(path.read_text(encoding="utf-8"))
+    return path
+
+
+def saved_model() -> Tuple[Path, Optional[str]]:
+    """An earlier stage's SavedModel, and its chosen signature if there is one."""
+    if find("saved_model", "saved_model" + ERROR) is None and find("model.keras", "model.h5"):
+        skip("this step reads a SavedModel, but the earlier stages wrote only a Keras file")
+    folder = written("saved_model")
+    choice = folder.with_name(SIGNATURE)
+    return folder, choice.read_text(encoding="utf-8") if choice.exists() else None
+
+
+def load_keras(path: Path, custom_objects: Any = None) -> Any:
+    import tensorflow as tf
+
+    # The model is the user's own and runs in a sandbox, so its Lambda layers may be loaded.
+    lambdas = {"safe_mode": False} if version() >= (2, 13) else {}
+    return tf.keras.models.load_model(
+        str(path), custom_objects=custom_objects, compile=False, **lambdas
+    )
+
+
+def input_specs(model: Any, examples: Any) -> List[Any]:
+    """A named TensorSpec for each example, open where the Keras model's own input is."""
+    import tensorflow as tf
+
+    declared = getattr(model, "inputs", None)
+    if declared:
+        return [tf.TensorSpec(x.shape, x.dtype, name) for name, x in zip(examples, declared)]
+    return [tf.TensorSpec(x.shape, tf.constant(x).dtype, name) for name, x in examples.items()]
+
+
+def as_argument(model: Any, flat: Sequence[Any]) -> Any:
+    """Values in the order of the model's inputs, nested as a call of the model wants them."""
+    import tensorflow as tf
+
+    if getattr(model, "inputs", None) and not isinstance(model, tf.keras.Sequential):
+        structure = model.input
+        if isinstance(structure, dict):
+            return tf.nest.pack_sequence_as(structure, list(flat))
+    return flat[0] if len(flat) == 1 else list(flat)
