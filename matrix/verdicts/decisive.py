@@ -53,12 +53,20 @@ def _childs_error(before: Lines, line: str, relays: int) -> Clue | None:
         return None
     if signal := announced_signal([line]):
         return crash_in(before, signal)
-    return decisive_error(before, relayed_exit_code(line), relays=relays + 1)
+    child = decisive_error(before, relayed_exit_code(line), relays=relays + 1)
+    if child is None or is_complaint(child.gist) or announced_signal(before):
+        return child
+    # The child may have been silent, and this line mere progress: neither alone is safe.
+    return Clue(f"{without_noise(line)}, after {child.gist}", f"{child.message}\n{line}")
 
 
 def _without_asides(lines: Lines, tracebacks: list[Traceback]) -> Lines:
-    asides = [traceback for traceback in tracebacks if traceback.is_aside]
-    said_aside = {text for t in asides for text in (t.preamble, lines[t.start], t.message[0])}
+    said_aside = {
+        line
+        for traceback in tracebacks
+        if traceback.is_aside
+        for line in (traceback.preamble, lines[traceback.start], traceback.message[0])
+    }
     return [line for line in lines if line not in said_aside]
 
 

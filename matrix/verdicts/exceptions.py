@@ -2,7 +2,7 @@
 
 import re
 
-from matrix.verdicts.lines import Lines, is_chatter
+from matrix.verdicts.lines import Lines, is_chatter, is_vague
 from matrix.verdicts.noise import without_noise
 
 MAX_MESSAGE_LINES = 500
@@ -13,7 +13,6 @@ _WRAPPER = re.compile(
     r"in (?:user|converted) code:|Graph execution error|Traceback \(most recent call last\)"
     r"|Exception encountered when calling|Caught \w+ in "
 )
-_VAGUE = re.compile(r"(?i)^$|:$|^(?:\w+ ){0,3}(?:failed|failure|error|error occurred)[.!]?$")
 _SCAFFOLD = re.compile(
     r"""\s*+(?:File\ "|Detected\ at\ node|Node:\ '|Stack\ trace|\[bt\]|\d++:\ |at\ /"""
     r"|\(?\d++\)?\ root\ error|Call\ arguments|Arguments\ received|\[\[)",
@@ -36,7 +35,7 @@ def leads_on(line: str) -> bool:
     if ":" not in line and is_exception_line(line):
         return False
     text = text_of(line)
-    return bool(_WRAPPER.search(text) or _VAGUE.search(text))
+    return not text or text.endswith(":") or is_vague(text) or bool(_WRAPPER.search(text))
 
 
 def gist_of(message: Lines) -> str:

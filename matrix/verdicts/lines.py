@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 Lines = Sequence[str]
 
-MAX_LINES = 20_000
+MAX_LINES = 100_000
 MAX_LINE_LENGTH = 20_000
-MAX_CHARACTERS = 2_000_000
+MAX_CHARACTERS = 8_000_000
 NEARBY = 10
 """A program that says more lines than this after an error has survived it."""
 
@@ -16,7 +16,7 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1
 _CHATTER = re.compile(
     r"""
     \W*+$
-    | (?:\S++:\ )?\w*Warning:
+    | (?:\S++\ )?\w*Warning:
     | (?:\S++\ ){0,3}?(?:\S*?[-:\[])?(?:WARNING|WARN|INFO|DEBUG)\b
     | (?:\S++\ )?(?i:warning|note|hint|remark):
     | [IWE]\d{4}\ \d\d:
@@ -29,12 +29,13 @@ _CHATTER = re.compile(
 _LABELLED = re.compile(r"(?:\S++ ){0,3}?\[?(?:(?i:error|fatal|panic)[:\]]|ERROR\b|FAIL|FATAL\b)")
 _COMPLAINT = re.compile(
     r"error|fatal|fail|abort|cannot|can't|could not|unable|invalid|unsupported|missing|wrong"
-    r"|mismatch|differ|expected|denied|\bno\b|\bnot\b|\btoo\b",
+    r"|mismatch|differ|expected|denied|undefined|multiple definition|\bno\b|\bnot\b|\btoo\b",
     re.IGNORECASE,
 )
+_VAGUE = re.compile(r"(?i)(?:\w++:? ){0,3}(?:fail|failed|failure|error|error occurred)[.!]?")
 _RELAY = re.compile(
     r"""
-    (?:non-zero\ exit\ status|(?:exited|failed)\ with(?:\ exit|\ return)?(?:\ code|\ status)?)
+    (?:(?:exit|return)\ (?:code|status)|exited\ with(?:\ code|\ status)?)
         :?\ (?P<code>-?\d{1,3})\W*+$
     | died\ with\ <Signals
     | ^(?:g?make(?:\[\d+\])?|scons):\ (?:\*\*\*|Leaving|building\ terminated)
@@ -88,6 +89,11 @@ def is_labelled_error(line: str) -> bool:
 
 def is_complaint(line: str) -> bool:
     return _COMPLAINT.search(line) is not None
+
+
+def is_vague(line: str) -> bool:
+    """Whether it says that something failed, but not how."""
+    return _VAGUE.fullmatch(line) is not None
 
 
 def is_relay(line: str) -> bool:

@@ -12,13 +12,13 @@ TEMPORARY = "<tmp>"
 
 _FLOAT = r"(?:\d++\.\d++(?:e[-+]?\d++)?|\d++\.?e[-+]\d++)"
 _SOURCE = r"\.(?:py[xi]?|c|cc|cpp|cxx|cuh?|h|hpp|inc|rs|go|mlir|ll|td|sh)"
+_CLOCK = r"\d\d[:-]\d\d[:-]\d\d(?:[.,]\d++)?"
 _UNIT = r"(?:[kKMGT]i?B|B|bytes?|[nuµm]?s|secs?|(?:milli)?seconds?|min|minutes?)"
 
 # Names in a program's source, and codes, are never generated, whatever they look like.
 _VERBATIM = re.compile(
     r"""(
-    (?:attribute|name|module\ named|keyword\ argument)\ '[\w.]++'(?<!named\ '')
-        (?:(?=\ from|\ is\ not\ defined|\.|$))
+    (?:attribute|import\ name|module\ named|keyword\ argument|NameError:\ name)\ '[\w.]++'
     | undefined\ (?:symbol:|reference\ to)\ [`']?\w++
     | \b(?:code|status|errno|error)[:=]?\ ?(?:0x[0-9a-f]{1,8}|-?\d++)\b(?![.:-]\d|\ of\ |/)
     | \b(?:x86|sm|compute|opset|utf)_\d++
@@ -61,7 +61,7 @@ _DECORATION = _rules(
     (r"(\.(?:cc|h):\d++ [^()]{1,200}+)\((?:[^()]{0,600}+(?:\([^()]{0,200}+\))?){1,4}+\)", r"\1()"),
     (r"\b[IWEF]\d{4} [\d:.]++ ++\d++ ", ""),
     (
-        r"\[?\b\d{4}[-/]\d\d[-/]\d\d(?:[T _]\d\d[:-]\d\d[:-]\d\d(?:[.,]\d++)?)?(?:Z|\+[\d:]++)?\]?:?",
+        rf"\[?\b\d{{4}}[-/]\d\d[-/]\d\d(?:[T _]{_CLOCK})?(?:Z|\+[\d:]++)?\]?:?",
         "",
     ),
     (
@@ -71,30 +71,33 @@ _DECORATION = _rules(
     (r"\[?\b\d\d?:\d\d:\d\d(?:[.,]\d++)?\b(?<![a-z]:\d\d:\d\d)\]?", ""),
     (r"(?<![\w.+~@/>)\]-])(?<!\w:(?=//))(?:~|\.\.?)?/[\w.+~@-][\w.+~@=/-]*+(?<!//)", _file_name),
     (r"(?<![\w.+/-])[\w.+-]++/[\w.+/-]++", _relative_file_name),
+    (r"\.(?:cpython-\w++-[\w-]++|abi3)(?=\.so)", ""),
 )
 _VALUES = _rules(
     # Where in the source.
     (rf"({_SOURCE}\"?|<\w{{1,12}}>)(?:(?::\d++)++|\(\d++(?:,\d++)?\))", r"\1"),
     (r"(?i)\b(line|lineno|column|col|char|offset|position)[ :=]++\d++", rf"\1 {NUMBER}"),
     # Generated names.
-    (r"\.(?:cpython-\w++-[\w-]++|abi3)(?=\.so)", ""),
     (r"\b(python|cpython-|cp)[23]\.?\d++", r"\1"),
     (r"(?i)(?<![0-9a-z])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", "<id>"),
     (r"\b(?:tmp\.\w{10}|tmp[a-z0-9_]{8}|cc\w{6}(?=\.[os]\b))", TEMPORARY),
     (r"(?<=__autograph_generated_file)\w++", ""),
     (r"\b0x[0-9a-fA-F]{5,}+|(?:(?<=\+)|(?<=at )|(?<=address ))0x[0-9a-fA-F]++", "<address>"),
-    (r"(?<![0-9A-Za-z.])[0-9a-f]{7,}+(?![0-9A-Za-z]|\.\d)", "<id>"),
+    (r"(?<![0-9A-Za-z.])(?=\d*+[a-f])[0-9a-f]{7,}+(?![0-9A-Za-z])", "<id>"),
     (r"(?<=[a-z\d])(?:__?\d++)++(?![A-Za-z\d]|\.\d)", ""),
     (r"(?<![\w%])(%[a-z]*+|Thread-|Process-|[wW]orker-|gw)\d++", rf"\1{NUMBER}"),
     # Which process, and where it listened.
-    (r"(?i)\b(pid|tid|process|thread|port|fd|id)[ :=#]++\d++", rf"\1 {NUMBER}"),
+    (
+        r"(?i)\b(pid|tid|process|thread|worker|job|task|request|port|fd|id)[ :=#]++\d++",
+        rf"\1 {NUMBER}",
+    ),
     (r"==\d++==|(?<=\w)\[\d++\](?=:)|^\[\d++\]", ""),
     (r"\b(?:localhost|\d{1,3}(?:\.\d{1,3}){3})(?::|', )\d++", "<host>"),
     # Versions and measurements.
     (r"(?<![\w.])v?\d++(?:\.\d++){2,}+(?:[.+-]?(?:a|b|rc|dev|post|cpu|cu)\d*+\b)*+", NUMBER),
     (r"\b(?:np|numpy)\.(?:float|int)\d++\(([-+.\de]++)\)", r"\1"),
     (r"\[(?:[-+\d.,e ]|nan|inf)++\]", _array),
-    (rf"(?<![\w.])-?(?:{_FLOAT}|\d++) ?{_UNIT}\b", "<amount>"),
+    (rf"(?<![\w.])-?(?:\d++[hm]){{0,2}}(?:{_FLOAT}|\d++) ?{_UNIT}\b", "<amount>"),
     (rf"(?<![\w.])-?(?:{_FLOAT}(?:(?:\.dev|\.post|rc|a|b)\d++)?|\d++(?=%))", NUMBER),
     (r"(?<=\bby )(?:inf|nan|\d++)\b(?! zero)", NUMBER),
     # How far it had come, and how many.
@@ -108,6 +111,8 @@ _VALUES = _rules(
         rf"{NUMBER} \1s",
     ),
     (r"\b\d++(?= \w++ (?:differ|are NaN|are wrong|mismatch))", NUMBER),
+    # A number this long is a time, an object's identity, or a hash that happens to have no letter.
+    (r"(?<![0-9A-Za-z.])\d{7,}+(?![0-9A-Za-z])", "<id>"),
 )
 
 

@@ -12,12 +12,14 @@ from matrix.verdicts.tracebacks import clue_of, tracebacks_in
 MAX_EXPLAINED = 200
 """Beyond this many failing tests, their names tell faults apart well enough."""
 
-_PYTEST_PART = re.compile(r"=++ (.+?) =++")
+_PYTEST_PART = re.compile(
+    r"=++ (FAILURES|ERRORS|X?PASSES|XFAILURES|.*(?:summary|summary info|durations|coverage)) =++"
+)
 _PYTEST_TITLE = re.compile(r"_++ (?!_ )(.+?) _++")
 _PYTEST_SUMMARY = re.compile(r"(FAILED|ERROR) ([^\s\[]++(?:\[.*?\])?)(?: - (.*))?")
 _PYTEST_PARTS = {"FAILED": "FAILURES", "ERROR": "ERRORS"}
 _PYTEST_OUTPUT = re.compile(r"-++ Captured ")
-_UNITTEST_TITLE = re.compile(r"(?:FAIL|ERROR): (\S++) \(([\w.]++)\)(.*)")
+_UNITTEST_TITLE = re.compile(r"(?:FAIL|ERROR): (\S++ \([\w.]++\).*)")
 _UNITTEST_END = re.compile(r"FAILED \((?:failures|errors)=")
 
 
@@ -59,9 +61,11 @@ def _pytest_failures(lines: Lines) -> Iterator[_Failure]:
 def _unittest_failures(lines: Lines) -> Iterator[_Failure]:
     if not any(_UNITTEST_END.match(line) for line in lines):
         return
-    for title, report in _sections(lines, re.compile(f"({_UNITTEST_TITLE.pattern})")):
+    for title, report in _sections(lines, _UNITTEST_TITLE):
+        method, _, rest = title.partition(" (")
+        case, _, subtest = rest.partition(")")
         # Python 3.11 began to repeat the method's name after its class.
-        test = _UNITTEST_TITLE.sub(lambda m: f"{m[2].removesuffix('.' + m[1])}.{m[1]}{m[3]}", title)
+        test = f"{case.removesuffix('.' + method)}.{method}{subtest}"
         yield _Failure(test, list(takewhile(lambda line: not line.startswith("Ran "), report)))
 
 

@@ -2,10 +2,19 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from matrix.verdicts import exceptions
-from matrix.verdicts.lines import NEARBY, Clue, Lines, is_labelled_error, statements
+from matrix.verdicts.lines import (
+    NEARBY,
+    Clue,
+    Lines,
+    is_complaint,
+    is_labelled_error,
+    is_vague,
+    statements,
+)
 from matrix.verdicts.noise import without_noise
 
 _HEADER = "Traceback (most recent call last):"
@@ -13,8 +22,10 @@ _GROUP_HEADER = "+ Exception Group " + _HEADER
 _CAUSE = "The above exception was the direct cause"
 _CONTEXT = "During handling of the above exception"
 _FRAME = re.compile(r'  File "(?P<file>[^"]*+)", line \d++(?:,? in (?P<function>.+))?')
+_QUOTING = re.compile(r"^E?[\s|]++$|Exception Group $|Error: $")
 _ASIDE = re.compile(r"Exception ignored |Error in atexit|Exception in thread ")
-_LOGGED = re.compile(r"^ERROR:[\w.]++:|(?i:ignor|continuing|fall(?:ing)? ?back|retrying|optional)")
+_HARMLESS = re.compile(r"(?i)ignor|continuing|fall(?:ing)? ?back|retrying|optional")
+_ONE_LINERS = ("ModuleNotFoundError", "FileNotFoundError", "KeyError", "ZeroDivisionError")
 _OUTERMOST = ("<module>", "_run_module_as_main", None)
 _GROUP_MEMBER = re.compile(r" *+\| (?!Traceback|Exception Group|The above|During|.*sub-exc)(\w.*)")
 
@@ -29,8 +40,8 @@ class Frame:
     def place(self) -> str:
         """No line number, since every release moves lines."""
         path = PurePosixPath(self.file)
-        name = "/".join(path.parts[-2:]) if path.name == "__init__.py" else path.name
-        return f"{without_noise(name)}:{self.function}"
+        package = f"{path.parent.name}/" if path.name == "__init__.py" else ""
+        return f"{package}{without_noise(path.name)}:{self.function}"
 
 
 @dataclass(frozen=True)
@@ -42,25 +53,32 @@ class Traceback:
     frames: list[Frame]
     message: Lines
     """The exception's line and all up to the next traceback: nothing marks a message's end."""
-
-    @property
-    def is_aside(self) -> bool:
-        """Whether it came from a finaliser or a thread, which set no exit code."""
-        return _ASIDE.match(self.preamble) is not None
+    is_aside: bool
+    """Whether it came from a finaliser or a thread, which set no exit code."""
 
     def was_survived(self, exit_code: int | None) -> bool:
-        """Whether what follows is the program going on, rather than more of the message."""
+        """Whether the program went on to fail in another way."""
         later = statements(self.message[1:])
         if not later:
             return False
-        is_caught = (
+        is_caught = self._was_caught(exit_code)
+        has_paragraphs = any(not line[:1].strip() for line in self.message[1:NEARBY])
+        if not is_caught and (has_paragraphs or exceptions.leads_on(self.message[0])):
+            # All of it may be one long message, unless a step has had the last word.
+            return later[-1].startswith("error: ") and not exceptions.leads_on(self.message[0])
+        if len(later) > NEARBY or any(map(_HARMLESS.search, (self.preamble, later[0]))):
+            return True
+        is_new_error = is_labelled_error(later[-1]) or (is_caught and is_complaint(later[-1]))
+        return is_new_error and not is_vague(later[-1])
+
+    def _was_caught(self, exit_code: int | None) -> bool:
+        """For a traceback with more after it. False means only that nothing shows it."""
+        return (
             exit_code not in (1, None)
-            or (bool(self.frames) and self.frames[0].function not in _OUTERMOST)
-            or any(_LOGGED.search(line) for line in (self.preamble, later[0]))
+            or any(frame.function not in _OUTERMOST for frame in self.frames[:1])
+            or self.preamble.startswith("ERROR:")
+            or self.message[0].startswith(_ONE_LINERS)
         )
-        if exceptions.leads_on(self.message[0]):
-            return is_caught and (len(later) > NEARBY or is_labelled_error(later[-1]))
-        return is_caught or len(later) > NEARBY or is_labelled_error(later[-1])
 
     @property
     def gist(self) -> str:
@@ -79,18 +97,22 @@ class Traceback:
 
 def tracebacks_in(lines: Lines) -> list[Traceback]:
     starts = [index for index in range(len(lines)) if _starts_one(lines, index)]
-    found = (
-        _parse(lines, start, end)
-        for start, end in zip(starts, [*starts[1:], len(lines)], strict=False)
-    )
-    return [traceback for traceback in found if traceback]
+    found: list[Traceback] = []
+    for start, end in pairwise([*starts, len(lines)]):
+        preamble = next((line for line in reversed(lines[max(start - 2, 0) : start]) if line), "")
+        is_chained = bool(found) and preamble.startswith((_CAUSE, _CONTEXT))
+        is_aside = found[-1].is_aside if is_chained else bool(_ASIDE.match(preamble))
+        frames, message = _frames_and_message(lines[start:end])
+        if message:
+            found.append(Traceback(start, preamble, frames, message, is_aside))
+    return found
 
 
 def clue_of(tracebacks: list[Traceback]) -> Clue:
     """The last of these, with the root of its chain where that says more."""
     last = root = tracebacks[-1]
-    is_vague = exceptions.leads_on(last.message[0]) or not exceptions.text_of(last.message[0])
-    links = (_CAUSE, _CONTEXT) if is_vague else (_CAUSE,)
+    says_little = exceptions.leads_on(last.message[0]) or not exceptions.text_of(last.message[0])
+    links = (_CAUSE, _CONTEXT) if says_little else (_CAUSE,)
     for earlier in reversed(tracebacks[:-1]):
         if not root.preamble.startswith(links):
             break
@@ -104,20 +126,17 @@ def clue_of(tracebacks: list[Traceback]) -> Clue:
 def _starts_one(lines: Lines, index: int) -> bool:
     line = lines[index]
     if line.endswith(_HEADER):
-        # Text before the header is an unfinished line of output, or TVM's own stack in a message.
-        is_quoted = line.startswith(" ") or line.endswith("Error: " + _HEADER)
-        return line == "  " + _GROUP_HEADER or not is_quoted
+        # An unfinished progress bar may come before the header; a margin or a type means a quote.
+        before = line.removesuffix(_HEADER)
+        return line == "  " + _GROUP_HEADER or not _QUOTING.search(before)
     # A syntax error in the main file has a frame but no header.
     frame = _FRAME.fullmatch(line)
-    before = lines[index - 1] if index else ""
-    return bool(
-        frame and not frame["function"] and not before.startswith(" ") and _HEADER not in before
-    )
+    if frame is None or frame["function"]:
+        return False
+    return index == 0 or not lines[index - 1].startswith((" ", _HEADER))
 
 
-def _parse(lines: Lines, start: int, end: int) -> Traceback | None:
-    preamble = next((line for line in reversed(lines[max(start - 2, 0) : start]) if line), "")
-    body = lines[start:end]
+def _frames_and_message(body: Lines) -> tuple[list[Frame], Lines]:
     if _GROUP_HEADER in body[0]:
         body = [line.removeprefix("  | ") for line in body]
     frames: list[Frame] = []
@@ -127,8 +146,8 @@ def _parse(lines: Lines, start: int, end: int) -> Traceback | None:
             shown = source.strip() if source.startswith("    ") else ""
             frames.append(Frame(frame["file"], frame["function"], shown))
         elif index and exceptions.is_exception_line(line):
-            return Traceback(start, preamble, frames, _without_next_preamble(body[index:]))
-    return None
+            return frames, _without_next_preamble(body[index:])
+    return frames, []
 
 
 def _without_next_preamble(message: Lines) -> Lines:
