@@ -172,7 +172,9 @@ def _export(model: Any, examples: Mapping[str, Any], folder: str) -> None:
         if not tf.executing_eagerly():
             session = tf.keras.backend.get_session()
             inputs = dict(zip(examples, model.inputs))
-            tf.saved_model.simple_save(session, folder, inputs, _named(model.outputs))
+            # The converters of that time keep the graph's names, and lose the signature's order.
+            outputs = {name: tf.identity(x, name) for name, x in _named(model.outputs).items()}
+            tf.saved_model.simple_save(session, folder, inputs, outputs)
         elif hasattr(tf.keras, "ops"):  # Keras 3, whose variables TensorFlow does not track.
             archive = tf.keras.export.ExportArchive()
             archive.track(model)

@@ -54,13 +54,14 @@ def _provider(wanted: str) -> str:
     import onnxruntime
 
     available = getattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])()
-    for name in available:
-        if name.lower() in (wanted.lower(), wanted.lower() + "executionprovider"):
-            return str(name)
-    unplaceable(
-        f"this build of ONNX Runtime has no provider {wanted}, only {', '.join(available)}. "
-        "CUDA and TensorRT come with the package onnxruntime-gpu"
-    )
+    spellings = (wanted.lower(), wanted.lower() + "executionprovider")
+    matches = [name for name in available if name.lower() in spellings]
+    if not matches:
+        unplaceable(
+            f"this build of ONNX Runtime has no provider {wanted}, only {', '.join(available)}. "
+            "CUDA and TensorRT come with the package onnxruntime-gpu"
+        )
+    return str(matches[0])
 
 
 def _session(settings: Any, provider: str) -> Any:

@@ -1,0 +1,43 @@
+"""Run a compiled model on an Edge TPU and compare its outputs with the reference."""
+
+import ctypes
+from typing import Any
+
+from . import _flatbuffer, _interpreter
+from ._step import TENSORFLOW, Package, Step, fail, need, options, unplaceable
+
+STEP = Step(
+    packages=[Package(["tflite-runtime", "ai-edge-litert", *TENSORFLOW.names]), Package(["numpy"])],
+    options=_interpreter.OPTIONS,
+    devices={"edgetpu": 1},
+)
+
+LIBRARY = "libedgetpu.so.1"
+COMPILED_OPERATOR = "edgetpu-custom-op"
+
+
+def main() -> None:
+    path = need("model_edgetpu.tflite", "model.tflite")
+    if COMPILED_OPERATOR not in _flatbuffer.read(path).versions:
+        fail(f"no part of {path.name} is compiled for the Edge TPU, so it would run on the CPU")
+    _interpreter.run(path, options(), [_delegate()])
+
+
+def _delegate() -> Any:
+    runtime = _interpreter.runtime()
+    try:
+        ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        unplaceable(
+            f"{error}. Run `matrix images build edgetpu` and give this stage "
+            '`image = "edgetpu"`, or install libedgetpu1-std'
+        )
+    try:
+        return runtime.load_delegate(LIBRARY)
+    except ValueError:
+        pass
+    return unplaceable(f"{LIBRARY} could open no Edge TPU at /dev/apex_N or under /dev/bus/usb")
+
+
+if __name__ == "__main__":
+    main()
