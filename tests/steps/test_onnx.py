@@ -1,0 +1,81 @@
+import numpy as np
+
+JOB = """
+[axes]
+python = ["3.11"]
+onnx = ["1.16.2"]
+onnxruntime = ["1.18.1", "1.20.1"]
+
+[[stages]]
+name = "export"
+uses = "onnx"
+with = { model = "model.py" }
+
+[[stages]]
+name = "infer"
+uses = "onnxruntime"
+"""
+
+MODEL = """
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+def build():
+    graph = helper.make_graph(
+        [helper.make_node("Mul", ["x", "two"], ["y"])],
+        "double",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", 3])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", 3])],
+        [numpy_helper.from_array(np.full(3, 2, np.float32), "two")],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+"""
+
+
+def run(real, folder, *flags, model=MODEL):
+    (folder / "job.toml").write_text(JOB)
+    (folder / "model.py").write_text(model)
+    return real("run", "job.toml", "--no-bisect", *flags)
+
+
+def test_a_model_without_a_reference_is_compared_with_the_oldest_runtime(real, tmp_path):
+    result = run(real, tmp_path)
+    assert [cell["status"] for cell in result.cells] == ["pass", "pass"]
+    metrics = result.cell(onnxruntime="1.20.1")["metrics"]
+    assert metrics["infer.max_error"] == 0
+    assert metrics["infer.latency_ms"] > 0
+
+
+def test_the_users_reference_decides_within_the_users_tolerance(real, tmp_path):
+    inputs = np.arange(6.0).reshape(2, 3)
+    np.savez(tmp_path / "in.npz", inputs)
+    np.savez(tmp_path / "out.npz", 2 * inputs + 0.25)
+    data = ["--inputs", "in.npz", "--reference", "out.npz"]
+    strict = run(real, tmp_path, *data).cell(onnxruntime="1.20.1")
+    assert (strict["status"], strict["metrics"]["infer.max_error"]) == ("mismatch", 0.25)
+    lenient = run(real, tmp_path, *data, "--atol", "0.3").cell(onnxruntime="1.20.1")
+    assert lenient["status"] == "pass"
+
+
+def test_external_data_reaches_the_runtime(real, tmp_path):
+    save = """
+import os, onnx
+onnx.save(build(), "big.onnx", save_as_external_data=True, location="big.data", size_threshold=0)
+assert os.path.getsize("big.data") == 12
+del build
+model = onnx.load("big.onnx", load_external_data=False)
+"""
+    result = run(real, tmp_path, model=MODEL + save)
+    assert [cell["status"] for cell in result.cells] == ["pass", "pass"]
+
+
+def test_a_provider_that_the_build_lacks_does_not_pass_on_the_cpu(real, tmp_path):
+    cell = run(real, tmp_path, "--set", "infer.provider=cuda").cell(onnxruntime="1.20.1")
+    assert cell["status"] == "unplaceable"
+    assert "onnxruntime-gpu" in cell["message"]
+
+
+def test_a_file_that_builds_no_model_is_told_what_to_define(real, tmp_path):
+    cell = run(real, tmp_path, model="answer = 42").cell(onnxruntime="1.20.1")
+    assert (cell["status"], cell["stage"]) == ("fail", "export")
+    assert "must define `build()`" in cell["message"]
