@@ -1,0 +1,122 @@
+"""Run the `model.vmfb` of the step `iree` on IREE's runtime, and compare its outputs."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, List
+
+from . import _cuda, _vulkan
+from ._iree import BACKEND, COMPILER, RUNTIME, release
+from ._step import TOLERANCE, Option, Package, Step, need, options, record, skip, unplaceable
+
+STEP = Step(
+    # An axis of compilers dates this environment too, so that with no axis of runtimes each
+    # module meets the runtime of its own time, and not today's, which would refuse it.
+    packages=[Package(RUNTIME), Package(COMPILER, optional=True)],
+    options={
+        "backend": BACKEND,
+        "require_gpu": Option(bool, False),
+        "unpaired": Option(str, "skip", choices=["skip", "fail"]),
+        **TOLERANCE,
+    },
+    image="{backend}",
+    images={"llvm-cpu": "cpu", "vulkan-spirv": "vulkan", "cuda": "cuda"},
+)
+
+
+def main() -> None:
+    import iree.runtime
+
+    from . import _tensors
+
+    settings = options()
+    interface = SimpleNamespace(**json.loads(need("model.vmfb.json").read_text()))
+    if interface.backend != settings.backend:
+        skip(f'the module is for {interface.backend}: set backend = "{interface.backend}" here too')
+    config = iree.runtime.Config(device=iree.runtime.get_device(_device_uri(settings)))
+    try:
+        function = _load(need("model.vmfb"), config)
+    except Exception as refusal:
+        runtime = release(RUNTIME)
+        if settings.unpaired == "skip" and runtime != interface.compiler:
+            skip(f"runtime {runtime} refuses a module of compiler {interface.compiler}: {refusal}")
+        raise
+    inputs = _tensors.inputs(interface.inputs).values()
+    arguments = [iree.runtime.asdevicearray(config.device, tensor) for tensor in inputs]
+
+    def infer() -> List[Any]:
+        results = function(*arguments)
+        results = results if isinstance(results, tuple) else [results]
+        return [_to_host(result, config.device) for result in results]
+
+    outputs = dict(zip(interface.outputs, infer()))
+    # IREE's integers have no sign, and its Python bindings read them all as signed.
+    for name in interface.unsigned:
+        outputs[name] = outputs[name].view(f"u{outputs[name].itemsize}")
+    _tensors.record_latency(infer)
+    _tensors.compare(outputs, settings)
+
+
+def _device_uri(settings: SimpleNamespace) -> str:
+    if settings.backend == "llvm-cpu":
+        return "local-task"
+    if settings.backend == "cuda":
+        _cuda.require_gpu()
+        return "cuda"
+    devices = _vulkan.devices()
+    if not devices:
+        unplaceable("there is no Vulkan device; on Debian, install libvulkan1 mesa-vulkan-drivers")
+    device = min(devices, key=lambda each: each.is_software)
+    if device.is_software and settings.require_gpu:
+        unplaceable(f"the only Vulkan device is {device.name}, which is no GPU")
+    print("Vulkan device:", device.name, flush=True)
+    record(on_gpu=not device.is_software)
+    return "vulkan://" + _vulkan_path(device)
+
+
+def _vulkan_path(device: _vulkan.Device) -> str:
+    """Releases spell a UUID differently, so take the runtime's spelling where it lists one."""
+    import iree.runtime
+
+    for listed in iree.runtime.get_driver("vulkan").query_available_devices():
+        if device.uuid.replace("-", "") in listed["path"].replace("-", ""):
+            return str(listed["path"])
+    return device.uuid
+
+
+def _load(path: Path, config: Any) -> Any:
+    import iree.runtime
+
+    module = iree.runtime.VmModule.mmap(config.vm_instance, str(path))
+    context = iree.runtime.SystemContext(config=config)
+    context.add_vm_module(module)
+    # The function is named after the graph, beside the initialiser and an asynchronous twin.
+    names = set(module.function_names) - {"__init", "__deinit"}
+    return context.modules[module.name][min(names, key=len)]
+
+
+def _to_host(array: Any, device: Any) -> Any:
+    from iree.runtime import BufferUsage, HalFence, MemoryType
+
+    try:
+        return array.to_host()
+    except ValueError as error:
+        # New bindings offer Vulkan a NumPy array to copy into, which it takes only if the array
+        # happens to begin a page. That says nothing about the model, so copy as old bindings do.
+        if "minImportedHostPointerAlignment" not in str(error):
+            raise
+    source = array._buffer_view.get_buffer()
+    staging = device.allocator.allocate_buffer(
+        memory_type=int(MemoryType.HOST_LOCAL | MemoryType.DEVICE_VISIBLE),
+        allowed_usage=int(BufferUsage.TRANSFER_TARGET | BufferUsage.MAPPING_SCOPED),
+        allocation_size=source.byte_length(),
+    )
+    semaphore = device.create_semaphore(0)
+    start, done = HalFence.create_at(semaphore, 0), HalFence.create_at(semaphore, 1)
+    device.queue_copy(source, staging, wait_semaphores=start, signal_semaphores=done)
+    done.wait()
+    return staging.map().asarray(array._buffer_view.shape, array.dtype).copy()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,234 @@
+"""Compile `model.onnx` or `model.tflite` with TVM, run it, and compare its outputs."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence
+
+from . import _cuda, _flatbuffer, _interpreter
+from ._step import (
+    TOLERANCE,
+    Option,
+    Package,
+    Step,
+    mismatch,
+    need,
+    options,
+    output,
+    record_size,
+    skip,
+    timed,
+    unplaceable,
+)
+
+CUDA_BUILDS = [f"-cu{version}" for version in (100, 101, 102, 110, 111, 113, 116, 118, 121)]
+TVM = Package(
+    [
+        name + build
+        for name in ("apache-tvm", "tvm", "tlcpack", "tlcpack-nightly", "mlc-ai", "mlc-ai-nightly")
+        for build in ("", "-cpu", *CUDA_BUILDS)
+    ]
+)
+# Named, because a vendor's build of LLVM may default to the vendor's own processor.
+HOST = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+TARGETS = {"llvm": HOST, "cuda": {"kind": "cuda", "host": HOST}}
+STEP = Step(
+    packages=[
+        TVM,
+        Package(["onnx"]),
+        Package(["tflite"]),
+        Package(["apache-tvm-ffi"], optional=True),
+    ],
+    options={
+        "target": Option(str, "llvm", choices=list(TARGETS)),
+        "frontend": Option(str, "auto", choices=["auto", "relax", "relay"]),
+        **_interpreter.OPTIONS,
+    },
+    image="{target}",
+    images={"llvm": "cpu", "cuda": "cuda"},
+)
+
+
+class Model(NamedTuple):
+    format: str
+    graph: Any
+    feeds: List[Dict[str, Any]]
+    """The inputs of each call, under the graph's own names and in its order."""
+    compare: Callable[[List[List[Any]], SimpleNamespace], None]
+    """Takes the outputs of each call, and the tolerance."""
+
+
+class Compiled(NamedTuple):
+    library: Any
+    infer: Callable[[Dict[str, Any]], List[Any]]
+
+
+def main() -> None:
+    settings = options()
+    if settings.target == "cuda":
+        _cuda.require_gpu()
+        _cuda.require_toolkit()
+
+    import tvm
+
+    from . import _tensors
+
+    if not tvm.runtime.enabled("llvm"):
+        skip("this build of TVM has no LLVM")
+    device = tvm.cpu() if settings.target == "llvm" else tvm.device("cuda")
+    if not device.exist:
+        unplaceable("this build of TVM cannot use the GPU: it lacks CUDA, or CUDA's libraries")
+    path = need("model.onnx", "model.tflite")
+    model = _read_onnx(path) if path.suffix == ".onnx" else _read_tflite(path)
+    build = _relax if _frontend(settings.frontend, model.format) == "relax" else _relay
+    compiled = build(model, tvm.target.Target(TARGETS[settings.target]), device)
+    _export(compiled.library)
+
+    def infer() -> List[List[Any]]:
+        return [compiled.infer(feed) for feed in model.feeds]
+
+    results = infer()
+    _tensors.record_latency(infer)
+    model.compare(results, settings)
+
+
+def _read_onnx(path: Path) -> Model:
+    from . import _tensors
+    from ._onnx_graph import load_with_inputs
+
+    graph, inputs = load_with_inputs(path)
+    names = [value.name for value in graph.graph.output]
+
+    def compare(results: List[List[Any]], tolerance: SimpleNamespace) -> None:
+        _check_count(results[0], len(names))
+        atol = TOLERANCE["atol"].default if tolerance.atol is None else tolerance.atol
+        outputs = dict(zip(names, results[0]))
+        _tensors.compare(outputs, SimpleNamespace(rtol=tolerance.rtol, atol=atol))
+
+    return Model("onnx", graph, [inputs], compare)
+
+
+def _read_tflite(path: Path) -> Model:
+    import tflite
+
+    from . import _tensors
+
+    interface = _flatbuffer.read(path)
+    ports = interface.inputs
+    given = _tensors.inputs([port.name for port in ports])
+    inputs = {port.name: _interpreter.quantise(port, given[port.name]) for port in ports}
+    graph = getattr(tflite.Model, "Model", tflite.Model).GetRootAsModel(path.read_bytes(), 0)
+    # TVM knows an input by its tensor's name, not by the signature's.
+    names = [graph.Subgraphs(0).Tensors(port.tensor).Name().decode() for port in ports]
+    feeds = [dict(zip(names, feed.values())) for feed in _interpreter.batches(ports, inputs)]
+
+    def compare(results: List[List[Any]], tolerance: SimpleNamespace) -> None:
+        _check_count(results[0], len(interface.outputs))
+        outputs = [_interpreter._joined(parts) for parts in zip(*results)]
+        _interpreter._compare(interface, outputs, tolerance)
+
+    return Model("tflite", graph, feeds, compare)
+
+
+def _check_count(results: Sequence[Any], declared: int) -> None:
+    if len(results) != declared:
+        mismatch(f"{len(results)} outputs, but the model declares {declared}")
+
+
+def _frontend(wanted: str, format: str) -> str:
+    candidates = ["relax", "relay"] if wanted == "auto" else [wanted]
+    for name in candidates:
+        # Looked for on disk: a front end that is there but cannot be imported is TVM's failure.
+        spec = importlib.util.find_spec("tvm")
+        for folder in (spec and spec.submodule_search_locations) or []:
+            path = Path(folder, name, "frontend", format)
+            if path.is_dir() or path.with_suffix(".py").exists():
+                print(f"Front end: {name}, from {format}", flush=True)
+                return name
+    return skip(f"this build of TVM has no {format} front end for {' or '.join(candidates)}")
+
+
+def _import(frontend: str, model: Model) -> Any:
+    module = importlib.import_module(f"tvm.{frontend}.frontend.{model.format}")
+    shapes = {name: list(tensor.shape) for name, tensor in model.feeds[0].items()}
+    with timed("import_seconds"):
+        return getattr(module, "from_" + model.format)(model.graph, shapes)
+
+
+def _relax(model: Model, target: Any, device: Any) -> Compiled:
+    import tvm
+    from tvm import relax
+
+    module = _import("relax", model)
+    # The generic pipeline leaves GPU kernels without threads, and not every release avoids it.
+    on_gpu = "gpu" in target.keys and hasattr(relax, "get_default_pipeline")
+    pipeline = {"relax_pipeline": relax.get_default_pipeline(target)} if on_gpu else {}
+    with timed("compile_seconds"):
+        if hasattr(tvm, "compile"):
+            executable = tvm.compile(module, target, **pipeline)
+        else:
+            # Early Relax leaves it to the caller to put batch normalisation in inference mode.
+            module = relax.transform.DecomposeOpsForInference()(module)
+            executable = relax.build(module, target, **pipeline)
+    function = relax.VirtualMachine(executable, device)["main"]
+    to_device = getattr(tvm.runtime, "tensor", None) or tvm.nd.array
+
+    def infer(feed: Dict[str, Any]) -> List[Any]:
+        return _to_numpy(function(*(to_device(tensor, device) for tensor in feed.values())))
+
+    return Compiled(executable, infer)
+
+
+def _relay(model: Model, target: Any, device: Any) -> Compiled:
+    import tvm
+    from tvm import relay
+
+    try:
+        from tvm.contrib.graph_executor import GraphModule
+    except ImportError:
+        from tvm.contrib.graph_runtime import GraphModule
+
+    module, weights = _import("relay", model)
+    with timed("compile_seconds"), tvm.transform.PassContext(opt_level=3):
+        library = relay.build(module, target=target, params=weights)
+    executor = GraphModule(library["default"](device))
+
+    def infer(feed: Dict[str, Any]) -> List[Any]:
+        for name, tensor in feed.items():
+            executor.set_input(name, tensor)
+        executor.run()
+        return _to_numpy([executor.get_output(n) for n in range(executor.get_num_outputs())])
+
+    return Compiled(library, infer)
+
+
+def _export(library: Any) -> None:
+    """Hand on the object files, weights included. Linking them would need a C compiler."""
+
+    def keep(folder: str, objects: Sequence[str], **_: Any) -> None:
+        Path(folder).mkdir()
+        for path in objects:
+            shutil.copy(path, folder)
+
+    library.export_library(str(output("model.tvm")), fcompile=keep)
+    record_size(output("model.tvm"))
+
+
+def _to_numpy(result: Any) -> List[Any]:
+    """The arrays of one output or of several. Copying them waits for the device."""
+    import numpy as np
+
+    for method in ("numpy", "asnumpy"):
+        if hasattr(result, method):
+            return [getattr(result, method)()]
+    if np.isscalar(result):
+        return [np.array(result)]
+    # Relax gives the result of ONNX's Shape as a tuple of integers.
+    if type(result).__name__ in ("Shape", "ShapeTuple"):
+        return [np.array(list(result), np.int64)]
+    return [array for part in result for array in _to_numpy(part)]
+
+
+if __name__ == "__main__":
+    main()
