@@ -1,0 +1,22 @@
+"""Sweep the versions of an ML toolchain, and name the release that broke it.
+
+The public names are those in `__all__`. Every module below is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from matrix.errors import MatrixError
+
+if TYPE_CHECKING:
+    from matrix.db.frames import findings, results
+
+__all__ = ["MatrixError", "findings", "results"]
+
+
+def __getattr__(name: str) -> Any:
+    # pandas takes most of a second to import, which the command line should not pay.
+    if name not in __all__:
+        raise AttributeError(f"module 'matrix' has no attribute {name!r}")
+    from matrix.db import frames
+
+    return getattr(frames, name)

@@ -1,0 +1,93 @@
+"""How often the search is right, and what it costs, on simulated histories of 64 releases.
+
+Run it with `make bench-search`. It exits 1 if a goal is missed.
+"""
+
+import random
+import sys
+from collections import defaultdict
+from statistics import mean
+
+from matrix.search.boundaries import boundaries, next_probes
+from matrix.search.observations import Failure, Point
+from matrix.search.steps import next_samples, steps
+from matrix.search.trail import CONFIDENCE, PATIENCE
+
+RELEASES, HISTORIES = 64, 1000
+FAULT = Failure("check", "the planted fault")
+
+
+def search_failure(rng, first_bad, rate):
+    """The boundaries found and the attempts spent, with the ends checked as `bisect` does."""
+    runs = defaultdict(list)
+
+    def run(position):
+        runs[position].append(FAULT if position >= first_bad and rng.random() < rate else None)
+
+    def seen():
+        return {position: Point(tuple(outcomes)) for position, outcomes in runs.items()}
+
+    run(0)
+    while FAULT not in runs[RELEASES - 1] and len(runs[RELEASES - 1]) < PATIENCE:
+        run(RELEASES - 1)
+    if FAULT not in runs[0]:
+        while probes := next_probes(seen()):
+            run(probes[0])
+    return boundaries(seen()), sum(map(len, runs.values()))
+
+
+def search_metric(rng, first_slow, step):
+    """The noise is 3% of the level, and one run in twenty is half as slow again."""
+    samples = defaultdict(list)
+    probes = [0, RELEASES - 1]
+    while probes:
+        for position in probes:
+            level = 1 + step * (position >= first_slow)
+            samples[position].append(
+                level * rng.gauss(1, 0.03) * (1.5 if rng.random() < 0.05 else 1)
+            )
+        probes = next_samples(dict(samples))
+    return steps(dict(samples)), sum(map(len, samples.values()))
+
+
+def simulate(search, size, *, planted, histories=HISTORIES):
+    """For each seeded history: the planted boundary if any, what was found, and the attempts."""
+    for seed in range(histories):
+        rng = random.Random(seed)
+        first = rng.randrange(1, RELEASES) if planted else 0
+        found, attempts = search(rng, first, size)
+        yield [first] * planted, found, attempts
+
+
+def main():
+    rows = [
+        ("always failing", search_failure, 1.0, True, 1.0, 14),
+        ("failing in 70% of runs", search_failure, 0.7, True, 0.97, 30),
+        ("failing in 30% of runs", search_failure, 0.3, True, 0.95, 75),
+        ("every release failing in 50%", search_failure, 0.5, False, 0.98, None),
+        ("a metric with a 20% step", search_metric, 0.2, True, 0.95, None),
+        ("a metric with no step", search_metric, 0.0, False, 0.98, None),
+    ]
+    met, confident = [], []
+    print(f"{'history':30}{'right':>8}{'wrong':>8}{'mean attempts':>15}")
+    for name, search, size, planted, least, most in rows:
+        results = list(simulate(search, size, planted=planted))
+        right = mean([b.after for b in found] == truth for truth, found, _ in results)
+        wrong = mean(any(b.after not in truth for b in found) for truth, found, _ in results)
+        cost = mean(attempts for _, _, attempts in results)
+        confident += [
+            b.after in truth
+            for truth, found, _ in results
+            for b in found
+            if b.confidence >= CONFIDENCE
+        ]
+        met.append(right >= least and cost <= (most or cost))
+        print(f"{name:30}{right:8.1%}{wrong:8.1%}{cost:15.1f}{'' if met[-1] else '  MISSED'}")
+    print(
+        f"Of {len(confident)} findings stated at 99% confidence, {mean(confident):.1%} are right."
+    )
+    return 0 if all(met) and mean(confident) >= 0.98 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Interpreters, environments, files and artefacts on one node's disk. All of it can be rebuilt."""

@@ -1,0 +1,58 @@
+"""Builds the environment of a lock, once, from files hard-linked out of uv's cache."""
+
+import shutil
+from pathlib import Path
+
+from matrix import host
+from matrix.cache import sources
+from matrix.cache.interpreters import Interpreter, interpreter
+from matrix.cache.lock import Lock, pin
+from matrix.cache.uv import Uv
+from matrix.digest import digest
+from matrix.errors import InfrastructureError
+
+BYTECODE = Path(__file__).with_name("bytecode.py")
+
+
+def environment(uv: Uv, lock: Lock, image: str) -> Path:
+    python = interpreter(uv.cache, lock.python)
+    if python.identity != lock.interpreter:
+        raise InfrastructureError(f"Python {lock.python} has changed since the lock was made.")
+    compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
+    system = uv.sandbox.identify(image) if compiled else uv.platform
+    name = digest(lock.digest, system, str(python.prefix))
+    return uv.cache.once("environments", name, lambda path: _build(uv, lock, python, image, path))
+
+
+def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+    uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+    install = ("pip", "install", "--no-deps", f"--python={folder}/bin/python", *uv.platform)
+    wheels = [
+        pin(name, sources.wheel(uv, version, python, image).as_uri())
+        if sources.is_source(version)
+        else pin(name, version)
+        for name, version in lock.packages.items()
+        if name not in lock.from_source
+    ]
+    if wheels:
+        uv.on_host(*install, "--only-binary=:all:", "--link-mode=hardlink", "--", *wheels)
+    if lock.from_source:
+        with uv.cache.scratch() as scratch:
+            # Into a prefix of its own, so that no `setup.py` can write to the shared wheels.
+            built = scratch / "built"
+            uv.in_sandbox(
+                *(*install, f"--prefix={built}", f"--exclude-newer={lock.as_of}"),
+                *(f"--exclude-newer-package={name}=false" for name in lock.from_source),
+                *(pin(name, lock.packages[name]) for name in lock.from_source),
+                scratch=scratch,
+                python=python,
+                image=image,
+                readable=[folder],
+            )
+            shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True, copy_function=_move)
+    host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+
+
+def _move(source: str, target: str) -> None:
+    """Replace, and never write through, a file that is a link into the cache."""
+    Path(source).replace(target)

@@ -1,0 +1,80 @@
+"""Mirrors of git repositories, and the commits in them."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache as remembered
+from pathlib import Path
+
+from filelock import FileLock
+
+from matrix import host
+from matrix.cache.layout import Cache
+from matrix.digest import digest
+from matrix.errors import InfrastructureError, InputError
+
+GIT_URL = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]*)(@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
+
+
+@dataclass(frozen=True)
+class Repository:
+    url: str
+    mirror: Path
+
+    def commit(self, revision: str) -> str:
+        command = ["rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}"]
+        if commit := host.call(["git", "-C", self.mirror, *command]).stdout.strip():
+            return commit
+        raise InputError(
+            f'{host.redact(self.url)} has no revision "{revision}". Give a tag, branch or commit.'
+        )
+
+    def date(self, commit: str) -> datetime:
+        seconds = _git(self.mirror, "show", "--no-patch", "--format=%ct", commit)
+        return datetime.fromtimestamp(int(seconds), UTC)
+
+    def history(self, commit: str) -> list[str]:
+        """The commit's first-parent line, oldest first."""
+        return _git(self.mirror, "rev-list", "--first-parent", "--reverse", commit).split()
+
+    def path(self, old: str, new: str) -> list[str]:
+        """Commits from `old` to `new`, each a parent of the next; empty if there is no such way."""
+        listed = _git(self.mirror, "rev-list", "--ancestry-path", "--parents", f"{old}..{new}")
+        parents = {line.split()[0]: line.split()[1:] for line in listed.splitlines()}
+        way = [new]
+        while way[-1] in parents:
+            way.append(next(p for p in parents[way[-1]] if p in parents or p == old))
+        return way[::-1] if way[-1] == old else []
+
+    def check_out(self, commit: str, folder: Path) -> None:
+        """A whole clone, since a build may ask git for its version."""
+        _git(self.mirror, "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", str(folder))
+        _git(folder, "checkout", "--quiet", "--detach", commit)
+        if (folder / ".gitmodules").exists():
+            origin = f"remote.origin.url={self.url}"
+            _git(folder, "-c", origin, "submodule", "update", "--init", "--recursive", "--quiet")
+
+
+@remembered
+def repository(cache: Cache, url: str) -> Repository:
+    """The repository, fetched afresh once in each run."""
+    mirror = cache.folder("git") / digest(host.redact(url))
+    with FileLock(f"{mirror}.lock"):
+        _git(mirror.parent, "init", "--quiet", "--bare", mirror.name)
+        refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/default")
+        try:
+            _git(mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *refs)
+        except InfrastructureError as error:
+            if re.search(r"not found|does not appear to be a git repository", str(error)):
+                raise InputError(f"{host.redact(url)} is no git repository.") from error
+            raise
+        _git(mirror, "update-ref", "--no-deref", "HEAD", "refs/default")
+    return Repository(url, mirror)
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    variables = host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    done = host.call(["git", "-C", folder, *arguments], variables=variables)
+    if done.returncode:
+        raise InfrastructureError(f"git failed: {host.redact(done.stderr.strip())}")
+    return done.stdout

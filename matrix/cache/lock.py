@@ -1,0 +1,57 @@
+"""An environment, written down: an interpreter and the exact version of every package."""
+
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Self
+
+from matrix.digest import digest
+from matrix.host import redact
+
+
+@dataclass(frozen=True)
+class Indexes:
+    """Where packages come from, with uv's meaning of each option."""
+
+    default: str = "https://pypi.org/simple"
+    extra: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> list[str]:
+        """Two indexes may hold different files under one name. A local folder's are hashed."""
+        remote = [link for link in self.find_links if "://" in link]
+        return [redact(url).rstrip("/") for url in (*self.extra, self.default, *remote)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lock:
+    python: str
+    """As it was asked for: a version or a path."""
+    interpreter: str
+    packages: dict[str, str]
+    """Each package's version, or its URL if it comes from no index."""
+    origins: list[str]
+    """The indexes, and the digests of the local files among the packages."""
+    from_source: list[str]
+    as_of: str
+
+    @cached_property
+    def digest(self) -> str:
+        """The contents alone: two dates that give the same packages are one environment."""
+        return digest(self.interpreter, self.packages, self.origins)
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+
+def is_url(version: str) -> bool:
+    return ":" in version
+
+
+def pin(package: str, version: str) -> str:
+    return f"{package} @ {version}" if is_url(version) else f"{package}=={version}"

@@ -1,0 +1,69 @@
+"""Packages that come from no index: a git commit, or a local project or wheel. Each becomes a
+wheel once, so that everything after it deals in wheels alone."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import astuple
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from matrix.cache import git
+from matrix.cache.files import File, lay_out
+from matrix.cache.interpreters import Interpreter
+from matrix.cache.layout import Cache
+from matrix.cache.uv import Uv
+from matrix.digest import digest
+from matrix.errors import Unresolvable
+
+LOCAL = "local:"
+
+
+def is_source(url: str | None) -> bool:
+    return url is not None and url.startswith(("git+", LOCAL))
+
+
+def keep_local(cache: Cache, files: tuple[File, ...]) -> str:
+    """The URL of a local project or wheel, which names its contents."""
+    name = digest([astuple(file) for file in files])
+    cache.once("sources", name, lambda folder: lay_out(cache, files, folder))
+    return LOCAL + name
+
+
+def date(cache: Cache, url: str) -> datetime | None:
+    match = git.GIT_URL.fullmatch(url)
+    return git.repository(cache, match["url"]).date(match["revision"]) if match else None
+
+
+def wheel(uv: Uv, url: str, python: Interpreter, image: str) -> Path:
+    name = digest(url, python.identity, uv.sandbox.identify(image))
+    folder = uv.cache.once("wheels", name, lambda folder: _build(uv, url, python, image, folder))
+    return next(folder.glob("*.whl"))
+
+
+def _build(uv: Uv, url: str, python: Interpreter, image: str, folder: Path) -> None:
+    with uv.cache.scratch() as scratch:
+        project = _fetch(uv.cache, url, scratch / "work")
+        built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"
+
+        def build(*options: str) -> None:
+            command = ("build", "--wheel", "--python", python.executable, "--out-dir", built)
+            uv.in_sandbox(*command, *options, project, scratch=scratch, python=python, image=image)
+
+        # The build tools of its own day are the likeliest to work.
+        if when := date(uv.cache, url):
+            with suppress(Unresolvable):
+                build(f"--exclude-newer={when.isoformat()}")
+        if not any(built.glob("*.whl")):
+            build()
+        folder.mkdir()
+        for file in built.glob("*.whl"):
+            if not file.is_symlink():
+                shutil.copyfile(file, folder / file.name)
+
+
+def _fetch(cache: Cache, url: str, folder: Path) -> Path:
+    if match := git.GIT_URL.fullmatch(url):
+        git.repository(cache, match["url"]).check_out(match["revision"], folder)
+        return folder / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
+    return Path(shutil.copytree(cache.root / "sources" / url.removeprefix(LOCAL), folder))

@@ -1,0 +1,111 @@
+"""Calls uv: on the host while only wheels are involved, in the sandbox once code may run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from matrix import host
+from matrix.cache.interpreters import Interpreter
+from matrix.cache.layout import Cache
+from matrix.cache.lock import Indexes
+from matrix.errors import InfrastructureError, Unresolvable
+from matrix.sandbox.launch import Launch, Sandbox
+
+BUILD_SECONDS = 4 * 3600
+BUILD_MEMORY = 64 << 30
+NETWORK_VARIABLES = re.compile(
+    r"(?i:(http|https|all|no)_proxy)|SSL_CERT_(FILE|DIR)|SSL_CLIENT_CERT"
+    r"|UV_(HTTP_\w+|NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|KEYRING_PROVIDER)"
+)
+# uv says "No solution found" for a refused login too, and "Failed to build" for a dead index.
+OUTAGE = re.compile(
+    r"\b(401 Unauthorized|403 Forbidden)|Failed to fetch|Request failed|error sending request"
+    r"|HTTP status|network was disabled|No space left on device|Disk quota exceeded"
+)
+VERDICT = re.compile(
+    r"No solution found|Failed to (download and )?build|build backend returned an error"
+    r"|[Tt]he wheel is invalid|does not appear to be a Python project"
+)
+
+
+@dataclass(frozen=True)
+class Uv:
+    cache: Cache
+    sandbox: Sandbox
+    indexes: Indexes
+
+    @property
+    def platform(self) -> list[str]:
+        """Wheels must suit the image's C library, which may be older than the host's."""
+        return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.kind == "docker" else []
+
+    def on_host(self, *arguments: str | Path) -> None:
+        inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
+        done = host.call(
+            [find_uv_bin(), *arguments],
+            variables=inherited | self._variables(self.cache.folder("uv")),
+        )
+        _check(done.returncode, done.stderr)
+
+    def in_sandbox(
+        self,
+        *arguments: str | Path,
+        scratch: Path,
+        python: Interpreter,
+        image: str,
+        readable: Sequence[Path] = (),
+    ) -> None:
+        """Run uv where it may build. It has a cache of its own, since a `setup.py` can write it."""
+        self.sandbox.provide(image)
+        builds = self.cache.folder("uv-builds") / re.sub(r"\W", "-", self.sandbox.identify(image))
+        builds.mkdir(exist_ok=True)
+        variables = self._variables(builds)
+        certificates = [Path(v) for k, v in variables.items() if k.startswith("SSL_")]
+        links = [Path(link) for link in self.indexes.find_links if "://" not in link]
+        uv = Path(find_uv_bin()).resolve()
+        shown = (uv, python.prefix, self.cache.folder("wheels"), *certificates, *links, *readable)
+        launch = Launch(
+            command=tuple(map(str, (uv, *arguments))),
+            scratch=scratch,
+            python=python.executable,
+            image=image,
+            variables=variables | {"UV_LINK_MODE": "copy"},
+            readable=tuple(path for path in shown if path.exists()),
+            writable=(builds,),
+            network=True,
+            timeout=BUILD_SECONDS,
+            memory=BUILD_MEMORY,
+        )
+        ending = self.sandbox.run(launch)
+        _check(ending.exit_code, ending.log)
+
+    def _variables(self, cache: Path) -> dict[str, str]:
+        """Indexes go by variable, so that their credentials are in no process list."""
+        chosen = {
+            "UV_CACHE_DIR": str(cache),
+            "UV_NO_CONFIG": "1",
+            "UV_NO_PROGRESS": "1",
+            "UV_NO_WRAP": "1",
+            "NO_COLOR": "1",
+            "UV_PYTHON_DOWNLOADS": "never",
+            "UV_DEFAULT_INDEX": self.indexes.default,
+            "UV_INDEX": " ".join(self.indexes.extra),
+            "UV_FIND_LINKS": ",".join(
+                link if "://" in link else Path(link).as_uri() for link in self.indexes.find_links
+            ),
+        }
+        network = {k: v for k, v in host.VARIABLES.items() if NETWORK_VARIABLES.fullmatch(k)}
+        return {name: value for name, value in (network | chosen).items() if value}
+
+
+def _check(exit_code: int | None, output: str) -> None:
+    if exit_code == 0:
+        return
+    said = host.redact(output.strip())[-6000:]
+    if exit_code in (1, 2) and VERDICT.search(output) and not OUTAGE.search(output):
+        conflict = "No solution found" in output and "not found in the package reg" not in output
+        raise Unresolvable(said, lasting=conflict)
+    raise InfrastructureError(f"uv failed: {said or f'exit code {exit_code}'}")

@@ -1,0 +1,45 @@
+"""Files that matrix itself wrote. Were a stage to see them, no run would ever be a repeat."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from matrix.cache.layout import Cache
+from matrix.digest import digest
+
+LAG_SECONDS = 1
+"""How long after matrix has ended a `tee` behind it may still write."""
+
+
+def redirected_output() -> set[Path]:
+    """The files that stdout and stderr go to, directly or through the next program of a pipe."""
+    targets = {_target(Path(f"/proc/self/fd/{number}")) for number in (1, 2)}
+    if any(target.startswith("pipe:") for target in targets):
+        for stdin in Path("/proc").glob("[0-9]*/fd/0"):
+            if (source := _target(stdin)).startswith("pipe:") and source in targets:
+                targets |= _written_by(stdin.parent)
+    return {Path(target) for target in targets if target.startswith("/") and Path(target).is_file()}
+
+
+def remember(cache: Cache, paths: Iterable[Path]) -> None:
+    for path in paths:
+        (cache.folder("written") / digest(str(path))).touch()
+
+
+def is_remembered(cache: Cache, path: Path) -> bool:
+    """Whether matrix wrote this file, and nobody has since."""
+    marker = cache.root / "written" / digest(str(path))
+    return marker.exists() and path.stat().st_mtime <= marker.stat().st_mtime + LAG_SECONDS
+
+
+def _written_by(descriptors: Path) -> set[str]:
+    with suppress(OSError):
+        return {_target(link) for link in descriptors.iterdir() if link.lstat().st_mode & 0o200}
+    return set()
+
+
+def _target(link: Path) -> str:
+    with suppress(OSError):
+        return os.fspath(link.readlink())
+    return ""

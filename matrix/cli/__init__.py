@@ -1,0 +1,65 @@
+"""The command line: parse, call, print. Each command imports the heavy modules that it needs."""
+
+import os
+import platform
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from matrix.errors import MatrixError
+
+INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        print("error: matrix runs on Linux x86-64. Use WSL2 or a remote machine.", file=sys.stderr)
+        sys.exit(2)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # `nohup` ignores SIGHUP, and means it.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    code = _run(sys.argv[1:])
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        _remember_output()
+    # An interrupted download may still hold a thread, for which a normal exit would wait.
+    os._exit(code)
+
+
+def _run(arguments: list[str]) -> int:
+    from matrix.cli.app import app
+
+    # Click drops the `--`, and with it the difference between a job and a command.
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    try:
+        app(arguments[:at], prog_name="matrix", obj=arguments[at + 1 :])
+    except SystemExit as end:
+        if end.code == INTERRUPTED:
+            print("Interrupted. The same command resumes from what is stored.", file=sys.stderr)
+        return int(end.code or 0)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except MatrixError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 3
+    return 0
+
+
+def _interrupt(*_: object) -> None:
+    """Only the first signal counts, so that an impatient second cannot cut the clean-up short."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _remember_output() -> None:
+    from matrix.cache import written
+    from matrix.cache.layout import Cache
+
+    written.remember(Cache.default(), written.redirected_output())

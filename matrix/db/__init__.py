@@ -1,0 +1,1 @@
+"""The results database: its schema, its only writer, and the ways to read it."""

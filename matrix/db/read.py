@@ -1,0 +1,79 @@
+"""Questions to the database, answered in plain rows with their JSON decoded."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlite_utils import Database
+
+from matrix.errors import InputError
+
+Row = dict[str, Any]
+JSON_COLUMNS = {
+    *("axes", "metrics", "skipped", "requires", "cause", "metric", "works", "notes", "packages"),
+}
+
+
+def rows(db: Database, query: str, values: Sequence[object] = ()) -> Iterator[Row]:
+    for row in db.query(query, values):
+        yield {k: json.loads(v) if k in JSON_COLUMNS and v else v for k, v in row.items()}
+
+
+def choose_runs(
+    db: Database, run: int | str, job: str | None, since: str | None = None
+) -> list[int]:
+    """The ids that `latest`, `all` or a number mean, among the runs of a job since a time."""
+    query = "SELECT id FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
+    ids = [row["id"] for row in rows(db, query, [job, since or ""])]
+    if run in ("latest", "all"):
+        return ids if run == "all" else ids[-1:]
+    if str(run) not in map(str, ids):
+        raise InputError(f'there is no run "{run}". Give latest, all, or one of {ids[-10:]}.')
+    return [int(run)]
+
+
+def run(db: Database, number: int) -> Row:
+    query = "SELECT id, job, verb, started_at, finished_at, axes, notes FROM runs WHERE id = ?"
+    return next(rows(db, query, [number]))
+
+
+def of_runs(db: Database, view: str, runs: Sequence[int]) -> list[Row]:
+    """The rows of `results` or `findings`, in the order in which they were made."""
+    order = "cell" if view == "results" else "id"
+    query = f"SELECT * FROM {view} WHERE run IN (SELECT value FROM json_each(?)) ORDER BY {order}"
+    return list(rows(db, query, [json.dumps(runs)]))
+
+
+def finding(db: Database, number: int) -> Row:
+    for row in rows(db, "SELECT * FROM findings WHERE id = ?", [number]):
+        return row
+    raise InputError(
+        f"there is no finding {number}. `matrix results` lists them; a cell is --cell."
+    )
+
+
+def cell(db: Database, number: int) -> Row:
+    """The cell, with the lock and the log of each of its stages."""
+    stages = """
+        SELECT s.stage, l.python, l.packages, a.status, logs.text AS log
+        FROM cell_stages s JOIN locks l ON l.digest = s.lock
+        LEFT JOIN attempts a ON a.uid = s.attempt LEFT JOIN logs ON logs.attempt = s.attempt
+        WHERE s.cell = ? ORDER BY s.position
+    """
+    for row in rows(db, "SELECT * FROM results WHERE cell = ?", [number]):
+        return row | {"stages": list(rows(db, stages, [number]))}
+    raise InputError(f"there is no cell {number}. `matrix results --json` lists their ids.")
+
+
+def kept_python(db: Database, job: str) -> str | None:
+    query = "SELECT python FROM runs WHERE job = ? AND python IS NOT NULL ORDER BY id DESC LIMIT 1"
+    return next((row["python"] for row in rows(db, query, [job])), None)
+
+
+def earlier_results(db: Database, job: str, run: int) -> list[Row]:
+    """The latest row of each cell and status in the job's runs before this one, oldest first."""
+    query = """
+        SELECT max(cell) AS cell, target, axes, status, stage, signature FROM results
+        WHERE job = ? AND run < ? AND origin != 'probe' GROUP BY target, axes, status ORDER BY 1
+    """
+    return list(rows(db, query, [job, run]))

@@ -1,0 +1,68 @@
+"""Opens a results database, and brings it to the current format."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from matrix.errors import InfrastructureError, InputError
+
+FORMAT = 1
+"""Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
+APPLICATION_ID = int.from_bytes(b"mtrx")
+BUSY_SECONDS = 120
+
+
+@contextmanager
+def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
+    if not (create or path.is_file()):
+        raise InputError(f"there is no database at {path}. Run a job first, or give --db.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(f"the database {path} cannot be opened: {error}. Give --db.") from error
+    with closing(connection):
+        try:
+            db = Database(connection, execute_plugins=False)
+            if _format(db, path) < FORMAT:
+                _migrate(db, path)
+            db.execute("PRAGMA synchronous = NORMAL")
+            yield db
+        except sqlite3.OperationalError as error:
+            raise InfrastructureError(f"the database {path} failed: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{path} is no sound results database: {error}.") from error
+
+
+@contextmanager
+def transaction(db: Database) -> Iterator[None]:
+    """Takes the write lock at once: a deferred transaction can fail when another run writes."""
+    db.execute("BEGIN IMMEDIATE")
+    with db.conn:
+        yield
+
+
+def _format(db: Database, path: Path) -> int:
+    version, owner, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if tables and owner != APPLICATION_ID:
+        raise InputError(f"{path} is a database of some other program. Give another --db.")
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, from a newer matrix. Upgrade matrix.")
+    return int(version)
+
+
+def _migrate(db: Database, path: Path) -> None:
+    # Not sqlite-utils' migrations: they take no lock, and two runs may start at once.
+    with transaction(db):
+        for version in range(_format(db, path) + 1, FORMAT + 1):
+            for statement in Path(__file__).with_name(f"v{version}.sql").read_text().split(";\n"):
+                db.execute(statement)
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.enable_wal()

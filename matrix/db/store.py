@@ -1,0 +1,168 @@
+"""The only writer of the database. Each call is one transaction, so a killed run loses little."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, is_dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlite_utils import Database
+
+from matrix.cache.lock import Lock
+from matrix.db.schema import transaction
+from matrix.errors import Unresolvable
+from matrix.host import redact
+from matrix.plan.cells import Cell
+from matrix.plan.keys import Chain, Work
+from matrix.records import Attempt, Finding, Result
+from matrix.sandbox.launch import Ending
+from matrix.spec.job import Job
+from matrix.verdicts.judge import explain
+from matrix.verdicts.signature import RULES, Fault
+from matrix.verdicts.status import Status
+
+
+def timestamp(moment: datetime | None = None) -> str:
+    return (moment or datetime.now(UTC)).isoformat(timespec="milliseconds")
+
+
+class Store:
+    """One run's hold on the database."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._cells: dict[Cell, int] = {}
+        self.run = 0
+
+    def begin(
+        self,
+        job: Job,
+        *,
+        verb: str,
+        started: datetime,
+        sandbox: str,
+        python: str | None,
+        axes: Mapping[str, Sequence[str]],
+        files: object,
+    ) -> None:
+        self._derive_signatures_again()
+        row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
+        details = {"python": python, "spec": redact(_json(job)), "axes": axes, "files": files}
+        with transaction(self._db):
+            self.run = self._insert("runs", row | details)
+
+    def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+        with transaction(self._db):
+            for finding in findings:
+                before, after = (self._cells[cell] for cell in finding.cells)
+                row = {name: value for name, value in vars(finding).items() if name != "cells"}
+                row |= {"run": self.run, "before_cell": before, "after_cell": after}
+                row["attempt"] = finding.attempt and finding.attempt.uid
+                self._insert("boundaries", row)
+            self._db.execute(
+                "UPDATE runs SET finished_at = ?, notes = ? WHERE id = ?",
+                [timestamp(), _json(notes), self.run],
+            )
+
+    def resolution(self, recipe: str) -> Lock | Unresolvable | None:
+        """The stored answer, if resolving again could give no other."""
+        query = "SELECT lock, conflict FROM resolutions WHERE recipe = ? AND lasting"
+        for lock, conflict in self._db.execute(query, [recipe]).fetchall():
+            return Lock.loads(lock) if lock else Unresolvable(conflict)
+        return None
+
+    def was_resolved(self, recipe: str) -> bool:
+        query = "SELECT 1 FROM resolutions WHERE recipe = ?"
+        return bool(self._db.execute(query, [recipe]).fetchall())
+
+    def save_resolution(self, recipe: str, answer: Lock | Unresolvable, *, lasting: bool) -> None:
+        row = {"lock": answer.dumps()} if isinstance(answer, Lock) else {"conflict": str(answer)}
+        with transaction(self._db):
+            self._insert("resolutions", {"recipe": recipe, "lasting": lasting, **row}, "OR REPLACE")
+            if isinstance(answer, Lock):
+                python = answer.interpreter.split("-")[1]
+                lock = {"digest": answer.digest, "python": python, "packages": answer.packages}
+                self._insert("locks", lock, "OR IGNORE")
+
+    def attempts(self, key: str) -> list[Attempt]:
+        return [
+            Attempt(
+                uid=row["uid"],
+                key=key,
+                run=row["run"],
+                lineage=json.loads(row["lineage"]),
+                status=Status(row["status"]),
+                fault=None if row["signature"] is None else Fault(row["signature"], row["message"]),
+                metrics=json.loads(row["metrics"]),
+                alone=bool(row["alone"]),
+                node=row["node"],
+                started_at=row["started_at"],
+            )
+            for row in self._db.query("SELECT * FROM attempts WHERE key = ? ORDER BY number", [key])
+        ]
+
+    def save_attempt(self, attempt: Attempt, work: Work, ending: Ending) -> None:
+        row = {name: value for name, value in vars(attempt).items() if name != "fault"}
+        row |= {"stage": work.stage, "lock": work.spec.lock.digest, "rules": RULES}
+        row |= _fault(attempt.fault) | {"fail_if_log": work.fail_if_log}
+        row |= {"exit_code": ending.exit_code, "signal": ending.signal}
+        with transaction(self._db):
+            count = "SELECT count(*) FROM attempts WHERE key = ?"
+            (earlier,) = self._db.execute(count, [attempt.key]).fetchone()
+            self._insert("attempts", row | {"number": earlier + 1})
+            self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
+
+    def save_result(self, result: Result, chain: Chain) -> None:
+        decisive = result.attempts.get(result.stage)
+        row = {
+            "id": self._cells.get(result.cell),
+            "run": self.run,
+            "target": result.cell.target,
+            "axes": result.cell.values,
+            "origin": result.origin,
+            "status": result.status,
+            "stage": result.stage,
+            "attempt": decisive and decisive.uid,
+            **_fault(None if decisive else result.fault),
+            "rate": result.rate,
+            "expected": result.expected,
+            "seconds": sum(a.metrics.get("seconds", 0) for a in result.attempts.values()),
+            "metrics": result.metrics,
+        }
+        with transaction(self._db):
+            cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
+            for position, work in enumerate(chain.works):
+                attempt = result.attempts.get(work.stage)
+                stage = {"cell": cell, "position": position, "stage": work.stage}
+                used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
+                self._insert("cell_stages", stage | used, "OR REPLACE")
+
+    def _derive_signatures_again(self) -> None:
+        stale = "SELECT * FROM attempts WHERE rules != ?"
+        for row in list(self._db.query(stale, [RULES])):
+            text = "SELECT text FROM logs WHERE attempt = ?"
+            (log,) = self._db.execute(text, [row["uid"]]).fetchone()
+            ending = Ending(log=log, exit_code=row["exit_code"], signal=row["signal"])
+            fault = _fault(explain(Status(row["status"]), ending, row["fail_if_log"]))
+            with transaction(self._db):
+                self._db.table("attempts").update(row["uid"], fault | {"rules": RULES})
+
+    def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
+        # Not Table.insert, which reads the schema and commits for every row.
+        columns = ", ".join(f'"{name}"' for name in row)
+        statement = (
+            f"INSERT {conflict} INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})"
+        )
+        values = [v if isinstance(v, str | int | float | None) else _json(v) for v in row.values()]
+        return self._db.execute(statement, values).lastrowid or 0
+
+
+def _fault(fault: Fault | None) -> dict[str, str | None]:
+    return asdict(fault) if fault else {"signature": None, "message": None}
+
+
+def _json(value: object) -> str:
+    def plain(item: Any) -> object:
+        return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)
+
+    return json.dumps(value, default=plain)

@@ -1,0 +1,40 @@
+"""What can go wrong. The command line catches the root, prints it and exits with its code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MatrixError(Exception):
+    """A message that gives the place, the value and the way out."""
+
+    exit_code = 2
+
+
+class InputError(MatrixError):
+    """The user's job, flags or files are wrong."""
+
+
+class InfrastructureError(MatrixError):
+    """The index, the engine, the disk or a node failed. It says nothing about the versions."""
+
+    exit_code = 3
+
+
+class Unplaceable(InfrastructureError):
+    """No node has what a stage needs, so trying again will not help."""
+
+
+class Unresolvable(MatrixError):
+    """An environment cannot exist."""
+
+    def __init__(self, reason: str, *, lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
+
+
+def way_out(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word."""
+    choices = sorted(known)
+    if close := get_close_matches(word, choices, n=1, cutoff=0.75):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."

@@ -1,0 +1,39 @@
+"""The driver's own machine: its variables, the programs that it calls and the files it ships."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matrix.errors import InfrastructureError
+
+VARIABLES = dict(os.environ)
+"""The variables as the user set them. Starting Ray changes `os.environ`, HOME included."""
+
+
+def call(
+    command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+        )
+    except OSError as error:
+        raise InfrastructureError(f"cannot run {command[0]}: {error.strerror}.") from error
+
+
+def shipped(folder: str) -> Path:
+    """`jobs` or `images`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return (package / "shipped" if (package / "shipped").is_dir() else package.parent) / folder
+
+
+def redact(text: str) -> str:
+    """The text without the credentials of any URL in it."""
+    return re.sub(r"(?<=://)[^/\s]+@", "", text)

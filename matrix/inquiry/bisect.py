@@ -1,0 +1,85 @@
+"""`matrix bisect` between two sets of axis values, or outwards from one."""
+
+import asyncio
+from collections.abc import Sequence
+
+from matrix.errors import InputError
+from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, no_step, symptom_of
+from matrix.inquiry.line import Lead, line_through
+from matrix.inquiry.sweep import Inquiry
+from matrix.plan.cells import Cell
+from matrix.records import FindingKind
+from matrix.releases.axis import Axis
+from matrix.search.delta import minimise
+from matrix.spec.ends import Pins
+from matrix.spec.job import Job
+
+
+def pairs_of(job: Job, axes: dict[str, Axis], cells: Sequence[Cell], pins: Pins) -> list[Pair]:
+    """The two ends under every combination of the axes that they leave open."""
+    good, bad = ({n: axes[n].chosen[v] for n, v in side.items()} for side in (pins.good, pins.bad))
+    varied = [name for name in bad if good.get(name) != bad[name]]
+    if not varied:
+        raise InputError("--good and --bad are the same cell. Give one name two different values.")
+    known = set(cells)
+    pairs = [
+        Pair(cell.at(good) if good else None, cell, job.moved_by(varied))
+        for cell in cells
+        if cell == cell.at(bad) and set(varied) & set(cell.values) and cell.at(good) in known
+    ]
+    if not pairs:
+        raise InputError(f"{job.place}: an [[exclude]] covers one of the ends. Choose another.")
+    return pairs
+
+
+async def bisect(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
+    lab = inquiry.lab
+    valid = list(pairs) if inquiry.metric else await failing_pairs(lab, pairs)
+    # Pairs that fail alike are searched once, unless a single axis makes checking them cheap.
+    distinct = {lab.results[pair.bad].outcome: pair for pair in valid[::-1]}.values()
+    if not pins.good:
+        for bad in (pair.bad for pair in distinct):
+            lines = [
+                line_through(lab, bad, n, [bad.values[n]]) for n in pins.bad if n in bad.values
+            ]
+            await asyncio.gather(*(inquiry.follow(line, outwards=True) for line in lines))
+    elif all(len(_varied(pair)) == 1 for pair in valid):
+        await inquiry.search([(_varied(p)[0], (p.good, p.bad)) for p in valid if p.good])
+    else:
+        for pair in distinct:
+            await _several(inquiry, pair)
+    if inquiry.metric and not inquiry.leads:
+        raise NoAnswer(no_step(lab, pairs[0], inquiry.metric))
+    inquiry.leads.sort(key=lambda lead: _remoteness(lead, valid[0].bad))
+
+
+async def _several(inquiry: Inquiry, pair: Pair) -> None:
+    """Find the changes that make the good end bad, then search along each with the others made."""
+    assert pair.good, "only two ends can differ in several axes"
+    good, bad = pair.good, pair.bad
+    symptom = await symptom_of(inquiry.lab, pair, inquiry.metric)
+
+    def making(changes: frozenset[str]) -> Cell:
+        return good.at({name: bad.values[name] for name in changes})
+
+    async def matters(changes: frozenset[str]) -> bool:
+        return bool(changes) and bool(await symptom.shows(making(changes)))
+
+    left = _varied(pair)
+    while await matters(frozenset(left)):
+        members = await minimise(left, matters)
+        left = [name for name in left if name not in members]
+        for name in members:
+            ends = [good.values[name], bad.values[name]]
+            await inquiry.follow(line_through(inquiry.lab, making(frozenset(members)), name, ends))
+
+
+def _varied(pair: Pair) -> list[str]:
+    return [n for n, value in pair.bad.axes if pair.good and pair.good.values[n] != value]
+
+
+def _remoteness(lead: Lead, bad: Cell) -> tuple[bool, int]:
+    """The answer comes first: the break or fix that is nearest to the bad end."""
+    place = lead.line.values.index
+    distance = abs(place(bad.values[lead.line.axis]) - place(lead.bad.values[lead.line.axis]))
+    return lead.finding.kind is FindingKind.CHANGE, distance

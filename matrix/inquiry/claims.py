@@ -1,0 +1,97 @@
+"""Checks that the ends of a bisection behave as the user says."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from matrix.inquiry.gauge import Gauge
+from matrix.inquiry.line import Symptom
+from matrix.inquiry.survey import FailureSymptom, evidence
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell, Origin
+from matrix.search.observations import Outcome
+from matrix.search.trail import PATIENCE
+
+
+class NoAnswer(Exception):
+    """Why a bisection has nothing to search."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    good: Cell | None
+    bad: Cell
+    fresh: frozenset[str]
+
+
+async def failing_pairs(lab: Lab, pairs: Sequence[Pair]) -> list[Pair]:
+    """The pairs whose bad end fails and whose good end does not fail alike."""
+
+    def outcomes(cell: Cell | None, pair: Pair) -> list[Outcome]:
+        return [trial.outcome for trial in evidence(lab, cell, pair.fresh)] if cell else [None]
+
+    def holds(pair: Pair) -> bool:
+        good, failures = outcomes(pair.good, pair), set(filter(None, outcomes(pair.bad, pair)))
+        return None in good and bool(failures.difference(good))
+
+    ends = [(cell, pair) for pair in pairs for cell in (pair.good, pair.bad) if cell]
+    await asyncio.gather(*(lab.observe(cell, pair.fresh, Origin.SWEEP) for cell, pair in ends))
+    # A bad end may have passed by luck, and a good end may have met a stray failure.
+    patience = max(3, ceil(PATIENCE / len(pairs)))
+    for _ in range(patience):
+        if any(map(holds, pairs)):
+            break
+        again = []
+        for pair in pairs:
+            good, bad = outcomes(pair.good, pair), outcomes(pair.bad, pair)
+            if pair.good and len(good) == 1 and good[0] and good[0] not in bad:
+                again.append(lab.repeat(pair.good, pair.fresh))
+            elif None in good and bad and not any(bad) and len(bad) < patience:
+                again.append(lab.repeat(pair.bad, pair.fresh))
+        await asyncio.gather(*again)
+    if valid := list(filter(holds, pairs)):
+        return valid
+    pair = pairs[-1]
+    raise NoAnswer(_why_not(lab, pair, outcomes(pair.good, pair), outcomes(pair.bad, pair)))
+
+
+async def symptom_of(lab: Lab, pair: Pair, metric: str | None) -> Symptom:
+    """What marks the bad end, for a search through changes that have no order."""
+    assert pair.good, "only a search between two ends needs it"
+    if metric:
+        gauge = Gauge.of(lab, metric, pair.bad.target)
+        if symptom := await gauge.symptom(pair.good, pair.bad, pair.fresh):
+            return symptom
+        raise NoAnswer(no_step(lab, pair, metric))
+    while len(evidence(lab, pair.bad, pair.fresh)) < 3 and await lab.repeat(pair.bad, pair.fresh):
+        if lab.trials(pair.bad, pair.fresh)[-1] not in evidence(lab, pair.bad, pair.fresh):
+            break
+    outcomes = [trial.outcome for trial in evidence(lab, pair.bad, pair.fresh)]
+    failure = max(filter(None, outcomes), key=outcomes.count)
+    rate = outcomes.count(failure) / len(outcomes)
+    return FailureSymptom(lab, pair.fresh, failure, rate=rate if rate < 1 else None)
+
+
+def no_step(lab: Lab, pair: Pair, metric: str) -> str:
+    gauge = Gauge.of(lab, metric, pair.bad.target)
+    for name, cell in (("good", pair.good), ("bad", pair.bad)):
+        if cell and not gauge.samples(cell):
+            result = lab.results[cell]
+            why = result.fault.signature if result.fault else f"it has {', '.join(result.metrics)}"
+            return f"the {name} end gives no metric {metric}: {why}."
+    return f"{metric} has no step between the ends: they differ by noise alone, or by a slow drift."
+
+
+def _why_not(lab: Lab, pair: Pair, good: list[Outcome], bad: list[Outcome]) -> str:
+    for name, cell, outcomes in (("good", pair.good, good), ("bad", pair.bad, bad)):
+        if cell and not outcomes:
+            result = lab.results[cell]
+            reason = result.fault.message if result.fault else ""
+            return f"the {name} end cannot be tested ({result.status}): {reason}"
+    failure = next(filter(None, good), None)
+    if not any(bad):
+        swapped = f", and the good end fails: {failure.signature}. Swap them?" if failure else "."
+        return f"the bad end passes, in {len(bad)} of {len(bad)} runs{swapped}"
+    how = "too, in the same way" if failure in bad else "too, in another way"
+    return f"the good end fails {how}: {failure and failure.signature}"

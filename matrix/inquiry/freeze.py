@@ -1,0 +1,133 @@
+"""`matrix bisect` between two `pip freeze` files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from matrix.cache.lock import is_url, pin
+from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, symptom_of
+from matrix.inquiry.line import Line
+from matrix.inquiry.swaps import Swap
+from matrix.inquiry.sweep import Inquiry
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell
+from matrix.releases.resolver import SETTLING
+from matrix.search.delta import isolate
+from matrix.spec.ends import Freezes
+from matrix.spec.requirements import pinned_version
+
+ABSENT = "absent"
+
+
+async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
+    """Find the changes that make the good file bad, then the release of each."""
+    lab = inquiry.lab
+    (stage,) = lab.job.stages.values()
+    as_of = lab.job.as_of or await lab.planner.queue.aside(lambda: _date_of(lab, ends))
+    plain = lab.planner.recipe(stage, Cell(stage.name, ()))
+    recipes = [
+        replace(plain, requirements=(*plain.requirements, *lines), as_of=as_of, exact=True)
+        for end in (ends.good, ends.bad)
+        for lines in [sorted(map(lab.planner.layouts.fixed, end.requirements))]
+    ]
+    good, bad = (
+        Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
+        for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)
+    )
+    pair = Pair(good, bad, frozenset([stage.name]))
+    await lab.sweep([good, bad])
+    if not inquiry.metric:
+        await failing_pairs(lab, [pair])
+    symptom = await symptom_of(lab, pair, inquiry.metric)
+    swap = Swap(
+        lab.planner, recipes[0], *(lab.chains[end].works[0].spec.lock for end in (good, bad))
+    )
+    if not swap.differences:
+        raise NoAnswer("the two files give the same environment.")
+    mixes = Mixes(lab, swap, good, bad)
+
+    async def matters(changes: frozenset[str]) -> bool:
+        return bool(changes) and bool(await symptom.shows(mixes.taking(changes)))
+
+    async def moved(changes: frozenset[str]) -> frozenset[str]:
+        return frozenset(await swap.moved(changes))
+
+    left = swap.differences
+    while await matters(frozenset(left)):
+        with lab.progress.searching("freeze", f"{len(left)} packages differ"):
+            members = await isolate(left, matters, moved)
+        for name in members:
+            known = len(inquiry.leads)
+            await inquiry.follow(await mixes.line(name, members))
+            others = {n: [swap.other.packages.get(n, ABSENT)] for n in members if n != name}
+            for lead in inquiry.leads[known:]:
+                lead.finding.requires.update(others)
+        # What forces a culprit along would only lead back to it.
+        left = [name for name in left if name not in members]
+        if set(members) & await moved(frozenset(left)):
+            break
+
+
+@dataclass(frozen=True)
+class Mixes:
+    """Cells whose environment is the good file's with some changes."""
+
+    lab: Lab
+    swap: Swap
+    good: Cell
+    bad: Cell
+
+    def taking(self, packages: frozenset[str]) -> Cell:
+        return self._cell({name: self.swap.other.packages.get(name) for name in sorted(packages)})
+
+    async def line(self, name: str, members: Sequence[str]) -> Line:
+        ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
+        values = ends
+        if ABSENT not in ends and not any(map(is_url, ends)):
+            planner = self.lab.planner
+            releases = await planner.queue.aside(lambda: planner.index.releases(name))
+            low, high = sorted(map(Version, ends))
+            usual = (
+                v
+                for v, r in releases.items()
+                if self.lab.job.pre or not (v.is_prerelease or r.is_yanked)
+            )
+            values = sorted([*ends, *(str(v) for v in usual if low < v < high)], key=Version)
+        held = {other: self.swap.other.packages.get(other) for other in members}
+        return Line(
+            axis=name,
+            values=values,
+            cell_at=lambda value: self._cell(held | {name: None if value == ABSENT else value}),
+            pin=lambda value: f"without {name}" if value == ABSENT else pin(name, value),
+            fresh=frozenset([self.good.target]),
+            start=[0, len(values) - 1],
+            packages=frozenset([name]),
+        )
+
+    def _cell(self, versions: dict[str, str | None]) -> Cell:
+        base, other = self.swap.base.packages, self.swap.other.packages
+        changes = {
+            name: version for name, version in sorted(versions.items()) if version != base.get(name)
+        }
+        if not changes:
+            return self.good
+        if changes == {name: other.get(name) for name in self.swap.differences}:
+            return self.bad
+        axes = tuple((name, version or ABSENT) for name, version in changes.items())
+        recipe = self.swap.setting(changes)
+        return Cell(self.good.target, axes if len(axes) < 4 else (), ((self.good.target, recipe),))
+
+
+def _date_of(lab: Lab, ends: Freezes) -> str:
+    """One date for whatever the files leave out, so that it cannot differ between them."""
+    dates: list[datetime] = []
+    for requirement in map(Requirement, {*ends.good.requirements, *ends.bad.requirements}):
+        if version := pinned_version(requirement):
+            release = lab.planner.index.releases(requirement.name).get(Version(version))
+            python = next(iter(lab.planner.layouts.pythons.values()))
+            file = release and release.file_for(lab.planner.python_version(python))
+            dates += [file.upload_time + SETTLING] if file and file.upload_time else []
+    return max(dates).isoformat() if dates and max(dates) < lab.planner.now else "now"

@@ -1,0 +1,154 @@
+"""Searches one line for steps in a metric. Every attempt that it counts ran alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from matrix.errors import InputError, way_out
+from matrix.inquiry.line import Lead, Line, origin_of
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell, is_excluded
+from matrix.records import USAGE, Finding, FindingKind, Shift
+from matrix.report.words import short
+from matrix.search.steps import FEWEST, Step, ends_differ, is_exact, next_samples, steps
+from matrix.spec.job import Job
+from matrix.verdicts.status import Status
+
+NOISY = (*USAGE, "latency_ms", "compile_seconds")
+NOISE_FLOOR = 0.05
+"""Time and memory differ a little between any two environments, and that is no step."""
+
+
+def check_metric(job: Job, metric: str) -> None:
+    stage, dot, _ = metric.partition(".")
+    if dot and stage not in job.stages and len(job.stages) > 1:
+        raise InputError(
+            f'--metric {metric}: there is no stage "{stage}". {way_out(stage, job.stages)}'
+        )
+
+
+@dataclass(frozen=True)
+class Gauge:
+    lab: Lab
+    stage: str
+    name: str
+
+    @classmethod
+    def of(cls, lab: Lab, metric: str, target: str) -> "Gauge":
+        stage, _, name = metric.partition(".")
+        return (
+            cls(lab, stage, name) if name and stage in lab.job.stages else cls(lab, target, metric)
+        )
+
+    @property
+    def floor(self) -> float:
+        return NOISE_FLOOR if self.name in NOISY else 0
+
+    def samples(self, cell: Cell) -> list[float]:
+        """This run's measurements; an earlier run's too, for a number that never varies."""
+        works = (work for work in self.lab.chains[cell].works if work.stage == self.stage)
+        measured = [
+            (attempt.alone and attempt.run == self.lab.store.run, attempt.metrics[self.name])
+            for work in works
+            for attempt in self.lab.history.of(work.key)
+            if attempt.status in (Status.PASS, Status.MISMATCH) and self.name in attempt.metrics
+        ]
+        every = [number for _, number in measured]
+        if self.name not in NOISY and is_exact(every):
+            return every
+        return [number for is_current, number in measured if is_current]
+
+    async def measure(self, cell: Cell, fresh: frozenset[str], count: int) -> list[float]:
+        """At least `count` samples, or none if the cell cannot give them."""
+        if is_excluded(self.lab.job, cell):
+            return []
+        await self.lab.ensure(cell, origin_of(cell))
+        for _ in range(count + FEWEST):
+            reached = self.lab.results[cell].attempts.get(self.stage)
+            if len(self.samples(cell)) >= count or not reached:
+                break
+            if reached.status in (Status.PASS, Status.MISMATCH) and self.name in reached.metrics:
+                await self.lab.repeat(cell, fresh)
+        return self.samples(cell) if len(self.samples(cell)) >= count else []
+
+    async def leads(self, line: Line) -> list[Lead]:
+        """The steps between each two neighbours among the line's starting positions."""
+        found = []
+        start = [p for p in line.start if await self.measure(line.cell(p), line.fresh, 1)]
+        for ends in pairwise(start):
+            samples = await self._search(line.cell, ends, line.fresh, line)
+            found += [self._lead(line, step, samples) for step in steps(samples, floor=self.floor)]
+        return found
+
+    async def symptom(self, good: Cell, bad: Cell, fresh: frozenset[str]) -> "MetricSymptom | None":
+        """What sets two cells apart, if the metric does."""
+        samples = await self._search([good, bad].__getitem__, (0, 1), fresh, None)
+        if not ends_differ(samples, floor=self.floor):
+            return None
+        return MetricSymptom(self, fresh, median(samples[0]), median(samples[1]))
+
+    async def _search(
+        self,
+        cell: Callable[[int], Cell],
+        ends: Sequence[int],
+        fresh: frozenset[str],
+        line: Line | None,
+    ) -> dict[int, list[float]]:
+        samples: dict[int, list[float]] = {}
+        probes = list(ends)
+        while probes:
+            at = ", ".join(short(line.values[p]) for p in probes) if line else "both ends"
+            with self.lab.progress.searching(line.axis if line else self.name, f"measuring {at}"):
+                for position in probes:
+                    count = len(samples.get(position, ())) + 1
+                    samples[position] = await self.measure(cell(position), fresh, count)
+            probes = next_samples(samples, floor=self.floor)
+        return samples
+
+    def _lead(self, line: Line, step: Step, samples: dict[int, list[float]]) -> Lead:
+        skipped, notes = line.skipped(self.lab, step.before, step.after)
+        shift = Shift(
+            name=f"{self.stage}.{self.name}",
+            before=step.was,
+            after=step.now,
+            direction="up" if step.now > step.was else "down",
+            ratio=step.now / step.was if step.was else None,
+        )
+        before, after = line.cell(step.before), line.cell(step.after)
+        finding = Finding(
+            kind=FindingKind.METRIC,
+            axis=line.axis,
+            before=line.values[step.before],
+            after=line.values[step.after],
+            stage=self.stage,
+            confidence=int(step.confidence * 1000) / 1000,
+            cells=(before, after),
+            evidence=f"medians of {len(samples[step.before])} and {len(samples[step.after])} runs",
+            skipped=skipped,
+            metric=shift,
+            works=[line.pin(line.values[step.before])],
+            notes=notes,
+        )
+        symptom = MetricSymptom(self, line.fresh, step.was, step.now)
+        return Lead(
+            finding=finding, line=line, symptom=symptom, bad=after, good=before, good_passes=True
+        )
+
+
+@dataclass(frozen=True)
+class MetricSymptom:
+    gauge: Gauge
+    fresh: frozenset[str]
+    good: float
+    bad: float
+
+    async def shows(self, cell: Cell) -> bool | None:
+        samples = await self.gauge.measure(cell, self.fresh, FEWEST)
+        return (
+            abs(median(samples) - self.bad) < abs(median(samples) - self.good) if samples else None
+        )
+
+    async def is_absent(self, cell: Cell) -> bool:
+        """Other axes move a metric's level, so one cell cannot say that the step is not there."""
+        return False

@@ -1,0 +1,92 @@
+"""A line of cells that differ in one axis, and a lead: a finding on it, not yet explained."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell, Origin, is_excluded
+from matrix.records import Finding
+from matrix.report.words import short
+from matrix.spec.job import Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    axis: str
+    values: Sequence[str]
+    cell_at: Callable[[str], Cell]
+    pin: Callable[[str], str]
+    """A value as the user would paste it."""
+    fresh: frozenset[str]
+    """The stages that a repeat runs again."""
+    start: Sequence[int]
+    packages: frozenset[str]
+    """Those that the axis itself sets."""
+
+    def cell(self, position: int) -> Cell:
+        return self.cell_at(self.values[position])
+
+    def remaining(self, gaps: Iterable[tuple[int, int]]) -> str:
+        return ", ".join(
+            f"{short(self.values[low])}..{short(self.values[high])} "
+            + (f"({high - low - 1} between)" if high - low > 1 else "(confirming)")
+            for low, high in gaps
+        )
+
+    def skipped(self, lab: Lab, before: int, after: int) -> tuple[list[str], list[str]]:
+        """The values between two positions, and a note on why they leave the finding a range."""
+        reasons: dict[str, list[str]] = {}
+        for position in range(before + 1, after):
+            result = lab.results.get(self.cell(position))
+            if is_excluded(lab.job, self.cell(position)):
+                reason = "excluded"
+            else:
+                reason = (
+                    f"{result.status}: {result.fault.signature}"
+                    if result and result.fault
+                    else "not run"
+                )
+            reasons.setdefault(reason, []).append(short(self.values[position]))
+        why = [f"{', '.join(values)} ({reason})" for reason, values in reasons.items()]
+        more = f"; and {len(why) - 3} more" * (len(why) > 3)
+        note = f"a range, since these could not be tested: {'; '.join(why[:3])}{more}"
+        return list(self.values[before + 1 : after]), [note] if why else []
+
+
+class Symptom(Protocol):
+    async def shows(self, cell: Cell) -> bool | None:
+        """True if the cell is like the bad side, False if like the good side, else None."""
+
+    async def is_absent(self, cell: Cell) -> bool:
+        """Whether the cell got far enough to show it, and did not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lead:
+    finding: Finding
+    line: Line
+    symptom: Symptom
+    bad: Cell
+    good: Cell
+    good_passes: bool
+
+
+def origin_of(cell: Cell) -> Origin:
+    return Origin.PROBE if cell.overrides else Origin.SEARCH
+
+
+def line_through(lab: Lab, cell: Cell, name: str, start: Iterable[str]) -> Line:
+    axis = lab.axes[name]
+    forms = {Kind.PYTHON: "--python {}", Kind.DATE: "--as-of {}"}
+    return Line(
+        axis=name,
+        values=axis.values,
+        cell_at=lambda value: cell.at({name: value}),
+        pin=axis.requirement
+        if axis.spec.kind.installs
+        else forms.get(axis.spec.kind, name + "={}").format,
+        fresh=lab.job.moved_by([name]),
+        start=sorted({axis.position[value] for value in start}),
+        packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),
+    )

@@ -1,0 +1,200 @@
+"""Searches one line for the boundaries of its failures."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from matrix.inquiry.line import Lead, Line, origin_of
+from matrix.lab.history import Trial
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell, is_excluded
+from matrix.records import Finding, FindingKind
+from matrix.report.words import short
+from matrix.search.boundaries import (
+    Boundary,
+    boundaries,
+    next_probes,
+    outward_probes,
+    passes_needed,
+)
+from matrix.search.observations import VARYING, Failure, Outcome, Point, stretches
+from matrix.verdicts.status import Status
+
+FRUITLESS_RUNS = 3
+
+
+def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
+    return [trial for trial in lab.trials(cell, fresh) if trial.attempt.status.is_evidence]
+
+
+@dataclass(frozen=True)
+class FailureSymptom:
+    lab: Lab
+    fresh: frozenset[str]
+    failure: Failure
+    otherwise: Outcome = None
+    rate: float | None = None
+
+    async def shows(self, cell: Cell) -> bool | None:
+        await self.lab.observe(cell, self.fresh, origin_of(cell))
+        for _ in range(2 * passes_needed(self.rate)):
+            outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
+            if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
+                return True
+            if outcomes.count(self.otherwise) >= passes_needed(self.rate):
+                return False
+            if self.otherwise not in outcomes or not await self.lab.repeat(cell, self.fresh):
+                break
+        return None
+
+    async def is_absent(self, cell: Cell) -> bool:
+        if (shown := await self.shows(cell)) is not None:
+            return not shown and not self.otherwise
+        reached = self.lab.results[cell].attempts.get(self.failure.stage)
+        return not self.rate and reached is not None and reached.status is Status.PASS
+
+
+@dataclass
+class Survey:
+    lab: Lab
+    line: Line
+    _visited: set[int] = field(default_factory=set)
+    _spent: set[int] = field(default_factory=set)
+
+    async def visit(self, positions: Iterable[int]) -> None:
+        """Run each position for the first time, or once more."""
+        await asyncio.gather(*map(self._visit, positions))
+
+    async def look_at(self, positions: Iterable[int]) -> None:
+        await self.visit(set(positions) - self._visited)
+
+    async def narrow(self, *, outwards: bool = False) -> None:
+        await self.look_at(self.line.start)
+        low, high = (
+            (0, len(self.line.values)) if outwards else (self.line.start[0], self.line.start[-1])
+        )
+        cells = {position: self.line.cell(position) for position in range(low, high)}
+        known = await asyncio.gather(*(self._recall(cell) for cell in cells.values()))
+        await self.look_at(position for position, found in zip(cells, known, strict=True) if found)
+        while True:
+            seen = self.seen()
+            strides = (
+                outward_probes(seen, self.line.start[0], len(self.line.values)) if outwards else []
+            )
+            if not (
+                probes := strides or next_probes(seen, count=max(1, self.lab.planner.queue.idle))
+            ):
+                break
+            left = self.line.remaining(self.disagreements()) or "looking further"
+            with self.lab.progress.searching(self.line.axis, left):
+                await self.visit(probes)
+
+    def seen(self) -> dict[int, Point]:
+        return {position: self._point(position) for position in sorted(self._visited)}
+
+    def disagreements(self) -> list[tuple[int, int]]:
+        line = stretches(self.seen())
+        return [
+            (a.last, b.first)
+            for a, b in pairwise(line)
+            if {*a.point.outcomes} != {*b.point.outcomes}
+        ]
+
+    def boundaries(self) -> list[Boundary]:
+        return boundaries(self.seen())
+
+    def lead(self, boundary: Boundary) -> Lead:
+        line, sides = self.line, (boundary.before, boundary.after)
+        failure, other = (boundary.now, boundary.was) if boundary.now else (boundary.was, None)
+        assert failure, "a boundary has a failure on one side"
+        good, bad = sides if boundary.now else sides[::-1]
+        failed = [t for t in evidence(self.lab, line.cell(bad), line.fresh) if t.outcome]
+        example = next((trial for trial in failed if trial.outcome == failure), failed[0])
+        skipped, notes = line.skipped(self.lab, *sides)
+        kinds = FindingKind.BREAK if boundary.now else FindingKind.FIX
+        finding = Finding(
+            kind=FindingKind.CHANGE if other else kinds,
+            axis=line.axis,
+            before=line.values[boundary.before],
+            after=line.values[boundary.after],
+            stage=example.stage,
+            confidence=int(boundary.confidence * 1000) / 1000,
+            cells=(line.cell(boundary.before), line.cell(boundary.after)),
+            evidence=", ".join(map(self._tally, sides)),
+            attempt=example.attempt,
+            skipped=skipped,
+            rate=boundary.rate and round(boundary.rate, 2),
+            works=[
+                line.pin(line.values[p]) for step in (-1, 1) for p in self._passes(bad, step)[:1]
+            ],
+            notes=notes + self._hidden(boundary) + [f"{VARYING.signature}"] * (failure == VARYING),
+        )
+        return Lead(
+            finding=finding,
+            line=line,
+            symptom=FailureSymptom(self.lab, line.fresh, failure, other, boundary.rate),
+            bad=line.cell(bad),
+            good=line.cell(good),
+            good_passes=other is None,
+        )
+
+    async def _recall(self, cell: Cell) -> bool:
+        return not is_excluded(self.lab.job, cell) and await self.lab.recall(cell, origin_of(cell))
+
+    async def _visit(self, position: int) -> None:
+        cell = self.line.cell(position)
+        if is_excluded(self.lab.job, cell):
+            self._spent.add(position)
+        elif position not in self._visited:
+            await self.lab.observe(cell, self.line.fresh, origin_of(cell))
+        elif not await self.lab.repeat(cell, self.line.fresh):
+            self._spent.add(position)
+        self._visited.add(position)
+
+    def _point(self, position: int) -> Point:
+        cell = self.line.cell(position)
+        if is_excluded(self.lab.job, cell):
+            return Point()
+        chain, trials = self.lab.chains[cell], self.lab.trials(cell, self.line.fresh)
+        outcomes = tuple(trial.outcome for trial in trials if trial.attempt.status.is_evidence)
+        spent = position in self._spent or len(trials) - len(outcomes) >= FRUITLESS_RUNS
+        return Point(outcomes, spent, None if chain.obstacle else chain.works[-1].key)
+
+    def _tally(self, position: int) -> str:
+        outcomes = self._point(position).outcomes
+        failures = len(outcomes) - outcomes.count(None)
+        result = f"failed {failures}" if failures else f"passed {len(outcomes)}"
+        return f"{short(self.line.values[position])} {result} of {len(outcomes)}"
+
+    def _passes(self, position: int, step: int) -> list[int]:
+        """The positions in one direction that are known to work, nearest first."""
+        seen = self.seen()
+        found = [
+            b.after if step > 0 else b.before
+            for b in self.boundaries()
+            if not (b.now if step > 0 else b.was)
+        ]
+        beyond = [p for p in found if (p - position) * step > 0 and not any(seen[p].outcomes)]
+        return beyond[::step]
+
+    def _hidden(self, boundary: Boundary) -> list[str]:
+        """A run shows only its first failure: where one follows another, either may lurk."""
+        if not (boundary.was and boundary.now):
+            return []
+        order = [*self.lab.job.stages, VARYING.stage].index
+        before, after = (short(self.line.values[p]) for p in (boundary.before, boundary.after))
+        notes = [f"{before} fails otherwise: {boundary.was.signature}"]
+        if order(boundary.was.stage) <= order(boundary.now.stage):
+            notes += [
+                f"that failure may hide this one, whose start is a range: after "
+                f"{short(self.line.values[position])}, up to {after}"
+                for position in self._passes(boundary.after, -1)[:1]
+            ]
+        if order(boundary.now.stage) <= order(boundary.was.stage):
+            notes += [
+                f"this failure may hide that one, whose end is a range: after {before}, "
+                f"up to {short(self.line.values[position])}"
+                for position in self._passes(boundary.before, 1)[:1]
+            ]
+        return notes

@@ -1,0 +1,187 @@
+"""The search after a sweep: wherever neighbouring cells of one target disagree."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from matrix.inquiry.gauge import Gauge
+from matrix.inquiry.line import Lead, Line, line_through
+from matrix.inquiry.survey import Survey
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell, Origin
+from matrix.records import FindingKind
+from matrix.report.words import short
+from matrix.search.boundaries import Boundary
+from matrix.search.observations import Failure, Outcome
+from matrix.spec.job import Kind
+from matrix.verdicts.status import Status
+
+Row = tuple[str, tuple[Cell, ...]]
+"""An axis, and the swept cells that differ in it alone."""
+
+
+def rows_of(cells: Iterable[Cell]) -> list[Row]:
+    rows: dict[tuple[str, Cell], list[Cell]] = {}
+    for cell in dict.fromkeys(cells):
+        for axis in cell.values:
+            rows.setdefault((axis, cell.at({axis: ""})), []).append(cell)
+    return [(axis, tuple(row)) for (axis, _), row in rows.items() if len(row) > 1]
+
+
+@dataclass
+class Inquiry:
+    lab: Lab
+    metric: str | None = None
+    leads: list[Lead] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _known: list[tuple[str, Boundary]] = field(default_factory=list)
+
+    async def after_sweep(self, cells: Sequence[Cell]) -> None:
+        if self.metric:
+            await self.search(rows_of(cells))
+            return
+        rows = rows_of(await self._reachable(cells))
+        # Repeats can turn a cell flaky, and so make further neighbours disagree.
+        while disputed := [row for row in rows if len(self._outcomes(row)) > 1]:
+            ordered = [row for row in disputed if not self._is_parameter(row[0])]
+            # A parameter that a finding requires needs no finding of its own.
+            explained = {side for _, found in self._known for side in (found.was, found.now)}
+            others = [row for row in disputed if self._outcomes(row) - explained - {None}]
+            if not (chosen := ordered or others):
+                break
+            await self.search(chosen)
+            await self.lab.refresh()
+            searched = set(chosen)
+            rows = [row for row in rows if row not in searched]
+
+    async def search(self, rows: Sequence[Row]) -> None:
+        """Search one row of each group that fails alike, and check its answer on the others."""
+        lines = [
+            line_through(self.lab, r[0], axis, (c.values[axis] for c in r)) for axis, r in rows
+        ]
+        if self.metric:
+            for line in lines:
+                await self.follow(line)
+            return
+        first = {
+            (row[0], self._outcomes(row)): line
+            for row, line in list(zip(rows, lines, strict=True))[::-1]
+        }
+        await asyncio.gather(*map(self.follow, list(first.values())[::-1]))
+        known = list(self._known)
+        await asyncio.gather(
+            *(self._check(line, known) for line in lines if line not in first.values())
+        )
+        self.leads.sort(key=lambda lead: lines.index(lead.line) if lead.line in lines else -1)
+
+    async def follow(self, line: Line, *, outwards: bool = False) -> None:
+        if self.metric:
+            gauge = Gauge.of(self.lab, self.metric, line.cell(line.start[0]).target)
+            if gauge.stage in line.fresh:
+                self.leads += await gauge.leads(line)
+        else:
+            await self._narrow(Survey(self.lab, line), outwards=outwards)
+
+    async def _narrow(self, survey: Survey, *, outwards: bool = False) -> None:
+        await survey.narrow(outwards=outwards)
+        found, line = survey.boundaries(), survey.line
+        self._known += [(line.axis, boundary) for boundary in found]
+        leads = map(survey.lead, found)
+        # The order of a parameter's values means nothing, so one failure beside another is no news.
+        is_news = not self._is_parameter(line.axis)
+        self.leads += [
+            lead for lead in leads if is_news or lead.finding.kind is not FindingKind.CHANGE
+        ]
+        if not found:
+            self.notes.append(_nothing_found(survey))
+
+    async def _check(self, line: Line, known: Sequence[tuple[str, Boundary]]) -> None:
+        """Two probes for each known boundary, and a whole search if they leave anything open."""
+        survey = Survey(self.lab, line)
+        await survey.look_at(line.start)
+        met = {outcome for point in survey.seen().values() for outcome in point.outcomes if outcome}
+        likely = {
+            (found.before, found.after): found
+            for axis, found in known
+            if axis == line.axis and met & {found.was, found.now}
+            if any(
+                low <= found.before and found.after <= high for low, high in survey.disagreements()
+            )
+        }
+        await survey.look_at(position for sides in likely for position in sides)
+        seen = survey.seen()
+
+        def holds(gap: tuple[int, int]) -> bool:
+            found = likely.get(gap)
+            sides = [set(seen[position].outcomes) for position in gap]
+            return bool(found and not found.rate and sides == [{found.was}, {found.now}])
+
+        if all(map(holds, survey.disagreements())):
+            self.leads += [survey.lead(likely[gap]) for gap in survey.disagreements()]
+        else:
+            await self._narrow(survey)
+
+    async def _reachable(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Where a stage cannot be placed, the stage before it is searched in its stead."""
+        job, results = self.lab.job, self.lab.results
+        blocked = {
+            (c.target, results[c].stage) for c in cells if results[c].status is Status.UNPLACEABLE
+        }
+        shorter = [
+            cell.up_to(job.stages[stage].ancestors[0], job)
+            for target, stage in sorted(blocked)
+            if job.stages[stage].ancestors
+            for cell in cells
+            if cell.target == target
+        ]
+        if any(results[cell].status.is_failure for cell in cells):
+            await asyncio.gather(*(self.lab.ensure(cell, Origin.SEARCH) for cell in set(shorter)))
+            return [*cells, *shorter]
+        return list(cells)
+
+    def _outcomes(self, row: Row) -> frozenset[Outcome]:
+        results = (self.lab.results[cell] for cell in row[1])
+        return frozenset(result.outcome for result in results if result.status.is_evidence)
+
+    def _is_parameter(self, axis: str) -> bool:
+        return axis in self.lab.axes and self.lab.axes[axis].spec.kind is Kind.PARAMETER
+
+
+def innocent_axes(lab: Lab, cells: Sequence[Cell], blamed: Iterable[tuple[str, str]]) -> list[str]:
+    """A note for each axis along which a failure never went away. `blamed` is (axis, signature)."""
+    steady: dict[tuple[str, Failure], dict[str, None]] = {}
+    suspect = set(blamed)
+    for axis, row in rows_of(cells):
+        tested = [lab.results[cell] for cell in row if lab.results[cell].status.is_evidence]
+        outcomes = {result.outcome for result in tested}
+        for failure in filter(None, outcomes):
+            if len(outcomes) > 1:
+                suspect.add((axis, failure.signature))
+            elif len(tested) > 1 and axis in lab.job.axes_of(failure.stage):
+                steady.setdefault((axis, failure), {}).update(
+                    {r.cell.values[axis]: None for r in tested}
+                )
+    return [
+        f"{axis} is not the cause of the failure at {failure.stage}: every value that was tested "
+        f"fails alike ({', '.join(map(short, values))}). The failure: {failure.signature}"
+        for (axis, failure), values in steady.items()
+        if (axis, failure.signature) not in suspect
+    ]
+
+
+def _nothing_found(survey: Survey) -> str:
+    line = survey.line
+    tested = {
+        position: point.outcomes for position, point in survey.seen().items() if point.outcomes
+    }
+    values = [short(line.values[position]) for position in tested]
+    runs = [outcome for outcomes in tested.values() for outcome in outcomes]
+    if len(tested) < 2:
+        return f"{line.axis}: cannot tell, since fewer than two of its values could be tested."
+    if len(set(runs)) == 1:
+        result = "fails alike" if runs[0] else "passes"
+        return f"{line.axis} is not the cause: every tested value {result} ({', '.join(values)})."
+    return (
+        f"{line.axis}: cannot tell. From {values[0]} to {values[-1]}, {sum(map(bool, runs))} of "
+        f"{len(runs)} runs failed, and no boundary explains that better than chance."
+    )

@@ -1,0 +1,1 @@
+"""Cells in, results out: locks, keys and attempts, with nothing done twice."""

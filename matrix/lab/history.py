@@ -1,0 +1,113 @@
+"""Every attempt of each key, stored or new, and what they add up to for a cell."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from matrix.db.store import Store
+from matrix.plan.cells import Cell, Origin
+from matrix.plan.keys import Chain
+from matrix.records import Attempt, Result
+from matrix.search.observations import Failure, Outcome
+from matrix.verdicts.status import Status
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One way through a cell's stages, by the attempt at which it ended."""
+
+    stage: str
+    attempt: Attempt
+    own: frozenset[str]
+    """The uids of its attempts that no other trial of the cell may count."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return Failure(self.stage, self.attempt.fault.signature) if self.attempt.fault else None
+
+
+class History:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._attempts: dict[str, list[Attempt]] = {}
+        self.reused: set[str] = set()
+
+    def of(self, key: str) -> list[Attempt]:
+        """The attempts that count, oldest first."""
+        if key not in self._attempts:
+            self._attempts[key] = [a for a in self._store.attempts(key) if a.status.is_reusable]
+        attempts = self._attempts[key]
+        # A limit that was hit in a crowd is void once the stage has done otherwise alone.
+        alone = {a.status for a in attempts if a.alone and a.status.is_evidence}
+        return [
+            a
+            for a in attempts
+            if a.alone or not (a.status.is_limit and alone and a.status not in alone)
+        ]
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts[attempt.key].append(attempt)
+
+    def has_passed(self, key: str) -> bool:
+        return any(attempt.status is Status.PASS for attempt in self.of(key))
+
+    def trials(self, chain: Chain, fresh: Collection[str]) -> list[Trial]:
+        """Runs of the cell that share no attempt of the `fresh` stages."""
+        keys = {work.key for work in chain.works if work.stage in fresh}
+        endings = [
+            (work, attempt)
+            for work in chain.works
+            for attempt in self.of(work.key)
+            if attempt.status is not Status.PASS or (work is chain.works[-1] and not chain.obstacle)
+        ]
+        trials: list[Trial] = []
+        counted: set[str] = set()
+        for work, attempt in sorted(endings, key=lambda ending: ending[1].started_at):
+            path = {**attempt.lineage, work.key: attempt.uid}
+            own = frozenset(uid for key, uid in path.items() if key in keys)
+            # The stray failure of a stage that every side shares says nothing about any of them.
+            is_stray = not own and attempt.fault and self.has_passed(work.key)
+            if not is_stray and counted.isdisjoint(own):
+                counted |= own
+                trials.append(Trial(work.stage, attempt, own))
+        return trials
+
+    def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
+        """None while a stage that the cell reaches has no attempt."""
+        telling: dict[str, Attempt] = {}
+        for work in chain.works:
+            if not (attempts := self.of(work.key)):
+                return None
+            self.reused.update(a.uid for a in attempts if a.run != self._store.run)
+            attempt, rate = _verdict(attempts)
+            telling[work.stage] = attempt
+            if attempt.fault:
+                status = attempt.status if rate is None else Status.FLAKY
+                return Result(
+                    cell=cell,
+                    origin=origin,
+                    status=status,
+                    stage=work.stage,
+                    fault=attempt.fault,
+                    attempts=telling,
+                    rate=rate,
+                )
+        stop = chain.obstacle
+        return Result(
+            cell=cell,
+            origin=origin,
+            status=stop.status if stop else Status.PASS,
+            stage=stop.stage if stop else cell.target,
+            fault=stop.fault if stop else None,
+            attempts=telling,
+        )
+
+
+def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:
+    """The latest attempt with the usual failure, or else the latest; and the rate, if flaky."""
+    evidence = [attempt for attempt in attempts if attempt.status.is_evidence] or attempts
+    failed = [(a.fault.signature, a) for a in evidence if a.fault and a.status.is_failure]
+    if not failed:
+        return evidence[-1], None
+    usual = Counter(signature for signature, _ in failed).most_common(1)[0][0]
+    return dict(failed)[usual], len(failed) / len(evidence) if len(failed) < len(evidence) else None

@@ -1,0 +1,154 @@
+"""Gives any cell its result. A sweep, a search and a lock swap differ only in their cells."""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from matrix.db.store import Store
+from matrix.lab.attempts import Attempts
+from matrix.lab.history import History, Trial
+from matrix.lab.planner import Planner, compares
+from matrix.plan.cells import Cell, Origin
+from matrix.plan.keys import Chain, Work
+from matrix.records import Result
+from matrix.releases.axis import Axis
+from matrix.report.progress import Progress
+from matrix.report.words import describe
+from matrix.spec import steps
+from matrix.spec.job import Job
+from matrix.spec.patterns import matches
+from matrix.verdicts.judge import obstacle
+from matrix.verdicts.status import Status
+
+CELLS_AT_ONCE = 256
+
+
+@dataclass(kw_only=True)
+class Lab:
+    job: Job
+    axes: dict[str, Axis]
+    planner: Planner
+    attempts: Attempts
+    history: History
+    store: Store
+    progress: Progress
+    alone: bool
+    """Whether every attempt has the machine to itself."""
+    swept: Sequence[Cell] = ()
+    results: dict[Cell, Result] = field(default_factory=dict)
+    chains: dict[Cell, Chain] = field(default_factory=dict)
+    _taken: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    async def sweep(self, cells: Sequence[Cell]) -> None:
+        self.swept = cells
+        self.progress.cells(0, len(cells))
+        waiting, done = iter(cells), 0
+
+        async def work() -> None:
+            nonlocal done
+            for cell in waiting:
+                await self.ensure(cell, Origin.SWEEP)
+                done += 1
+                self.progress.cells(done, len(cells))
+
+        await asyncio.gather(*(work() for _ in range(CELLS_AT_ONCE)))
+
+    async def ensure(self, cell: Cell, origin: Origin) -> Result:
+        """The cell's result, running only what has no attempt yet."""
+        chain = await self.chain(cell)
+        if self.attempts.rerun or not self.history.result(cell, chain, origin):
+            await self.attempts.walk(chain, _label(cell), fresh=(), taken=set(), alone=self.alone)
+        return self._record(cell, origin)
+
+    async def recall(self, cell: Cell, origin: Origin) -> bool:
+        """Take up the cell if stored attempts already give its result."""
+        if self.attempts.rerun or not self.planner.is_familiar(cell):
+            return False
+        if known := self.history.result(cell, await self.chain(cell), origin):
+            self._record(cell, origin)
+        return known is not None
+
+    async def repeat(self, cell: Cell, fresh: frozenset[str]) -> bool:
+        """Run the `fresh` stages once more. Returns whether that gave a further trial."""
+        chain, before = self.chains[cell], self.trials(cell, fresh)
+        taken = self._taken[cell, fresh]
+        taken.update(uid for trial in before for uid in trial.own)
+        alone = self.alone or any(trial.attempt.status.is_limit for trial in before)
+        await self.attempts.walk(chain, _label(cell), fresh=fresh, taken=taken, alone=alone)
+        self._record(cell, self.results[cell].origin)
+        return self.trials(cell, fresh) != before
+
+    async def observe(self, cell: Cell, fresh: frozenset[str], origin: Origin) -> None:
+        """`ensure`, for evidence: a limit that was hit in a crowd is first tried alone."""
+        await self.ensure(cell, origin)
+        limits = [t.attempt for t in self.trials(cell, fresh) if t.attempt.status.is_limit]
+        if limits and not any(attempt.alone for attempt in limits):
+            await self.repeat(cell, fresh)
+
+    def trials(self, cell: Cell, fresh: Collection[str]) -> list[Trial]:
+        return self.history.trials(self.chains[cell], fresh)
+
+    async def refresh(self) -> None:
+        """Bring every result up to date with the attempts made for other cells since."""
+        await asyncio.gather(*(self.ensure(cell, r.origin) for cell, r in self.results.items()))
+
+    async def chain(self, cell: Cell) -> Chain:
+        if cell not in self.chains:
+            self.chains[cell] = await self.planner.chain(cell, await self._baseline(cell))
+        return self.chains[cell]
+
+    async def _baseline(self, cell: Cell) -> Work | None:
+        """For a model that comes with no reference, the oldest passing cell's last stage."""
+        root = self.job.chain(cell.target)[0]
+        step = root.step and steps.declaration(root.step)
+        if not step or "reference" not in step.options or step.makes_reference:
+            return None
+        if root.options.get("reference") or not any(map(compares, self.job.chain(cell.target))):
+            return None
+        # A script may build another model in another environment; a file is the same in all.
+        is_built = str(root.options.get("model")).endswith(".py")
+        same_model = {n: cell.values[n] for n in root.axes if is_built or root.mentions(n)}
+        for other in self.swept:
+            if compares(self.job.stages[other.target]) and self.job.chain(other.target)[0] is root:
+                if (candidate := other.at(same_model)) == cell:
+                    return None
+                origin = Origin.SWEEP if candidate == other else Origin.SEARCH
+                result = self.results.get(candidate) or await self.ensure(candidate, origin)
+                if result.status is Status.PASS:
+                    return self.chains[candidate].works[-1]
+        return None
+
+    def _record(self, cell: Cell, origin: Origin) -> Result:
+        known = self.results.get(cell)
+        if known and origin is not Origin.SWEEP:
+            origin = known.origin
+        result = self.history.result(cell, self.chains[cell], origin)
+        if result is None:
+            lost = obstacle("the output of an earlier stage was lost, and making it again failed.")
+            result = Result(
+                cell=cell,
+                origin=origin,
+                status=Status.ERROR,
+                stage=cell.target,
+                fault=lost,
+                attempts={},
+            )
+        result = replace(result, expected=self._expected(result))
+        if result != known:
+            self.results[cell] = result
+            self.store.save_result(result, self.chains[cell])
+        return result
+
+    def _expected(self, result: Result) -> str | None:
+        for entry in self.job.expects:
+            if result.status.is_evidence and matches(entry, result.cell.values):
+                texts = (result.fault.signature, result.fault.message) if result.fault else ()
+                if not texts or any(re.search(entry.signature, text) for text in texts):
+                    return entry.reason or "expected"
+        return None
+
+
+def _label(cell: Cell) -> str:
+    return describe(cell.values) + " (probe)" * bool(cell.overrides)

@@ -1,0 +1,190 @@
+"""A stage with a cell's values filled in: its command, files, variables, image and requirements."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from matrix import host
+from matrix.cache import git, sources
+from matrix.cache.files import File, snapshot
+from matrix.errors import InputError
+from matrix.lab.workspace import Files, Workspace
+from matrix.releases.axis import Axis
+from matrix.releases.recipe import Recipe
+from matrix.spec import steps
+from matrix.spec.job import Job, Kind, Scalar, Stage, fill
+
+Values = Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    command: tuple[str, ...]
+    files: tuple[File, ...]
+    image: str
+    resources: Mapping[str, float]
+
+
+@dataclass
+class Layouts:
+    """Reads the user's files once, so that every cell of a run sees the same ones."""
+
+    job: Job
+    axes: Mapping[str, Axis]
+    workspace: Workspace
+    pythons: dict[str, str] = field(default_factory=dict)
+    """The interpreter of each stage that has no python axis."""
+    _layouts: dict[object, Layout] = field(default_factory=dict)
+    _snapshots: dict[object, tuple[File, ...]] = field(default_factory=dict)
+    _requirements: dict[str, str] = field(default_factory=dict)
+
+    def layout(self, stage: Stage, values: Values) -> Layout:
+        used = {name: values[name] for name in stage.axes if stage.mentions(name)}
+        key = (stage.name, *used.items())
+        if key not in self._layouts:
+            lay_out = self._step if stage.step else self._command
+            self._layouts[key] = lay_out(stage, used, f'{self.job.place}, stage "{stage.name}"')
+        return self._layouts[key]
+
+    def recipe(self, stage: Stage, values: Values) -> Recipe:
+        as_of = self.job.as_of
+        if "date" in values:
+            as_of = f"{values['date']}T23:59:59.999999+00:00"
+        return Recipe(
+            python=self.pythons.get(stage.name) or values["python"],
+            requirements=self.requirements(stage, values),
+            image=self.layout(stage, values).image,
+            as_of=as_of,
+        )
+
+    def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
+        pins = (self.axes[name].requirement(values[name], x) for name, x in stage.installs.items())
+        return tuple(sorted({self.fixed(line) for line in (*pins, *stage.requirements)}))
+
+    def fixed(self, line: str) -> str:
+        """The requirement with a branch as its commit, and a local path as its contents."""
+        if line not in self._requirements:
+            requirement = Requirement(line)
+            requirement.name = canonicalize_name(requirement.name)
+            if requirement.url:
+                requirement.url = self._fixed_url(requirement.url)
+            self._requirements[line] = str(requirement)
+        return self._requirements[line]
+
+    def folder(self, axis: str, value: str) -> tuple[File, ...]:
+        """The files that a value of a `folders` axis puts on PATH."""
+        path = Path(self.job.axes[axis].targets[value])
+        if path not in self._snapshots:
+            self._snapshots[path] = snapshot(self.workspace.cache, self.workspace.tree(path))
+        return self._snapshots[path]
+
+    def variables(self, stage: Stage, values: Values) -> dict[str, str]:
+        # A date reaches a stage only through its lock, so two dates with one lock share attempts.
+        used = {n: values[n] for n in stage.axes if n != "date" or stage.mentions(n)}
+        return {
+            **{name: host.VARIABLES[name] for name in stage.pass_env if name in host.VARIABLES},
+            **{name: fill(value, used) for name, value in stage.env.items()},
+            **{"MATRIX_AXIS_" + re.sub(r"\W", "_", n).upper(): value for n, value in used.items()},
+            "MATRIX_NEEDS": " ".join(stage.ancestors),
+        }
+
+    def _step(self, stage: Stage, used: Values, place: str) -> Layout:
+        name = stage.step or ""
+        step = steps.declaration(name)
+        options = steps.complete(name, _filled(stage.options, used), place)
+        files = self.workspace.matching(stage.files or (), place) | steps.sources(name)
+        for option, value in options.items():
+            if value and step.options[option].kind is Path:
+                options[option] = self._bring(str(value), files, f'{place}, option "{option}"')
+        base = fill(step.image, options)
+        image = self._image(stage, used) or step.images.get(base, base)
+        needs_gpu = step.images.get(base, base) == "cuda"
+        return Layout(
+            command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
+            files=self._snapshot(stage, files),
+            image=image,
+            resources=_wanted({"gpu": int(needs_gpu), **step.devices, **stage.resources}),
+        )
+
+    def _command(self, stage: Stage, used: Values, place: str) -> Layout:
+        files = dict(self.workspace.default if stage.files is None else {})
+        files |= self.workspace.matching(stage.files or (), place)
+        options = _filled(stage.options, used)
+        for option, value in options.items():
+            if re.search(r"[./]", str(value)) and (self.job.folder / str(value)).exists():
+                options[option] = self._bring(str(value), files, place)
+        command = [fill(word, {**used, **options}) for word in stage.command]
+        if (at := _script(command)) is not None:
+            command[at] = "./" * (at == 0) + self._bring(command[at], files, place)
+        return Layout(
+            command=tuple(command),
+            files=self._snapshot(stage, files),
+            image=self._image(stage, used) or "cpu",
+            resources=_wanted(stage.resources),
+        )
+
+    def _bring(self, given: str, files: Files, place: str) -> str:
+        """Add a file or folder to a stage's files, and return the name that it has there."""
+        path = self.job.folder / Path(given).expanduser()
+        if not path.exists():
+            raise InputError(
+                f'{place}: there is no file "{given}". Paths start from {self.job.folder}.'
+            )
+        name = self.workspace.name_of(path)
+        if name in files and not files[name].samefile(path):
+            name = f"outside-{len(files)}/{name}"
+        files |= self.workspace.tree(path, name)
+        return name
+
+    def _snapshot(self, stage: Stage, files: Files) -> tuple[File, ...]:
+        packages = {p for name in stage.installs for p in (name, *self.job.axes[name].packages)}
+        key = (stage.name, *files)
+        if key not in self._snapshots:
+            seen = self.workspace.without_shadows(files, sorted(packages))
+            self._snapshots[key] = snapshot(self.workspace.cache, seen)
+        return self._snapshots[key]
+
+    def _image(self, stage: Stage, used: Values) -> str | None:
+        axes = self.job.axes
+        images = {n: axes[n].targets[v] for n, v in used.items() if axes[n].kind is Kind.IMAGES}
+        return stage.image and fill(stage.image, {**used, **images})
+
+    def _fixed_url(self, url: str) -> str:
+        cache = self.workspace.cache
+        if match := git.GIT_URL.fullmatch(url):
+            commit = match["revision"] or "HEAD"
+            if not re.fullmatch(r"[0-9a-f]{40}", commit):
+                commit = git.repository(cache, match["url"]).commit(commit)
+            return f"git+{match['url']}@{commit}{match['fragment'] or ''}"
+        if not url.startswith("file:"):
+            return url
+        path = Path(unquote(urlsplit(url).path))
+        if path.is_file() and path.suffix == ".whl":
+            return sources.keep_local(cache, snapshot(cache, {path.name: path}))
+        if not any((path / name).is_file() for name in ("pyproject.toml", "setup.py")):
+            raise InputError(
+                f"{path} is no wheel, and no folder with a pyproject.toml or setup.py."
+            )
+        return sources.keep_local(cache, snapshot(cache, self.workspace.project(path)))
+
+
+def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:
+    return {name: fill(v, used) if isinstance(v, str) else v for name, v in options.items()}
+
+
+def _wanted(resources: Mapping[str, float]) -> dict[str, float]:
+    return {kind: float(amount) for kind, amount in {"cpu": 1, **resources}.items() if amount}
+
+
+def _script(command: list[str]) -> int | None:
+    """Which word names the user's own script, if it is plain to see."""
+    if command[0].startswith("./"):
+        return 0
+    runs_file = len(command) > 1 and re.fullmatch(r"python[\d.]*|(ba)?sh", command[0])
+    return 1 if runs_file and command[1].endswith((".py", ".sh")) else None

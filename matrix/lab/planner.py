@@ -1,0 +1,142 @@
+"""From a cell to its chain of keyed work, resolving each distinct lock once."""
+
+import asyncio
+from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
+
+from matrix.cache import interpreters
+from matrix.cache.lock import Lock
+from matrix.cache.uv import Uv
+from matrix.db.store import Store
+from matrix.digest import digest
+from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
+from matrix.lab.layout import Layouts
+from matrix.lab.retry import retried
+from matrix.plan.cells import Cell
+from matrix.plan.keys import Chain, Obstacle, Work
+from matrix.releases.index import Index
+from matrix.releases.recipe import Recipe
+from matrix.releases.resolver import resolve
+from matrix.scheduler.queue import Queue
+from matrix.spec import steps
+from matrix.spec.job import Stage
+from matrix.steps._step import BASELINE
+from matrix.verdicts.judge import obstacle
+from matrix.verdicts.status import Status
+from matrix.worker.execute import Spec
+
+
+def status_for(error: MatrixError) -> Status:
+    if isinstance(error, Unresolvable):
+        return Status.UNRESOLVABLE
+    return Status.UNPLACEABLE if isinstance(error, Unplaceable) else Status.ERROR
+
+
+def compares(stage: Stage) -> bool:
+    return bool(stage.step and "rtol" in steps.declaration(stage.step).options)
+
+
+@dataclass(kw_only=True)
+class Planner:
+    layouts: Layouts
+    uv: Uv
+    index: Index
+    queue: Queue
+    store: Store
+    now: datetime
+    _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
+    _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
+
+    async def chain(self, cell: Cell, baseline: Work | None = None) -> Chain:
+        """`baseline` is the work whose outputs stand in for a missing reference."""
+        stages = self.layouts.job.chain(cell.target)
+        planned = await asyncio.gather(*(self._alone(stage, cell) for stage in stages))
+        works: dict[str, Work] = {}
+        for stage, work in zip(stages, planned, strict=True):
+            if isinstance(work, Obstacle):
+                return Chain(tuple(works.values()), work)
+            inputs = {name: works[name] for name in stage.ancestors}
+            if baseline and compares(stage):
+                inputs[BASELINE] = baseline
+            works[stage.name] = replace(work, inputs=inputs)
+        return Chain(tuple(works.values()))
+
+    def recipe(self, stage: Stage, cell: Cell) -> Recipe:
+        return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
+
+    def python_version(self, request: str) -> str:
+        return interpreters.interpreter(self.uv.cache, request).version
+
+    def is_familiar(self, cell: Cell) -> bool:
+        """Whether some run has locked this cell before, and so may have left attempts."""
+        recipes = [self.recipe(stage, cell) for stage in self.layouts.job.chain(cell.target)]
+        return all(
+            interpreters.is_installed(self.uv.cache, recipe.python)
+            and self.store.was_resolved(self._name(recipe))
+            for recipe in recipes
+        )
+
+    async def lock(self, recipe: Recipe) -> Lock:
+        if recipe not in self._locks:
+            self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
+        return await self._locks[recipe]
+
+    async def _alone(self, stage: Stage, cell: Cell) -> Work | Obstacle:
+        """The stage's work, not yet joined to its inputs."""
+        layout = self.layouts.layout(stage, cell.values)
+        try:
+            self.queue.check_fits(layout.resources)
+            system = await self._system(layout.image)
+            lock = await self.lock(self.recipe(stage, cell))
+        except (Unresolvable, InfrastructureError) as error:
+            return Obstacle(stage.name, status_for(error), obstacle(str(error)))
+        spec = Spec(
+            command=layout.command,
+            lock=lock,
+            image=layout.image,
+            files=layout.files,
+            tools=tuple(self.layouts.folder(name, cell.values[name]) for name in stage.tools),
+            variables=self.layouts.variables(stage, cell.values),
+            network=stage.network,
+            timeout=stage.timeout,
+            memory=stage.memory,
+            resources=layout.resources,
+        )
+        return Work(
+            stage=stage.name,
+            spec=spec,
+            system=(self.uv.sandbox.kind, system),
+            is_step=stage.step is not None,
+            fail_if_log=stage.fail_if_log,
+            inputs={},
+        )
+
+    async def _system(self, image: str) -> str:
+        if image not in self._systems:
+            asking = retried(lambda: self.queue.aside(lambda: self.uv.sandbox.identify(image)))
+            self._systems[image] = asyncio.create_task(asking)
+        return await self._systems[image]
+
+    async def _resolve(self, recipe: Recipe) -> Lock:
+        await self.queue.aside(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
+        name = self._name(recipe)
+        answer = self.store.resolution(name)
+        if answer is None:
+            try:
+                answer = await self.queue.aside(
+                    lambda: resolve(recipe, self.uv, self.index, self.now)
+                )
+                lasting = datetime.fromisoformat(answer.as_of) < self.now
+            except Unresolvable as error:
+                answer, lasting = error, error.lasting
+            # Files without dates can appear in the past.
+            dated = not (self.uv.indexes.find_links or self.index.met_undated)
+            self.store.save_resolution(name, answer, lasting=lasting and dated)
+        if isinstance(answer, Unresolvable):
+            raise answer
+        return answer
+
+    def _name(self, recipe: Recipe) -> str:
+        python = interpreters.interpreter(self.uv.cache, recipe.python)
+        indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
+        return digest(astuple(recipe), python.identity, indexes, self.uv.platform)

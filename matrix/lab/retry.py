@@ -1,0 +1,21 @@
+"""Faults of the infrastructure are tried again, after a pause that grows."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from matrix.errors import InfrastructureError, Unplaceable
+
+PAUSES = (1, 3)
+T = TypeVar("T")
+
+
+async def retried(work: Callable[[], Awaitable[T]]) -> T:
+    for pause in PAUSES:
+        try:
+            return await work()
+        except Unplaceable:
+            raise
+        except InfrastructureError:
+            await asyncio.sleep(pause)
+    return await work()

@@ -1,0 +1,120 @@
+"""Checks a job against the world, so that bad input is refused before anything runs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import product
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from matrix.cache import written
+from matrix.cache.layout import Cache
+from matrix.db import read
+from matrix.db.schema import open_database
+from matrix.errors import InputError
+from matrix.lab.layout import Layouts
+from matrix.lab.workspace import Workspace
+from matrix.plan.cells import Cell, sweep
+from matrix.releases import versions
+from matrix.releases.axis import Axis, Catalogue
+from matrix.releases.default_python import default_python
+from matrix.releases.index import Index
+from matrix.spec.job import Job, Stage
+from matrix.spec.requirements import pinned_version
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    job: Job
+    cache: Cache
+    index: Index
+    now: datetime
+    axes: dict[str, Axis]
+    cells: list[Cell]
+    layouts: Layouts
+    default_python: str | None
+    files: dict[str, dict[str, str]]
+    """The digests of each stage's files."""
+
+
+def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
+    """`frozen` are requirements that do not come from the job: those of two freeze files."""
+    cache, index, now = Cache.default(), Index(job.indexes), datetime.now(UTC)
+    catalogue = Catalogue(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
+    with ThreadPoolExecutor(8) as threads:
+        axes = dict(zip(job.axes, threads.map(catalogue.axis, job.axes.values()), strict=True))
+        cells = sweep(job, {name: axis.swept for name, axis in axes.items()})
+        ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
+        workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
+        layouts = Layouts(job, axes, workspace)
+        files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
+        lines = sorted(
+            {*frozen, *(line for s in job.stages.values() for line in _wanted(s, layouts))}
+        )
+        list(threads.map(lambda line: _check_requirement(line, index), lines))
+    open_stages = [s for s in job.stages.values() if not s.python and "python" not in s.axes]
+    chosen = None
+    if open_stages and not job.python:
+        wanted = [*frozen, *(line for stage in open_stages for line in _wanted(stage, layouts))]
+        chosen = _kept_python(db, job) or default_python(catalogue.minors(), wanted, index)
+        notice(f"Python {chosen} is this job's default; --python chooses another.")
+    for stage in job.stages.values():
+        if stage.python or stage in open_stages:
+            request = stage.python or job.python or chosen or ""
+            layouts.pythons[stage.name] = catalogue.python(request, f"{job.place}, python")
+    return Setup(
+        job=job,
+        cache=cache,
+        index=index,
+        now=now,
+        axes=axes,
+        cells=cells,
+        layouts=layouts,
+        default_python=chosen,
+        files=files,
+    )
+
+
+def _check_stage(stage: Stage, layouts: Layouts) -> dict[str, str]:
+    """Lay the stage out for every swept value that it mentions, and return its files' digests."""
+    names = [name for name in stage.axes if stage.mentions(name)]
+    for name in stage.tools:
+        for value in layouts.axes[name].values:
+            layouts.folder(name, value)
+    return {
+        file.path: file.content
+        for values in product(*(layouts.axes[name].swept for name in names))
+        for file in layouts.layout(stage, dict(zip(names, values, strict=True))).files
+    }
+
+
+def _wanted(stage: Stage, layouts: Layouts) -> Iterable[str]:
+    axes = [layouts.axes[name] for name in stage.installs]
+    pins = (axis.requirement(value) for axis in axes for value in axis.swept)
+    return [layouts.fixed(line) for line in (*stage.requirements, *pins)]
+
+
+def _check_requirement(line: str, index: Index) -> None:
+    requirement = Requirement(line)
+    if requirement.url or requirement.marker:
+        return
+    releases = list(index.releases(requirement.name))
+    if not releases:
+        raise InputError(
+            f'"{line}": the index has no package "{requirement.name}". Check the name.'
+        )
+    if not any(requirement.specifier.contains(version, prereleases=True) for version in releases):
+        if version := pinned_version(requirement):
+            raise versions.no_release(version, releases, f'"{line}"')
+        raise InputError(
+            f'"{line}": no release fits. They run from {releases[0]} to {releases[-1]}.'
+        )
+
+
+def _kept_python(db: Path, job: Job) -> str | None:
+    if not db.is_file():
+        return None
+    with open_database(db) as database:
+        return read.kept_python(database, job.name)

@@ -1,0 +1,1 @@
+"""Pure: a job and its locks in; cells and the keys of their attempts out."""

@@ -1,0 +1,103 @@
+"""What a run produces: attempts, the results of cells, and findings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from matrix.plan.cells import Cell, Origin
+from matrix.search.observations import Failure, Outcome
+from matrix.verdicts.signature import Fault
+from matrix.verdicts.status import Status
+
+USAGE = ("seconds", "cpu_seconds", "peak_mb")
+"""The metrics that every attempt has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    uid: str
+    key: str
+    run: int
+    lineage: Mapping[str, str]
+    """For the key of everything upstream, the uid of the attempt that this one read."""
+    status: Status
+    fault: Fault | None
+    metrics: Mapping[str, float]
+    alone: bool
+    node: str | None
+    started_at: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """How a cell stands, given every attempt of its stages."""
+
+    cell: Cell
+    origin: Origin
+    status: Status
+    stage: str
+    """The first that does not pass, or else the target."""
+    fault: Fault | None
+    attempts: Mapping[str, Attempt]
+    """The telling attempt of each stage that was reached."""
+    rate: float | None = None
+    """If flaky, the share of the stage's attempts that failed."""
+    expected: str | None = None
+    """The reason of the `[[expect]]` entry that covers it."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return Failure(self.stage, self.fault.signature) if self.fault else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"{stage}.{name}": number
+            for stage, attempt in self.attempts.items()
+            for name, number in attempt.metrics.items()
+        }
+
+
+class FindingKind(StrEnum):
+    BREAK = "break"
+    FIX = "fix"
+    CHANGE = "change"
+    METRIC = "metric"
+
+
+@dataclass(frozen=True)
+class Difference:
+    stage: str
+    package: str
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class Shift:
+    name: str
+    before: float
+    after: float
+    direction: str
+    ratio: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: FindingKind
+    axis: str
+    before: str
+    after: str
+    stage: str
+    confidence: float
+    cells: tuple[Cell, Cell]
+    evidence: str
+    attempt: Attempt | None = None
+    """One that shows the failure."""
+    skipped: list[str] = field(default_factory=list)
+    requires: dict[str, list[str]] = field(default_factory=dict)
+    cause: list[Difference] = field(default_factory=list)
+    rate: float | None = None
+    metric: Shift | None = None
+    works: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The ordered values of an axis, and the dated lock of each environment."""

@@ -1,0 +1,22 @@
+"""What an environment is asked to hold, before anything is resolved."""
+
+from dataclasses import dataclass
+
+Versions = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    python: str
+    requirements: tuple[str, ...]
+    image: str
+    """Where a package that has no wheel is built."""
+    as_of: str | None
+    """`now`, a UTC time, or None for the layered rule."""
+    exact: bool = False
+    """Install the pins even where they conflict, as `pip freeze` found them."""
+    keep: Versions = ()
+    """Versions to stay at, where the requirements allow it."""
+    otherwise: Versions = ()
+    """Versions for the packages that cannot stay."""
+    without: tuple[str, ...] = ()

@@ -1,0 +1,210 @@
+"""Locks an environment as it was in its own time.
+
+Pins are resolved in layers, oldest first, each as of a week after its upload and with the layer
+before it as preferences. That is what a user who upgraded one thing at a time would have got.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from matrix.cache import sources
+from matrix.cache.files import snapshot
+from matrix.cache.interpreters import Interpreter, interpreter
+from matrix.cache.lock import Lock, pin
+from matrix.cache.uv import Uv
+from matrix.errors import Unresolvable
+from matrix.releases.index import Index
+from matrix.releases.recipe import Recipe
+from matrix.spec.requirements import pinned_version
+
+SETTLING = timedelta(days=7)
+LATER = [timedelta(days=days) for days in (30, 90, 180, 365, 730)]
+Packages = dict[str, str]
+
+
+def resolve(recipe: Recipe, uv: Uv, index: Index, now: datetime) -> Lock:
+    return Resolution(recipe, uv, index, now, interpreter(uv.cache, recipe.python)).lock()
+
+
+@dataclass
+class Resolution:
+    recipe: Recipe
+    uv: Uv
+    index: Index
+    now: datetime
+    python: Interpreter
+    from_source: set[str] = field(default_factory=set)
+    undated: set[str] = field(default_factory=set)
+    urls: dict[str, str] = field(default_factory=dict)
+    """The source that each built wheel stands for."""
+
+    def lock(self) -> Lock:
+        wanted = [r for r in map(Requirement, self.recipe.requirements) if self._applies(r)]
+        dates = {self._line(r): self._date(r) for r in wanted}
+        if self.recipe.as_of:
+            fixed = (
+                self.now
+                if self.recipe.as_of == "now"
+                else datetime.fromisoformat(self.recipe.as_of)
+            )
+            when = min(fixed, self.now)
+            packages = self._at_one_date(list(dates), when)
+        else:
+            packages, when = self._in_layers(dates)
+        packages = {
+            name: self.urls.get(name, version)
+            for name, version in sorted(packages.items())
+            if name not in self.recipe.without
+        }
+        return Lock(
+            python=self.recipe.python,
+            interpreter=self.python.identity,
+            packages=packages,
+            origins=[*self.uv.indexes.identity, *self._local_contents(packages)],
+            from_source=sorted(self.from_source & set(packages)),
+            as_of=when.isoformat(),
+        )
+
+    def _in_layers(self, dates: Mapping[str, datetime | None]) -> tuple[Packages, datetime]:
+        pins = sorted((when, line) for line, when in dates.items() if when)
+        packages: Packages = {}
+        for count in range(1, len(pins) + (len(pins) < len(dates))):
+            with suppress(Unresolvable):
+                layer = [line for _, line in pins[:count]]
+                packages = self._solve(layer, pins[count - 1][0], packages)
+        when = pins[-1][0] if pins else self.now
+        try:
+            return self._solve_whole(dates, when, packages), when
+        except Unresolvable:
+            if when == self.now:
+                raise
+        latest = self._solve_whole(dates, self.now, packages, lasting=True)
+        for later in (when + step for step in LATER if when + step < self.now):
+            with suppress(Unresolvable):
+                return self._solve_whole(dates, later, packages), later
+        return latest, self.now
+
+    def _at_one_date(self, lines: list[str], when: datetime) -> Packages:
+        keep, otherwise = dict(self.recipe.keep), dict(self.recipe.otherwise)
+        packages = self._solve_whole(lines, when, otherwise | keep)
+        # What had to move should move to the other side's version, not to a third.
+        strays = [n for n in otherwise if packages.get(n) not in (None, keep.get(n), otherwise[n])]
+        if strays:
+            with suppress(Unresolvable):
+                pins = [pin(name, otherwise[name]) for name in strays if name not in self.urls]
+                return self._solve_whole([*lines, *pins], when, otherwise | keep)
+        return packages
+
+    def _solve_whole(
+        self, lines: Iterable[str], when: datetime, prefer: Packages, *, lasting: bool = False
+    ) -> Packages:
+        """Add setuptools, which old packages import without asking for it."""
+        lines = list(lines)
+        if Version(self.python.minor) < Version("3.12"):
+            releases = self.index.releases("setuptools").values()
+            if any(
+                (r.uploaded or when) <= when and r.file_for(self.python.version) for r in releases
+            ):
+                lines.append("setuptools")
+        try:
+            return self._solve(lines, when, prefer)
+        except Unresolvable as error:
+            error.lasting &= lasting or when < self.now
+            raise
+
+    def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        while True:
+            try:
+                return self._compile(lines, when, prefer) if lines else {}
+            except Unresolvable as error:
+                if not self._relax(str(error), when):
+                    raise
+
+    def _relax(self, reason: str, when: datetime) -> bool:
+        """Allow what uv's reason shows to be needed: a build from source, or files with no date."""
+        before = len(self.from_source) + len(self.undated)
+        for name in re.findall(r"Wheels are required for `(\S+)`", reason):
+            past = [r for r in self.index.releases(name).values() if (r.uploaded or when) <= when]
+            named = re.findall(rf"(?<![\w-]){re.escape(name)}[=<>]=([\w.!+]*\w)", reason)
+            asked = [*past[-1:], *(r for r in past if str(r.version) in named)]
+            if any(release.is_source_only for release in asked):
+                self.from_source.add(name)
+        for name in re.findall(r"`(\S+)` was filtered by `exclude-newer", reason):
+            if not any(release.uploaded for release in self.index.releases(name).values()):
+                self.undated.add(name)
+        return len(self.from_source) + len(self.undated) > before
+
+    def _compile(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        with self.uv.cache.scratch() as scratch:
+            wanted, locked = scratch / "wanted.in", scratch / "locked.txt"
+            wanted.write_text("\n".join(lines))
+            locked.write_text(
+                "\n".join(pin(*item) for item in prefer.items() if ":" not in item[1])
+            )
+            pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
+            (scratch / "pins.txt").write_text("\n".join(pins))
+            command = [
+                *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
+                *("--no-annotate", f"--python={self.python.executable}", *self.uv.platform),
+                *(f"--exclude-newer={when.isoformat()}", "--only-binary=:all:"),
+                *(f"--no-binary={name}" for name in self.from_source),
+                *(f"--exclude-newer-package={name}=false" for name in self.undated),
+                *[f"--overrides={scratch / 'pins.txt'}"] * self.recipe.exact,
+                # uv would trust a page that it fetched minutes ago, before the newest release.
+                *["--refresh"] * (self.now - when < timedelta(hours=1)),
+            ]
+            if self.from_source:
+                image = self.recipe.image
+                self.uv.in_sandbox(*command, scratch=scratch, python=self.python, image=image)
+            else:
+                self.uv.on_host(*command)
+            found = map(Requirement, filter(None, locked.read_text().splitlines()))
+            return {r.name: r.url or pinned_version(r) or "" for r in found}
+
+    def _applies(self, requirement: Requirement) -> bool:
+        version = self.python.version
+        facts = {"python_version": self.python.minor, "python_full_version": version}
+        return requirement.marker is None or requirement.marker.evaluate(facts)
+
+    def _line(self, requirement: Requirement) -> str:
+        """The requirement as uv is given it: a source is replaced by the wheel built from it."""
+        if not (requirement.url and sources.is_source(requirement.url)):
+            return str(requirement)
+        wheel = sources.wheel(self.uv, requirement.url, self.python, self.recipe.image)
+        name = canonicalize_name(wheel.name.partition("-")[0])
+        self.urls[name] = requirement.url
+        return f"{name}[{','.join(sorted(requirement.extras))}] @ {wheel.as_uri()}"
+
+    def _date(self, requirement: Requirement) -> datetime | None:
+        """A pin's own date. It is unresolvable at once if it has no file for this Python."""
+        uploaded = None
+        if requirement.url:
+            uploaded = sources.date(self.uv.cache, requirement.url)
+        elif version := pinned_version(requirement):
+            name = canonicalize_name(requirement.name)
+            if release := self.index.releases(name).get(Version(version)):
+                if not (file := release.file_for(self.python.version)):
+                    raise Unresolvable(
+                        f"{name} {version} has no wheel for Python {self.python.minor}."
+                    )
+                if release.is_source_only:
+                    self.from_source.add(name)
+                if not (uploaded := file.upload_time):
+                    self.undated.add(name)
+        return min(uploaded.astimezone(UTC) + SETTLING, self.now) if uploaded else None
+
+    def _local_contents(self, packages: Packages) -> list[str]:
+        paths = [
+            path
+            for name, version in packages.items()
+            if ":" not in version
+            for path in self.index.local_files(name, version)
+        ]
+        return [file.content for file in snapshot(self.uv.cache, {p.name: p for p in paths})]

@@ -1,0 +1,38 @@
+"""A run as JSON. Its fields are public: add to them, and never change one."""
+
+from sqlite_utils import Database
+
+from matrix.db import read
+from matrix.db.read import Row
+
+CELL = (
+    "target",
+    "axes",
+    "origin",
+    "status",
+    "stage",
+    "signature",
+    "message",
+    "metrics",
+    "rate",
+    "expected",
+)
+FINDING = (
+    *("id", "kind", "axis", "before", "after", "stage", "skipped", "requires", "cause"),
+    *("signature", "message", "confidence", "rate", "metric", "works", "notes"),
+)
+
+
+def run_document(db: Database, number: int) -> Row:
+    return {
+        "run": number,
+        "cells": [
+            {"id": cell["cell"], **{name: cell[name] for name in CELL}}
+            for cell in read.of_runs(db, "results", [number])
+        ],
+        "findings": [
+            {name: finding[name] for name in FINDING}
+            for finding in read.of_runs(db, "findings", [number])
+        ],
+        "notes": read.run(db, number)["notes"],
+    }

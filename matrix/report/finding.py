@@ -1,0 +1,52 @@
+"""A finding as a good bug report reads: the answer, then the evidence, then what to do."""
+
+from rich.text import Text
+
+from matrix.db.read import Row
+from matrix.report.words import printable, short
+
+COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
+INDENT = "\n" + " " * 7
+
+
+def finding_text(finding: Row) -> Text:
+    needs = " and ".join(f"{name} {' or '.join(v)}" for name, v in finding["requires"].items())
+    answer = f"{finding['axis']} {short(finding['before'])} -> {short(finding['after'])}"
+    place = f"at {finding['stage']}" + (f", only with {short(needs)}" if needs else "")
+    rate = f"; fails in about {finding['rate']:.0%} of runs" if finding["rate"] else ""
+    works = "as before" if finding["metric"] else "works"
+    lines = [
+        _shift(finding["metric"]) if finding["metric"] else finding["signature"],
+        f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
+        *finding["notes"],
+        f"cause: {_cause(finding)}",
+        f"{works}: {', or '.join(finding['works']) or 'nothing that was tried'}",
+    ]
+    return Text.assemble(
+        (f"{finding['kind'].upper():<7}", f"bold {COLOURS[finding['kind']]}"),
+        (answer, "bold"),
+        "   (a range)" * bool(finding["skipped"]),
+        f"   {place}",
+        printable("".join(INDENT + line for line in lines)),
+        (f"{INDENT}more: matrix show {finding['id']}", "dim"),
+    )
+
+
+def _cause(finding: Row) -> str:
+    stages: dict[str, list[str]] = {}
+    for item in finding["cause"]:
+        change = f"{item['package']} {item['before'] or 'absent'} -> {item['after'] or 'absent'}"
+        stages.setdefault(short(change), []).append(item["stage"])
+    return (
+        "; ".join(
+            change + f" in {' and '.join(where)}" * (where != [finding["stage"]])
+            for change, where in stages.items()
+        )
+        or "not isolated in the locks"
+    )
+
+
+def _shift(metric: Row) -> str:
+    ratio = f" ({metric['ratio'] - 1:+.1%})" if metric["ratio"] is not None else ""
+    went = f"{metric['name']} goes {metric['direction']}"
+    return f"{went}, from {metric['before']:.4g} to {metric['after']:.4g}{ratio}"

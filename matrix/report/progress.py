@@ -1,0 +1,77 @@
+"""What is going on, on stderr: a live display on a terminal, and plain lines elsewhere."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from matrix.verdicts.status import Status
+
+SHOWN = 8
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._said: set[str] = set()
+        self._cells = (0, 0)
+        self._attempts = 0
+        self._doing: list[str] = []
+        self._searches: list[str] = []
+        self._last_range: dict[str, str] = {}
+        self._spinner = Spinner("dots")
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._render, transient=True):
+            yield
+
+    def notice(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._console.print(Text(text))
+
+    def cells(self, done: int, total: int) -> None:
+        self._cells = (done, total)
+
+    def attempt(self, what: str, status: Status, seconds: float) -> None:
+        self._attempts += 1
+        self._line(f"{status:<12} {what.strip()} ({seconds:.1f} s)")
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        self._doing.append(what)
+        try:
+            yield
+        finally:
+            self._doing.remove(what)
+
+    @contextmanager
+    def searching(self, axis: str, left: str) -> Iterator[None]:
+        text = f"{'searching':<12} {axis}: {left}"
+        if self._last_range.get(axis) != left:
+            self._last_range[axis] = left
+            self._line(text)
+        self._searches.append(text)
+        try:
+            yield
+        finally:
+            self._searches.remove(text)
+
+    def _line(self, text: str) -> None:
+        if not self._console.is_interactive:
+            self._console.print(Text(text))
+
+    def _render(self) -> Group:
+        done, total = self._cells
+        self._spinner.update(text=Text(f"{done}/{total} cells, {self._attempts} attempts"))
+        lines = [*self._searches[:SHOWN], *self._doing[:SHOWN]]
+        if len(self._doing) > SHOWN:
+            lines.append(f"and {len(self._doing) - SHOWN} more")
+        return Group(self._spinner, *(Text(f"  {line}", "dim", no_wrap=True) for line in lines))

@@ -1,0 +1,181 @@
+"""The one loop: job -> cells -> keys -> attempts -> verdicts -> database, with the search feeding
+new cells in at the top."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from sqlite_utils import Database
+
+from matrix import alarms
+from matrix.cache.uv import Uv
+from matrix.db import read
+from matrix.db.store import Store
+from matrix.inquiry.bisect import bisect, pairs_of
+from matrix.inquiry.claims import NoAnswer
+from matrix.inquiry.explain import explain
+from matrix.inquiry.freeze import bisect_freezes
+from matrix.inquiry.sweep import Inquiry, innocent_axes
+from matrix.lab.attempts import Attempts
+from matrix.lab.history import History
+from matrix.lab.lab import Lab
+from matrix.lab.planner import Planner
+from matrix.lab.setup import Setup
+from matrix.records import Finding
+from matrix.report.progress import Progress
+from matrix.report.words import describe
+from matrix.sandbox.choice import open_sandbox
+from matrix.scheduler.queue import Queue
+from matrix.spec.ends import Freezes, Pins
+from matrix.spec.options import FailOn, Options
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: int
+    executed: int
+    reused: int
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class Run:
+    setup: Setup
+    options: Options
+    db: Database
+    progress: Progress
+
+    def sweep(self, *, search: bool, fail_on: FailOn | None) -> Summary:
+        async def investigate(inquiry: Inquiry) -> None:
+            await inquiry.lab.sweep(self.setup.cells)
+            if search:
+                await inquiry.after_sweep(self.setup.cells)
+            if search and inquiry.metric and not inquiry.leads:
+                inquiry.notes.append(f"No step in {inquiry.metric} was found between swept cells.")
+
+        with self._lab("run") as lab:
+            findings, notes = self._inquire(lab, investigate)
+            blamed = [
+                (f.axis, f.attempt.fault.signature)
+                for f in findings
+                if f.attempt and f.attempt.fault
+            ]
+            notes += innocent_axes(lab, self.setup.cells, blamed)
+            return self._finish(
+                lab, findings, notes, alarms.failures(lab, self._earlier(lab), fail_on)
+            )
+
+    def bisect(self, ends: Pins | Freezes) -> Summary:
+        setup = self.setup
+        pairs = pairs_of(setup.job, setup.axes, setup.cells, ends) if isinstance(ends, Pins) else []
+        reasons = []
+
+        async def investigate(inquiry: Inquiry) -> None:
+            try:
+                if isinstance(ends, Freezes):
+                    await bisect_freezes(inquiry, ends)
+                else:
+                    await inquiry.lab.sweep(
+                        [p.good for p in pairs if p.good] + [p.bad for p in pairs]
+                    )
+                    await bisect(inquiry, pairs, ends)
+            except NoAnswer as reason:
+                reasons.append(f"No answer: {reason}")
+
+        with self._lab("bisect") as lab:
+            findings, notes = self._inquire(lab, investigate)
+            if not findings:
+                reasons = [
+                    *(reasons or ["No answer: no boundary could be shown."]),
+                    _not_varied(lab),
+                ]
+            return self._finish(lab, findings, notes, reasons)
+
+    def _inquire(
+        self, lab: Lab, investigate: Callable[[Inquiry], Awaitable[None]]
+    ) -> tuple[list[Finding], list[str]]:
+        async def inquire() -> tuple[list[Finding], list[str]]:
+            inquiry = Inquiry(lab, self.options.metric)
+            await investigate(inquiry)
+            findings = await explain(lab, inquiry.leads)
+            await lab.refresh()
+            return findings, inquiry.notes
+
+        with self.progress.live():
+            return asyncio.run(inquire())
+
+    def _finish(
+        self, lab: Lab, findings: list[Finding], notes: list[str], failures: list[str]
+    ) -> Summary:
+        faults = alarms.faults(lab, self._earlier(lab))
+        lab.store.finish(
+            findings, list(dict.fromkeys([*notes, *alarms.remarks(lab), *failures, *faults]))
+        )
+        exit_code = 3 if faults else 1 if failures else 0
+        return Summary(lab.store.run, lab.attempts.executed, len(lab.history.reused), exit_code)
+
+    def _earlier(self, lab: Lab) -> list[read.Row]:
+        return read.earlier_results(self.db, lab.job.name, lab.store.run)
+
+    @contextmanager
+    def _lab(self, verb: str) -> Iterator[Lab]:
+        setup, options, progress = self.setup, self.options, self.progress
+        with ExitStack() as stack:
+            lifelines = setup.cache.folder("runs")
+            sandbox = stack.enter_context(open_sandbox(options.sandbox, lifelines, progress.notice))
+            uv = Uv(setup.cache, sandbox, setup.job.indexes)
+            queue = Queue(uv)
+            stack.callback(queue.close)
+            store = Store(self.db)
+            store.begin(
+                setup.job,
+                verb=verb,
+                started=setup.now,
+                sandbox=sandbox.kind,
+                python=setup.default_python,
+                axes={name: axis.swept for name, axis in setup.axes.items()},
+                files=setup.files,
+            )
+            history = History(store)
+            yield Lab(
+                job=setup.job,
+                axes=setup.axes,
+                planner=Planner(
+                    layouts=setup.layouts,
+                    uv=uv,
+                    index=setup.index,
+                    queue=queue,
+                    store=store,
+                    now=setup.now,
+                ),
+                attempts=Attempts(
+                    cache=setup.cache,
+                    queue=queue,
+                    store=store,
+                    history=history,
+                    progress=progress,
+                    rerun=options.rerun,
+                ),
+                history=history,
+                store=store,
+                progress=progress,
+                alone=options.metric is not None,
+            )
+
+
+def _not_varied(lab: Lab) -> str:
+    """Where else the difference between the user's two machines or days may lie."""
+    job = lab.job
+    held = {name: axis.swept[0] for name, axis in lab.axes.items() if len(axis.swept) == 1}
+    things = [
+        *(f"Python {python}" for python in lab.planner.layouts.pythons.values()),
+        *(describe({name: value}) for name, value in held.items() if len(job.axes[name].ends) != 1),
+        *(line for stage in job.stages.values() for line in stage.requirements),
+        "the command and its files",
+        "environment variables",
+        f"the system ({lab.planner.uv.sandbox.kind}) and the hardware",
+    ]
+    dated = not (job.as_of or "date" in job.axes)
+    hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated
+    return f"Not varied: {', '.join(dict.fromkeys(things))}.{hint}"

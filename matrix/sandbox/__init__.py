@@ -1,0 +1,1 @@
+"""Runs one command under limits, in a container or as a plain process."""

@@ -1,0 +1,108 @@
+"""What a sandbox is asked to run, and how that ended."""
+
+import json
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
+LOG_LIMIT = 32 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Devices:
+    gpus: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    log: str
+    exit_code: int | None = None
+    signal: int | None = None
+    timed_out: bool = False
+    out_of_memory: bool = False
+    seconds: float = 0
+    cpu_seconds: float = 0
+    peak_mb: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """A command and all that it may touch. Each path is the same inside and outside."""
+
+    command: tuple[str, ...]
+    scratch: Path
+    """A private, writable folder. The command starts in its `work` subfolder."""
+    python: Path
+    """An interpreter among `readable`, for the supervisor."""
+    image: str
+    timeout: float
+    memory: int
+    variables: Mapping[str, str] = field(default_factory=dict)
+    path: tuple[Path, ...] = ()
+    readable: tuple[Path, ...] = ()
+    writable: tuple[Path, ...] = ()
+    network: bool = False
+    devices: Devices = Devices()
+
+    def brief(self, *, lifeline: Path, contained: bool) -> Path:
+        """Lay out the scratch folder, and write the file that the supervisor takes."""
+        for name in ("work", "home", "tmp", "control"):
+            (self.scratch / name).mkdir(exist_ok=True)
+        variables = {
+            "HOME": str(self.scratch / "home"),
+            "TMPDIR": "/tmp" if contained else str(self.scratch / "tmp"),
+            "LANG": "C.UTF-8",
+            "USER": "matrix",
+            **self.variables,
+        }
+        brief = {
+            "command": self.command,
+            "folder": str(self.scratch / "work"),
+            "variables": variables,
+            "path": [str(folder) for folder in self.path],
+            "timeout": self.timeout,
+            "memory": self.memory,
+            "log_limit": LOG_LIMIT,
+            "lifeline": str(lifeline),
+            "contained": contained,
+        }
+        path = self.scratch / "control" / "brief.json"
+        path.write_text(json.dumps(brief))
+        return path
+
+    def log(self) -> str:
+        return read_untrusted(self.scratch / "control" / "log", 2 * LOG_LIMIT)
+
+    def ending(self) -> Ending | None:
+        """The supervisor's report, or None if it did not live to write one."""
+        report = read_untrusted(self.scratch / "control" / "report.json", 4096)
+        return Ending(log=self.log(), **json.loads(report)) if report else None
+
+
+class Sandbox(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    def identify(self, image: str) -> str:
+        """What the image contributes to a key, without building it."""
+
+    def provide(self, image: str) -> None:
+        """Build the image if it is missing."""
+
+    def run(self, launch: Launch) -> Ending: ...
+
+    def clear_up(self) -> None:
+        """Remove whatever this run's launches left behind."""
+
+
+def read_untrusted(path: Path, limit: int) -> str:
+    """The text of a file that a stage could have replaced; empty unless it is a plain file."""
+    if not os.path.lexists(path) or not stat.S_ISREG(path.lstat().st_mode):
+        return ""
+    with path.open("rb") as file:
+        return file.read(limit).decode(errors="replace")

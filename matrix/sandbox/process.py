@@ -1,0 +1,45 @@
+"""Plain processes: a container's limits and folders, but the host's system and network."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from matrix.errors import InfrastructureError, Unplaceable
+from matrix.sandbox import images
+from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
+
+# Not the user's PATH: a `pytest` found there would test the user's own environment.
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class ProcessSandbox:
+    lifeline: Path
+    kind = "process"
+
+    def identify(self, image: str) -> str:
+        # The host stands in for a base, but not for an image whose very contents are in question.
+        if image not in images.BASES:
+            raise Unplaceable(f"the image {image} needs Docker, and this run uses plain processes.")
+        return "host"
+
+    def provide(self, image: str) -> None:
+        """The host's own system is all there is."""
+
+    def run(self, launch: Launch) -> Ending:
+        brief = launch.brief(lifeline=self.lifeline, contained=False)
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", SUPERVISOR, brief],
+            env={"PATH": SYSTEM_PATH, "CUDA_VISIBLE_DEVICES": ",".join(launch.devices.gpus)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            start_new_session=True,  # It must outlive a killed worker, to end the stage.
+        )
+        if ending := launch.ending():
+            return ending
+        raise InfrastructureError(f"the supervisor ended with {done.returncode}. {done.stderr}")
+
+    def clear_up(self) -> None:
+        """Each supervisor clears up after itself when the lifeline goes."""

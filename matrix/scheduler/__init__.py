@@ -1,0 +1,1 @@
+"""The queue and placement. The only importer of Ray."""

@@ -1,0 +1,1 @@
+"""Pure: observations in; the next probes and the boundaries out."""

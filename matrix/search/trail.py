@@ -1,0 +1,125 @@
+"""One failure along a line: where it begins and ends, and what to run to become sure."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import log2
+
+from matrix.search.belief import Belief, Tally, believe
+from matrix.search.observations import Failure, Seen, Stretch, spread, untested
+
+CONFIDENCE = 0.99
+PATIENCE = 14
+"""Runs before a failure that does not show is given up on. At a rate of 30% it hides from 0.7%."""
+RUNS_AT_ONE_POSITION = 60
+
+
+class Trail:
+    """Gaps are numbered: gap `i` lies between the stretches `i` and `i + 1`."""
+
+    def __init__(self, failure: Failure, line: Sequence[Stretch], seen: Seen) -> None:
+        self.failure = failure
+        self._line = line
+        self._seen = seen
+        counts = [(s.point.outcomes.count(failure), len(s.point.outcomes)) for s in line]
+        self._tallies = tuple(
+            Tally(s.first, hits, runs - hits) for s, (hits, runs) in zip(line, counts, strict=True)
+        )
+        self.hits = sum(tally.hits for tally in self._tallies)
+        self.is_intermittent = any(tally.hits and tally.misses for tally in self._tallies)
+
+    @cached_property
+    def belief(self) -> Belief:
+        return believe(self._tallies)
+
+    @cached_property
+    def is_at(self) -> list[bool]:
+        """Until one position has been seen to go both ways, no pass is put down to luck."""
+        if self.is_intermittent:
+            return [chance > 0.5 for chance in self.belief.faulty]
+        return [tally.hits > 0 for tally in self._tallies]
+
+    @cached_property
+    def edges(self) -> list[int]:
+        return [i for i in range(len(self._line) - 1) if self.is_at[i] != self.is_at[i + 1]]
+
+    @property
+    def rate(self) -> float | None:
+        """The share of runs that fail where the fault is, if some do not."""
+        faulty = [tally for tally, at in zip(self._tallies, self.is_at, strict=True) if at]
+        misses = sum(tally.misses for tally in faulty)
+        return 1 - misses / sum(t.hits + t.misses for t in faulty) if misses else None
+
+    def confidence(self, gap: int) -> float:
+        """That the failure begins or ends in this gap. Nothing until it has failed twice alike."""
+        confirmed = self._tallies[self._failing_side(gap)].hits >= 2
+        return self.belief.flips[gap] if confirmed and not self._open(gap) else 0.0
+
+    def narrowing(self, count: int) -> list[int]:
+        """Untested positions in which a steady failure begins or ends."""
+        if self.is_intermittent:
+            return []
+        gaps = [
+            self._open(gap) for gap in self.edges if self._open(gap) and not self._is_vague(gap)
+        ]
+        return [p for gap in gaps for p in spread(gap, max(1, count // len(gaps)))]
+
+    def confirming(self, count: int) -> list[int]:
+        """The runs that would do most to settle what is still in doubt."""
+        if self.hits == 1:
+            lone = next(i for i, tally in enumerate(self._tallies) if tally.hits)
+            return self._again([lone], limit=PATIENCE)
+        doubtful = [gap for gap in self.edges if self.confidence(gap) < CONFIDENCE]
+        if not self.is_intermittent:
+            return [position for gap in doubtful for position in self._best_sides(gap)[:count]]
+        if not doubtful and (self.edges or self.belief.uniform >= CONFIDENCE):
+            return []
+        likely = [gap for gap in doubtful if self.belief.flips[gap] >= CONFIDENCE]
+        unconfirmed = [self._failing_side(gap) for gap in likely if not self._open(gap)]
+        return self._again(unconfirmed) or self._most_telling(count)
+
+    def _open(self, gap: int) -> list[int]:
+        return untested(self._seen, self._line[gap].last, self._line[gap + 1].first)
+
+    def _failing_side(self, gap: int) -> int:
+        return gap if self.is_at[gap] else gap + 1
+
+    def _is_vague(self, gap: int) -> bool:
+        """Two one-off texts side by side may be one failure with noise in it: repeat first."""
+        sides = [self._line[i].point for i in (gap, gap + 1)]
+        everywhere = [outcome for stretch in self._line for outcome in stretch.point.outcomes]
+        once = [all(o and everywhere.count(o) == 1 for o in side.outcomes) for side in sides]
+        return all(once) and not any(side.spent for side in sides)
+
+    def _again(self, indices: Sequence[int], limit: int = RUNS_AT_ONE_POSITION) -> list[int]:
+        chosen = (self._line[i] for i in indices)
+        return [s.first for s in chosen if not s.point.spent and len(s.point.outcomes) < limit]
+
+    def _best_sides(self, gap: int) -> list[int]:
+        """The two sides, first the one whose repeat would add more if it went the same way."""
+        failing = self._failing_side(gap)
+        if self._tallies[failing].hits < 2:
+            return self._again([failing]) and self._again([failing, 2 * gap + 1 - failing])
+
+        def gain(side: int) -> float:
+            position, hits, misses = self._tallies[side]
+            repeated = Tally(position, hits + bool(hits), misses + bool(misses))
+            belief = believe((*self._tallies[:side], repeated, *self._tallies[side + 1 :]))
+            rising = belief.faulty[gap + 1] > belief.faulty[gap]
+            return belief.flips[gap] if rising == self.is_at[gap + 1] else -belief.uniform
+
+        return self._again(sorted((gap, gap + 1), key=gain, reverse=True))
+
+    def _most_telling(self, count: int) -> list[int]:
+        """The positions where one run says most about whether they have the fault."""
+        faulty, rate = self.belief.faulty, self.belief.rate
+        chances = {p: faulty[i] for i in range(len(self._line)) for p in self._again([i])}
+        for gap in range(len(self._line) - 1):
+            low, high = self._line[gap].last, self._line[gap + 1].first
+            slope = (faulty[gap + 1] - faulty[gap]) / (high - low)
+            chances |= {p: faulty[gap] + slope * (p - low) for p in self._open(gap)}
+        gains = {p: _entropy(u * rate) - u * _entropy(rate) for p, u in chances.items()}
+        return sorted(gains, key=gains.__getitem__, reverse=True)[:count]
+
+
+def _entropy(chance: float) -> float:
+    return -sum(p * log2(p) for p in (chance, 1 - chance) if p > 0)

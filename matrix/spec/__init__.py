@@ -1,0 +1,1 @@
+"""A job file and flags in, one validated `Job` out."""

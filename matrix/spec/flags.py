@@ -1,0 +1,116 @@
+"""Writes the flags into the tables of a job, so that one validation serves files and flags."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from matrix.errors import InputError, way_out
+from matrix.spec import steps
+from matrix.spec.job import find_axis
+from matrix.spec.options import Options
+
+Raw = dict[str, Any]
+
+
+def apply_flags(job: Raw, options: Options) -> None:
+    for text in options.axes or ():
+        # `onnx==1.15` and `onnx>=1.14` mean what `onnx=1.15` and `onnx=">=1.14"` do.
+        match = re.fullmatch(r"\s*([^<>=!~\s]+)\s*(?:==(?!.*\*)|=(?!=\d))?(.+)", text)
+        if not match or not re.search(r"[<>=]", text):
+            raise InputError(f'--axis "{text}": write NAME=VALUES, such as onnx=1.15.0,1.16.0.')
+        replace_axis(job, match[1], match[2])
+    for text in options.parameters or ():
+        name, values = _assignment("--param", text, "NAME=A,B")
+        axes = job.setdefault("axes", {})
+        axes[find_axis(name, axes) or name] = {"values": _split(values)}
+    if options.python and (axis := find_axis("python", job.get("axes", {}))):
+        job["axes"][axis] = [options.python]
+    job.update(_given(python=options.python, as_of=options.as_of))
+    for stage in job["stages"]:
+        _apply_to_stage(stage, options)
+    _apply_step_options(job["stages"], options)
+    for text in options.settings or ():
+        _apply_setting(job["stages"], text)
+
+
+def replace_axis(job: Raw, name: str, values: str) -> None:
+    """Add an axis, or give one of the job's other values while it keeps its kind and package."""
+    axes = job.setdefault("axes", {})
+    renamed = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
+    key = find_axis(name, axes) or renamed.get(find_axis(name, renamed)) or name
+    table = axes.get(key)
+    if not isinstance(table, dict):
+        axes[key] = values
+    elif listed := next((kind for kind in ("values", "requirements") if kind in table), None):
+        table[listed] = _split(values)
+    elif listed := next((kind for kind in ("folders", "images") if kind in table), None):
+        known = table[listed] if isinstance(table[listed], dict) else {}
+        table[listed] = {value: known.get(value, value) for value in _split(values)}
+    else:
+        table["revisions" if "git" in table else "versions"] = values
+
+
+def _apply_to_stage(stage: Raw, options: Options) -> None:
+    stage.update(
+        _given(timeout=options.timeout, fail_if_log=options.fail_if_log, image=options.image)
+    )
+    variables = dict(_assignment("--env", text, "NAME=VALUE") for text in options.env or ())
+    stage["env"] = stage.get("env", {}) | variables
+    if options.network:
+        stage["network"] = True
+    if "run" in stage:
+        stage.update(_given(files=options.files))
+        stage["resources"] = stage.get("resources", {}) | _given(gpu=options.gpu)
+
+
+def _apply_step_options(stages: list[Raw], options: Options) -> None:
+    given = _given(
+        inputs=options.inputs, reference=options.reference, rtol=options.rtol, atol=options.atol
+    )
+    for name, value in given.items():
+        takers = [s for s in stages if "uses" in s and name in steps.declaration(s["uses"]).options]
+        if not takers:
+            raise InputError(f"--{name}: no step of this job takes it. Leave it out.")
+        for stage in takers:
+            _set(stage, name, value)
+
+
+def _apply_setting(stages: list[Raw], text: str) -> None:
+    key, value = _assignment("--set", text, "STAGE.OPTION=VALUE")
+    name, _, option = key.partition(".")
+    by_name = {stage["name"]: stage for stage in stages}
+    if name not in by_name:
+        raise InputError(f'--set "{text}": there is no stage "{name}". {way_out(name, by_name)}')
+    stage = by_name[name]
+    known = steps.declaration(stage["uses"]).options if "uses" in stage else stage.get("with", {})
+    if option not in known:
+        raise InputError(
+            f'--set "{text}": {name} has no option "{option}". {way_out(option, known)}'
+        )
+    _set(stage, option, value)
+
+
+def _set(stage: Raw, option: str, value: Any) -> None:
+    """A path on the command line starts from the current folder, not from the job's."""
+    if "uses" in stage:
+        is_path = steps.declaration(stage["uses"]).options[option].kind is Path
+    else:
+        is_path = bool(re.search(r"[./]", value)) and Path(value).expanduser().exists()
+    if is_path and value:
+        value = str(Path(value).expanduser().absolute())
+    stage["with"] = stage.get("with", {}) | {option: value}
+
+
+def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise InputError(f'{flag} "{text}": write {form}.')
+    return name.strip(), value
+
+
+def _split(values: str) -> list[str]:
+    return [value.strip() for value in values.split(",") if value.strip()]
+
+
+def _given(**values: object) -> Raw:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,179 @@
+"""From the command line's job, model or command to a validated `Job`."""
+
+import re
+import shlex
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from matrix import host
+from matrix.cache.lock import Indexes
+from matrix.errors import InputError
+from matrix.spec import requirements, steps
+from matrix.spec.axes import axis_spec
+from matrix.spec.chains import is_model, usual_chain
+from matrix.spec.flags import Raw, apply_flags
+from matrix.spec.job import AxisSpec, Job, find_axis
+from matrix.spec.options import Options
+from matrix.spec.patterns import pattern
+from matrix.spec.schema import JobTable, Size
+from matrix.spec.stages import Binder
+
+FLAGS = "the command line"
+
+
+def load(options: Options) -> Job:
+    return build(*draft(options), options)
+
+
+def draft(options: Options, more_axes: tuple[str, ...] = ()) -> tuple[Raw, Path | None]:
+    """The job's tables with the flags applied, and its file if it has one."""
+    file = None
+    if options.command and options.job:
+        raise InputError(f'give either the job "{options.job}" or a command after --, not both.')
+    if options.command:
+        stage = {"name": "command", "run": list(options.command)}
+        raw: Raw = {"name": shlex.join(options.command), "stages": [stage]}
+    elif not options.job:
+        raise InputError(f"give a job, a model, or a command after --. Shipped jobs: {_shipped()}.")
+    elif is_model(Path(options.job)):
+        axes = [re.split(r"[<>=!~]", text)[0].strip() for text in options.axes or ()]
+        raw = usual_chain(Path(options.job).absolute(), [*axes, *more_axes])
+    else:
+        file = _find(options.job)
+        raw = _read(file)
+    apply_flags(raw, options)
+    return raw, file
+
+
+def build(raw: Raw, file: Path | None, options: Options) -> Job:
+    place = _place(file)
+    table = _validate(raw, place)
+    folder = file.resolve().parent if file else Path.cwd()
+    axes = _axes(table, folder, place)
+    entries = [*(options.further or ()), *(f"-r {name}" for name in options.further_files or ())]
+    binder = Binder(
+        tables=table.stages,
+        axes=axes,
+        folder=folder,
+        place=place,
+        further=tuple(
+            line for e in entries for line in requirements.expand(e, Path.cwd(), "--with")
+        ),
+        memory=_memory(options.memory),
+        uses_every_axis=bool(options.command),
+    )
+    return Job(
+        name=table.name or (file.stem if file else FLAGS),
+        file=file.resolve() if file else None,
+        place=place,
+        folder=folder,
+        axes=axes,
+        stages=binder.stages(),
+        excludes=tuple(pattern(t, axes, f"{place}, [[exclude]]") for t in table.exclude),
+        expects=tuple(pattern(t, axes, f"{place}, [[expect]]", expects=True) for t in table.expect),
+        python=table.python,
+        as_of=_as_of(table.as_of, place),
+        pre=options.pre,
+        indexes=_indexes(options),
+    )
+
+
+def end_of_day(day: date) -> datetime:
+    return datetime.combine(day + timedelta(days=1), time(), UTC)
+
+
+def _find(job: str) -> Path:
+    for path in (Path(job), host.shipped("jobs") / f"{job}.toml"):
+        if path.is_file():
+            return path
+    raise InputError(f'there is no job file or model "{job}". Shipped jobs: {_shipped()}.')
+
+
+def _shipped() -> str:
+    return ", ".join(sorted(path.stem for path in host.shipped("jobs").glob("*.toml")))
+
+
+def _place(file: Path | None) -> str:
+    return str(file) if file else FLAGS
+
+
+def _read(file: Path) -> Raw:
+    try:
+        # Floats stay as they were typed, or `python = 3.10` would be 3.1.
+        raw = tomllib.loads(requirements.read_text(file), parse_float=str)
+    except tomllib.TOMLDecodeError as error:
+        hint = "" if file.suffix == ".toml" else f" To run a command: matrix run -- python {file}"
+        raise InputError(f"{file} is not a TOML job file: {error}.{hint}") from None
+    for stage in _validate(raw, str(file)).stages:
+        if stage.uses is not None:
+            steps.declaration(stage.uses, f'{file}, stage "{stage.name}"')
+    return raw
+
+
+def _validate(raw: Raw, place: str) -> JobTable:
+    try:
+        return JobTable.model_validate(raw)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    keys = [str(key) for key in error["loc"] if re.fullmatch(r"[\w.-]+", str(key))]
+    if keys[:1] == ["axes"] and keys[1:]:
+        keys[:2] = [f'axis "{error["loc"][1]}"']
+    elif keys[:1] == ["stages"] and keys[1:]:
+        stage = raw["stages"][int(keys[1])]
+        name = stage.get("name") if isinstance(stage, dict) else None
+        keys[:2] = [f'stage "{name}"' if name else f"stage {int(keys[1]) + 1}"]
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif error["type"] == "missing":
+        problem = "this key is required. Add it"
+    else:
+        problem = f"{error['input']!r:.80} will not do. {error['msg']}"
+    raise InputError(f"{', '.join([place, *keys])}: {problem}{'' if problem[-1] in '.?' else '.'}")
+
+
+def _axes(table: JobTable, folder: Path, place: str) -> Mapping[str, AxisSpec]:
+    axes: dict[str, AxisSpec] = {}
+    for name, axis_table in table.axes.items():
+        axis = axis_spec(name, axis_table, folder, place)
+        if find_axis(axis.name, axes):
+            raise InputError(f'{place}, axis "{name}": it is given twice. Remove one.')
+        axes[axis.name] = axis
+    return axes
+
+
+def _as_of(text: str | None, place: str) -> str | None:
+    if text in (None, "release", "now"):
+        return "now" if text == "now" else None
+    with suppress(ValueError, OverflowError):
+        return end_of_day(date.fromisoformat(str(text))).isoformat()
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(str(text))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
+    raise InputError(f'{place}, as_of: "{text}" is no date. Write 2024-06-16, now or release.')
+
+
+def _memory(size: str | None) -> int | None:
+    try:
+        return None if size is None else int(TypeAdapter(Size).validate_python(size))
+    except ValidationError:
+        raise InputError(f'--memory "{size}": write a size of 16MB or more, such as 2GB.') from None
+
+
+def _indexes(options: Options) -> Indexes:
+    urls = [options.index_url or Indexes.default, *(options.extra_index_urls or ())]
+    for url in urls:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(
+                f'the index "{host.redact(url)}" is no http(s) URL. For a folder, use --find-links.'
+            )
+    links = [link.removeprefix("file://") for link in options.find_links or ()]
+    for link in links:
+        if "://" not in link and not Path(link).is_dir():
+            raise InputError(f'--find-links: there is no folder "{link}". Give one with wheels.')
+    found = tuple(link if "://" in link else str(Path(link).resolve()) for link in links)
+    return Indexes(urls[0], tuple(urls[1:]), found)

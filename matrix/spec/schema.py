@@ -1,0 +1,143 @@
+"""The keys of a job file and the types of their values."""
+
+import re
+import shlex
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from matrix.errors import way_out
+from matrix.spec.job import Scalar
+
+T = TypeVar("T")
+
+
+def _text(value: object) -> object:
+    """TOML's numbers, booleans and dates, as they were typed."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value if isinstance(value, list | dict) else str(value)
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f'"{pattern}" is not a regular expression: {error}') from None
+    return pattern
+
+
+def _words(command: object) -> object:
+    try:
+        return shlex.split(command) if isinstance(command, str) else command
+    except ValueError:
+        raise ValueError(f"a quotation is not closed in: {command}") from None
+
+
+def _size(size: object) -> object:
+    """`2GB` and `2g` mean 2 GiB, as they do to Docker."""
+    return re.sub(r"(?i)([kmgt])b?\s*$", r"\1iB", size) if isinstance(size, str) else size
+
+
+Text = Annotated[str, BeforeValidator(_text), Field(pattern=r"^[^\x00]*$")]
+Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Regex = Annotated[str, AfterValidator(_regex)]
+Size = Annotated[ByteSize, BeforeValidator(_size), Field(ge=16 << 20)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, table: Any) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in table if isinstance(table, dict) else ():
+            if key not in keys:
+                raise ValueError(f'there is no key "{key}". {way_out(key, keys)}')
+        return table
+
+
+class AxisTable(Table):
+    package: str | None = None
+    versions: Text | list[Text] | None = None
+    values: Several[Text] | None = None
+    git: str | None = None
+    revisions: Text | list[Text] | None = None
+    requirements: Several[str] | None = None
+    folders: dict[str, str] | None = None
+    images: dict[str, str] | list[str] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        kinds = ("versions", "values", "revisions", "requirements", "folders", "images")
+        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give exactly one of {', '.join(kinds)}")
+        if not getattr(self, given[0]):
+            raise ValueError(f"{given[0]} is empty. Give at least one")
+        if (self.git is None) != (self.revisions is None):
+            raise ValueError("git and revisions go together")
+        return self
+
+
+class Resources(Table):
+    cpu: Annotated[float, Field(ge=0.001)] | None = None
+    gpu: Annotated[float, Field(ge=0)] | None = None
+    edgetpu: Annotated[int, Field(ge=0)] | None = None
+    memory: Size | None = None
+
+    @model_validator(mode="after")
+    def _is_whole_above_one(self) -> Self:
+        if any(amount > 1 and amount % 1 for amount in (self.cpu or 0, self.gpu or 0)):
+            raise ValueError("an amount above 1 must be a whole number")
+        return self
+
+
+class StageTable(Table):
+    name: Name
+    uses: str | None = None
+    run: Annotated[list[Text], BeforeValidator(_words), Field(min_length=1)] | None = None
+    options: dict[str, Scalar] = Field({}, alias="with")
+    needs: Several[str] | None = None
+    packages: Several[str] | None = None
+    files: Several[str] | None = None
+    python: Text | None = None
+    image: str | None = None
+    env: dict[Variable, Text] = {}
+    pass_env: Several[Variable] = []
+    network: bool = False
+    resources: Resources = Resources()
+    timeout: Annotated[float, Field(gt=0, le=30 * 86400)] | None = None
+    fail_if_log: Regex | None = None
+
+    @model_validator(mode="after")
+    def _is_a_step_or_a_command(self) -> Self:
+        if (self.uses is None) == (self.run is None):
+            raise ValueError('give either "uses" (a step) or "run" (a command)')
+        return self
+
+
+Axis = Annotated[
+    AxisTable, BeforeValidator(lambda v: v if isinstance(v, dict) else {"versions": v})
+]
+
+
+class JobTable(Table):
+    name: Text | None = None
+    as_of: Text | None = None
+    python: Text | None = None
+    axes: dict[str, Axis] = {}
+    exclude: list[dict[str, Several[Text]]] = []
+    expect: list[dict[str, Several[Text]]] = []
+    stages: Annotated[list[StageTable], Field(min_length=1)]

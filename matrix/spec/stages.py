@@ -1,0 +1,201 @@
+"""Binds stages to each other and to the axes that they use."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from matrix.errors import InputError, way_out
+from matrix.sandbox.images import is_ours
+from matrix.spec import requirements, steps
+from matrix.spec.axes import EDGETPU_COMPILER
+from matrix.spec.job import AxisSpec, Kind, Stage, find_axis, mentioned
+from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from matrix.spec.schema import StageTable
+from matrix.steps._step import Package
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binder:
+    tables: Sequence[StageTable]
+    axes: Mapping[str, AxisSpec]
+    folder: Path
+    place: str
+    further: tuple[str, ...]
+    """Requirements for every stage."""
+    memory: int | None
+    uses_every_axis: bool
+
+    def stages(self) -> dict[str, Stage]:
+        needs = self._needs()
+        tables = {table.name: table for table in self.tables}
+        bound = {name: self._bind(tables[name], _ancestors(name, needs)) for name in needs}
+        for axis in self.axes:
+            if not any(axis in stage.axes for stage in bound.values()):
+                raise InputError(
+                    f'{self.place}, axis "{axis}": no stage uses it. '
+                    f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
+                )
+        return bound
+
+    def _needs(self) -> dict[str, list[str]]:
+        """Each stage's direct needs, with the stages in an order in which they can run."""
+        names = [table.name for table in self.tables]
+        needs: dict[str, list[str]] = {}
+        for index, table in enumerate(self.tables):
+            place = f'{self.place}, stage "{table.name}"'
+            if table.name in needs:
+                raise InputError(f"{place}: two stages have this name. Rename one.")
+            needs[table.name] = names[:index][-1:] if table.needs is None else table.needs
+            for need in set(needs[table.name]) - set(names):
+                raise InputError(f'{place}: it needs "{need}", no stage. {way_out(need, names)}')
+        try:
+            TopologicalSorter(needs).prepare()
+        except CycleError as error:
+            cycle = " -> ".join(error.args[1])
+            raise InputError(f'{self.place}: a cycle of stages, {cycle}. Drop a "needs".') from None
+        return {
+            name: needs[name] for name in sorted(needs, key=lambda n: len(_ancestors(n, needs)))
+        }
+
+    def _bind(self, table: StageTable, ancestors: tuple[str, ...]) -> Stage:
+        place = f'{self.place}, stage "{table.name}"'
+        named, fixed = self._packages(table, place)
+        images = [name for name in named if self.axes[name].kind is Kind.IMAGES]
+        image = table.image or next((f"{{{name}}}" for name in images), None)
+        if table.uses:
+            self._fill_places(table, image, named, fixed, place)
+        installs = {name: extras for name, extras in named.items() if self.axes[name].kind.installs}
+        self._refuse_rivals(installs, place)
+        texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values(), image])
+        implied = {"date", *(() if table.python else ("python",))}
+        resources = table.resources.model_dump(exclude_none=True)
+        return Stage(
+            name=table.name,
+            step=table.uses,
+            command=tuple(table.run or ()),
+            options=table.options,
+            ancestors=ancestors,
+            axes=tuple(
+                name
+                for name in self.axes
+                if self.uses_every_axis
+                or name in {*named, *implied}
+                or canonicalize_name(name) in texts
+            ),
+            installs=installs,
+            requirements=(*fixed, *self.further),
+            tools=tuple(name for name in named if self.axes[name].kind is Kind.FOLDERS),
+            files=None if table.files is None else tuple(table.files),
+            python=table.python,
+            image=image,
+            env=table.env,
+            pass_env=tuple(table.pass_env),
+            network=table.network,
+            resources=resources,
+            timeout=table.timeout or DEFAULT_TIMEOUT,
+            memory=self.memory or resources.get("memory", DEFAULT_MEMORY),
+            fail_if_log=table.fail_if_log,
+        )
+
+    def _packages(
+        self, table: StageTable, place: str
+    ) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+        """The axes that a stage takes, with their extras, and its other requirements."""
+        named: dict[str, tuple[str, ...]] = {
+            name: () for name, axis in self.axes.items() if self._is_default(axis, table)
+        }
+        fixed = []
+        for entry in table.packages or ():
+            for line in requirements.expand(entry, self.folder, place):
+                requirement = Requirement(line)
+                plain = not (requirement.specifier or requirement.url)
+                if plain and (axis := self._axis_for([requirement.name], place)):
+                    named[axis] = tuple(sorted(requirement.extras))
+                else:
+                    fixed.append(line)
+        return named, fixed
+
+    def _is_default(self, axis: AxisSpec, table: StageTable) -> bool:
+        takes_all = table.run is not None and table.packages is None
+        if axis.kind.installs:
+            return takes_all
+        if axis.kind not in (Kind.FOLDERS, Kind.IMAGES) or self._is_claimed(axis):
+            return False
+        if axis.kind is Kind.FOLDERS or axis.name == EDGETPU_COMPILER:
+            return takes_all or table.uses == "edgetpu"
+        return table.image is None
+
+    def _is_claimed(self, axis: AxisSpec) -> bool:
+        """Whether some stage names this axis, so that it does not fall to the others."""
+        return any(
+            find_axis(axis.name, [*(table.packages or ()), *mentioned([table.image])])
+            for table in self.tables
+        )
+
+    def _fill_places(
+        self,
+        table: StageTable,
+        image: str | None,
+        named: dict[str, tuple[str, ...]],
+        fixed: list[str],
+        place: str,
+    ) -> None:
+        """Give the step whatever it needs that its `packages` did not name."""
+        places = steps.declaration(table.uses or "", place).packages
+        present = {name for axis in named for name in self._names(axis)}
+        present |= {Requirement(line).name for line in fixed}
+        further = {Requirement(line).name for line in self.further}
+        # A user's own image brings its own build of the tool.
+        brought = places[0] if places and self._is_users(image) else None
+        for package in places:
+            if present & _canonical(package):
+                continue
+            if (axis := self._axis_for(package.names, place)) and self.axes[axis].kind.installs:
+                named[axis] = ()
+            elif not (package.optional or further & _canonical(package) or package is brought):
+                fixed.append(package.names[0])
+
+    def _is_users(self, image: str | None) -> bool:
+        axis = find_axis((image or "").strip("{}"), self.axes)
+        images = self.axes[axis].targets.values() if axis else [image or "cpu"]
+        return not all(map(is_ours, images))
+
+    def _names(self, axis: str) -> set[str]:
+        return {canonicalize_name(axis), *self.axes[axis].packages}
+
+    def _axis_for(self, names: Iterable[str], place: str) -> str | None:
+        """The axis that goes by one of these names or, failing that, installs one of them."""
+        wanted = {canonicalize_name(name) for name in names}
+        found = [axis for axis in self.axes if canonicalize_name(axis) in wanted] or [
+            axis for axis in self.axes if wanted & self._names(axis)
+        ]
+        if len(found) > 1:
+            raise InputError(f'{place}: both {" and ".join(found)} fit. Name one in "packages".')
+        return found[0] if found else None
+
+    def _refuse_rivals(self, installs: Iterable[str], place: str) -> None:
+        owners: dict[str, str] = {}
+        for axis in installs:
+            for package in self.axes[axis].packages:
+                if owners.setdefault(package, axis) != axis:
+                    raise InputError(
+                        f"{place}: the axes {owners[package]} and {axis} both give it {package}. "
+                        'Name only one of them in its "packages".'
+                    )
+
+
+def _canonical(package: Package) -> set[str]:
+    return {canonicalize_name(name) for name in package.names}
+
+
+def _ancestors(name: str, needs: Mapping[str, list[str]]) -> tuple[str, ...]:
+    """Nearest first: no stage comes after one that it needs."""
+    found = list(needs[name])
+    for ancestor in found:
+        found.extend(need for need in needs[ancestor] if need not in found)
+    order = TopologicalSorter({stage: needs[stage] for stage in reversed(found)}).static_order()
+    return tuple(reversed(list(order)))

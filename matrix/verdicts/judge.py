@@ -1,0 +1,49 @@
+"""The status of an attempt, from how its command ended."""
+
+import re
+
+from matrix.sandbox.launch import Ending
+from matrix.steps._step import MISMATCH_EXIT, SKIP_EXIT, UNPLACEABLE_EXIT
+from matrix.verdicts.signature import Fault, fault_of
+from matrix.verdicts.status import Status
+
+STEP_EXITS = {MISMATCH_EXIT: Status.MISMATCH, UNPLACEABLE_EXIT: Status.UNPLACEABLE}
+
+
+def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Status:
+    if ending.timed_out:
+        return Status.TIMEOUT
+    if ending.out_of_memory:
+        return Status.OOM
+    if ending.signal is not None:
+        return Status.CRASH
+    if is_step and ending.exit_code in STEP_EXITS:
+        return STEP_EXITS[ending.exit_code]
+    if fail_if_log and re.search(fail_if_log, ending.log, re.MULTILINE):
+        return Status.FAIL
+    if ending.exit_code == SKIP_EXIT:
+        return Status.SKIP
+    if ending.exit_code == 0:
+        return Status.PASS
+    return Status.ERROR if "No space left on device" in ending.log[-4000:] else Status.FAIL
+
+
+def explain(status: Status, ending: Ending, fail_if_log: str | None) -> Fault | None:
+    """What went wrong, or None for a pass."""
+    if status is Status.PASS:
+        return None
+    if not status.is_reusable:
+        return obstacle(ending.log.strip().rpartition("\n")[2].removeprefix(f"{status}: "))
+    return fault_of(
+        status,
+        ending.log,
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        fail_if_log=fail_if_log,
+    )
+
+
+def obstacle(reason: str) -> Fault:
+    """The fault of something that could not be tested: the reason itself, and its gist."""
+    gist = re.search(r"\bBecause .*", reason)
+    return Fault(signature=(gist[0] if gist else reason.partition("\n")[0])[:300], message=reason)
