@@ -1,7 +1,6 @@
 """Run the `model.vmfb` of the step `iree` on IREE's runtime, and compare its outputs."""
 
 import json
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, List
 
@@ -34,8 +33,10 @@ def main() -> None:
     if interface.backend != settings.backend:
         skip(f'the module is for {interface.backend}: set backend = "{interface.backend}" here too')
     config = iree.runtime.Config(device=iree.runtime.get_device(_device_uri(settings)))
+    # Not VmModule.mmap, which opens the file for writing.
+    content = need("model.vmfb").read_bytes()
     try:
-        function = _load(need("model.vmfb"), config)
+        function = _load(content, config)
     except Exception as refusal:
         runtime = release(RUNTIME)
         if settings.unpaired == "skip" and runtime != interface.compiler:
@@ -84,10 +85,10 @@ def _vulkan_path(device: _vulkan.Device) -> str:
     return device.uuid
 
 
-def _load(path: Path, config: Any) -> Any:
+def _load(content: bytes, config: Any) -> Any:
     import iree.runtime
 
-    module = iree.runtime.VmModule.mmap(config.vm_instance, str(path))
+    module = iree.runtime.VmModule.copy_buffer(config.vm_instance, content)
     context = iree.runtime.SystemContext(config=config)
     context.add_vm_module(module)
     # The function is named after the graph, beside the initialiser and an asynchronous twin.
