@@ -17,7 +17,7 @@ RELEASES, HISTORIES = 64, 1000
 FAULT = Failure("check", "the planted fault")
 
 
-def search_failure(rng, first_bad, rate):
+def search_failure(rng, releases, first_bad, rate):
     """The boundaries found and the attempts spent, with the ends checked as `bisect` does."""
     runs = defaultdict(list)
 
@@ -28,18 +28,18 @@ def search_failure(rng, first_bad, rate):
         return {position: Point(tuple(outcomes)) for position, outcomes in runs.items()}
 
     run(0)
-    while FAULT not in runs[RELEASES - 1] and len(runs[RELEASES - 1]) < PATIENCE:
-        run(RELEASES - 1)
+    while FAULT not in runs[releases - 1] and len(runs[releases - 1]) < PATIENCE:
+        run(releases - 1)
     if FAULT not in runs[0]:
         while probes := next_probes(seen()):
             run(probes[0])
     return boundaries(seen()), sum(map(len, runs.values()))
 
 
-def search_metric(rng, first_slow, step):
+def search_metric(rng, releases, first_slow, step):
     """The noise is 3% of the level, and one run in twenty is half as slow again."""
     samples = defaultdict(list)
-    probes = [0, RELEASES - 1]
+    probes = [0, releases - 1]
     while probes:
         for position in probes:
             level = 1 + step * (position >= first_slow)
@@ -50,28 +50,35 @@ def search_metric(rng, first_slow, step):
     return steps(dict(samples)), sum(map(len, samples.values()))
 
 
-def simulate(search, size, *, planted, histories=HISTORIES):
+def simulate(search, size, *, planted, releases=RELEASES, histories=HISTORIES):
     """For each seeded history: the planted boundary if any, what was found, and the attempts."""
     for seed in range(histories):
         rng = random.Random(seed)
-        first = rng.randrange(1, RELEASES) if planted else 0
-        found, attempts = search(rng, first, size)
+        first = rng.randrange(1, releases) if planted else 0
+        found, attempts = search(rng, releases, first, size)
         yield [first] * planted, found, attempts
 
 
 def main():
+    # A name, the histories, the least share that must be right, and the most attempts allowed.
     rows = [
-        ("always failing", search_failure, 1.0, True, 1.0, 14),
-        ("failing in 70% of runs", search_failure, 0.7, True, 0.97, 30),
-        ("failing in 30% of runs", search_failure, 0.3, True, 0.95, 75),
-        ("every release failing in 50%", search_failure, 0.5, False, 0.98, None),
-        ("a metric with a 20% step", search_metric, 0.2, True, 0.95, None),
-        ("a metric with no step", search_metric, 0.0, False, 0.98, None),
+        ("always failing", simulate(search_failure, 1, planted=True), 1.0, 14),
+        ("failing in 70% of runs", simulate(search_failure, 0.7, planted=True), 0.97, 30),
+        ("failing in 30% of runs", simulate(search_failure, 0.3, planted=True), 0.95, 75),
+        ("all 64 failing in 50%", simulate(search_failure, 0.5, planted=False), 0.98, None),
+        (
+            "all 4 failing in 50%",
+            simulate(search_failure, 0.5, planted=False, releases=4),
+            0.98,
+            None,
+        ),
+        ("a metric with a 20% step", simulate(search_metric, 0.2, planted=True), 0.95, None),
+        ("a metric with no step", simulate(search_metric, 0, planted=False), 0.98, None),
     ]
     met, confident = [], []
     print(f"{'history':30}{'right':>8}{'wrong':>8}{'mean attempts':>15}")
-    for name, search, size, planted, least, most in rows:
-        results = list(simulate(search, size, planted=planted))
+    for name, histories, least, most in rows:
+        results = list(histories)
         right = mean([b.after for b in found] == truth for truth, found, _ in results)
         wrong = mean(any(b.after not in truth for b in found) for truth, found, _ in results)
         cost = mean(attempts for _, _, attempts in results)

@@ -55,14 +55,12 @@ def finding_report(db: Database, number: int) -> Iterator[RenderableType]:
         yield f"{name}: cell {cell['cell']}, {cell['status']}, {describe(cell['axes'])}"
     for before, after in zip(sides[0]["stages"], sides[1]["stages"], strict=False):
         if differences := _differences(before, after):
-            yield from ("", Text(f"The locks of {before['stage']} differ in", "bold"), *differences)
+            yield Text(f"\nThe locks of {before['stage']} differ in", "bold")
+            yield from differences
     for cell in sides:
         if cell["signature"] is not None:
-            yield from (
-                "",
-                Text(f"The end of the log of cell {cell['cell']}", "bold"),
-                _log_end(cell),
-            )
+            yield Text(f"\nThe end of the log of cell {cell['cell']}", "bold")
+            yield _log_end(cell)
             yield Text(f"The whole log: matrix show --cell {cell['cell']}", "dim")
 
 
@@ -75,7 +73,7 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
     for name, value in cell["metrics"].items():
         yield printable(f"{name} = {value:.6g}")
     for stage in cell["stages"]:
-        yield from ("", Text(f"{stage['stage']}: {stage['status'] or 'not reached'}", "bold"))
+        yield Text(f"\n{stage['stage']}: {stage['status'] or 'not reached'}", "bold")
         pins = (f"{name}=={version}" for name, version in stage["packages"].items())
         yield f"Python {stage['python']}: {' '.join(pins)}"
         yield printable(stage["log"] or "").rstrip()

@@ -3,7 +3,7 @@
 import fcntl
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from matrix.errors import InfrastructureError
@@ -16,13 +16,26 @@ def open_sandbox(kind: str, folder: Path, notice: Callable[[str], None]) -> Iter
     """The sandbox of one run. Nothing that it launched outlives the block, or the driver."""
     lifeline = folder / secrets.token_hex(8)
     sandbox = _choose(kind, lifeline, notice)
+    _clear_up_after_the_dead(sandbox, folder)
     try:
-        with lifeline.open("w") as file:
+        with lifeline.with_suffix(".new").open("w") as file:
+            # Locked before it has its name, or another run could take it for a dead one's.
             fcntl.flock(file, fcntl.LOCK_EX)
+            Path(file.name).rename(lifeline)
             yield sandbox
     finally:
+        sandbox.clear_up(lifeline)
         lifeline.unlink(missing_ok=True)
-        sandbox.clear_up()
+
+
+def _clear_up_after_the_dead(sandbox: Sandbox, folder: Path) -> None:
+    """A killed driver's stages end by themselves, but their containers stay until removed."""
+    for lifeline in folder.iterdir() if sandbox.kind == "docker" else ():
+        if not lifeline.suffix:
+            with suppress(BlockingIOError, FileNotFoundError), lifeline.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                sandbox.clear_up(lifeline)
+                lifeline.unlink()
 
 
 def _choose(kind: str, lifeline: Path, notice: Callable[[str], None]) -> Sandbox:

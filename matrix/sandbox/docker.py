@@ -73,9 +73,9 @@ class DockerSandbox:
             finally:
                 container.remove(force=True, v=True)
 
-    def clear_up(self) -> None:
+    def clear_up(self, lifeline: Path) -> None:
         with suppress(InfrastructureError), engine() as client:
-            mine = f"{OWNER_LABEL}={self.lifeline.name}"
+            mine = f"{OWNER_LABEL}={lifeline.name}"
             for container in client.api.containers(all=True, filters={"label": mine}):
                 with suppress(APIError):
                     client.api.remove_container(container["Id"], force=True, v=True)

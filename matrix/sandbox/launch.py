@@ -96,8 +96,8 @@ class Sandbox(Protocol):
 
     def run(self, launch: Launch) -> Ending: ...
 
-    def clear_up(self) -> None:
-        """Remove whatever this run's launches left behind."""
+    def clear_up(self, lifeline: Path) -> None:
+        """Remove whatever the run with this lifeline left behind."""
 
 
 def read_untrusted(path: Path, limit: int) -> str:

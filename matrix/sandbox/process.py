@@ -41,5 +41,5 @@ class ProcessSandbox:
             return ending
         raise InfrastructureError(f"the supervisor ended with {done.returncode}. {done.stderr}")
 
-    def clear_up(self) -> None:
+    def clear_up(self, lifeline: Path) -> None:
         """Each supervisor clears up after itself when the lifeline goes."""

@@ -11,12 +11,15 @@ from itertools import pairwise
 from math import exp, log
 from typing import NamedTuple
 
-RATES = {0.999: 0.6, 0.9: 0.07, 0.7: 0.08, 0.5: 0.09, 0.3: 0.1, 0.15: 0.06}
+RATES = {0.999: 0.6, 0.85: 0.09, 0.65: 0.14, 0.45: 0.08, 0.27: 0.08, 0.1: 0.01}
 """The prior over how often a faulty position shows it."""
 STRAY = 0.001
 """How often a sound position shows it all the same."""
 FLIPS = 0.1
-"""Flips expected along a line. It is low so that luck alone is the likelier story at first."""
+"""Flips expected along a line: few, so that one boundary is a likelier story than several."""
+CAUTION = 8
+"""A line with no flip at all is discounted by span / (span + CAUTION), since a search starts from
+a disagreement. On a short line it stays likely: there a few lucky runs must not prove a flip."""
 
 
 class Tally(NamedTuple):
@@ -40,7 +43,8 @@ class Belief:
 def believe(tallies: tuple[Tally, ...]) -> Belief:
     span = tallies[-1].position - tallies[0].position
     chances = [FLIPS * (b.position - a.position) / span for a, b in pairwise(tallies)]
-    fits = {rate: _fit(tallies, chances, rate) for rate in RATES}
+    discount = span / (span + CAUTION)
+    fits = {rate: _fit(tallies, chances, rate, discount) for rate in RATES}
     best = max(fit.evidence for fit in fits.values())
     weights = {rate: RATES[rate] * exp(fit.evidence - best) for rate, fit in fits.items()}
     total = sum(weights.values())
@@ -65,7 +69,7 @@ class _Fit(NamedTuple):
     uniform: float
 
 
-def _fit(tallies: tuple[Tally, ...], chances: list[float], rate: float) -> _Fit:
+def _fit(tallies: tuple[Tally, ...], chances: list[float], rate: float, discount: float) -> _Fit:
     logs = [[t.hits * log(p) + t.misses * log(1 - p) for p in (STRAY, rate)] for t in tallies]
     shows = [(exp(pair[0] - max(pair)), exp(pair[1] - max(pair))) for pair in logs]
     evidence = sum(map(max, logs))
@@ -90,5 +94,11 @@ def _fit(tallies: tuple[Tally, ...], chances: list[float], rate: float) -> _Fit:
         sound, faulty = sound - moved, faulty + moved
         marginals.append(forward[i][1] * faulty)
     steady = log(0.5) + sum(log(1 - chance) for chance in chances) - evidence
-    uniform = sum(exp(steady + sum(pair[state] for pair in logs)) for state in (0, 1))
-    return _Fit(evidence, marginals[::-1], flips[::-1], uniform)
+    all_sound, all_faulty = (exp(steady + sum(pair[state] for pair in logs)) for state in (0, 1))
+    kept = 1 - discount * (all_sound + all_faulty)
+    return _Fit(
+        evidence=evidence + log(kept),
+        faulty=[(chance - discount * all_faulty) / kept for chance in reversed(marginals)],
+        flips=[(falling / kept, rising / kept) for falling, rising in reversed(flips)],
+        uniform=(1 - discount) * (all_sound + all_faulty) / kept,
+    )

@@ -67,15 +67,15 @@ class Trail:
         """The runs that would do most to settle what is still in doubt."""
         if self.hits == 1:
             lone = next(i for i, tally in enumerate(self._tallies) if tally.hits)
-            return self._again([lone], limit=PATIENCE)
+            first = self._line[lone].point.outcomes.index(self.failure)
+            return self._again([lone], limit=first + PATIENCE)
         doubtful = [gap for gap in self.edges if self.confidence(gap) < CONFIDENCE]
         if not self.is_intermittent:
-            return [position for gap in doubtful for position in self._best_sides(gap)[:count]]
+            return [position for gap in doubtful for position in self._best_sides(gap)]
         if not doubtful and (self.edges or self.belief.uniform >= CONFIDENCE):
             return []
-        likely = [gap for gap in doubtful if self.belief.flips[gap] >= CONFIDENCE]
-        unconfirmed = [self._failing_side(gap) for gap in likely if not self._open(gap)]
-        return self._again(unconfirmed) or self._most_telling(count)
+        likely = [gap for gap in doubtful if self.belief.flips[gap] > 0.5 and not self._open(gap)]
+        return [p for gap in likely for p in self._best_sides(gap)] or self._most_telling(count)
 
     def _open(self, gap: int) -> list[int]:
         return untested(self._seen, self._line[gap].last, self._line[gap + 1].first)
@@ -95,19 +95,24 @@ class Trail:
         return [s.first for s in chosen if not s.point.spent and len(s.point.outcomes) < limit]
 
     def _best_sides(self, gap: int) -> list[int]:
-        """The two sides, first the one whose repeat would add more if it went the same way."""
+        """The two sides, first the one whose repeat should add more if the boundary is here."""
         failing = self._failing_side(gap)
+        passing = 2 * gap + 1 - failing
         if self._tallies[failing].hits < 2:
-            return self._again([failing]) and self._again([failing, 2 * gap + 1 - failing])
+            return self._again([failing]) and self._again([failing, passing])
+        rate = self.rate or 1
+        on_failing = rate * self._odds_after(gap, failing, hit=True)
+        if rate < 1:
+            on_failing += (1 - rate) * self._odds_after(gap, failing, hit=False)
+        is_better = on_failing > self._odds_after(gap, passing, hit=False)
+        return self._again([failing, passing] if is_better else [passing, failing])
 
-        def gain(side: int) -> float:
-            position, hits, misses = self._tallies[side]
-            repeated = Tally(position, hits + bool(hits), misses + bool(misses))
-            belief = believe((*self._tallies[:side], repeated, *self._tallies[side + 1 :]))
-            rising = belief.faulty[gap + 1] > belief.faulty[gap]
-            return belief.flips[gap] if rising == self.is_at[gap + 1] else -belief.uniform
-
-        return self._again(sorted((gap, gap + 1), key=gain, reverse=True))
+    def _odds_after(self, gap: int, side: int, *, hit: bool) -> float:
+        """The log odds of the boundary, were one more run to go this way."""
+        position, hits, misses = self._tallies[side]
+        repeated = Tally(position, hits + hit, misses + (not hit))
+        chance = believe((*self._tallies[:side], repeated, *self._tallies[side + 1 :])).flips[gap]
+        return log2(max(chance, 1e-300) / max(1 - chance, 1e-300))
 
     def _most_telling(self, count: int) -> list[int]:
         """The positions where one run says most about whether they have the fault."""

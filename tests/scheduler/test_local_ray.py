@@ -1,0 +1,122 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from matrix.sandbox.docker import OWNER_LABEL
+from matrix.sandbox.docker import engine as docker_client
+from tests.conftest import EXECUTABLE
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_ray_talks_and_listens_on_loopback_only(matrix, tmp_path_factory):
+    """In a namespace with no way out, but with an outer address for Ray to be tempted by."""
+    namespace = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
+    if not shutil.which("strace") or subprocess.run([*namespace, "ip", "link"]).returncode:
+        reason = "needs strace, ip and a network namespace"
+        pytest.fail(reason) if os.getenv("CI") else pytest.skip(reason)
+    trace, wheels = tmp_path_factory.mktemp("trace") / "calls", tmp_path_factory.mktemp("simple")
+    script = f"""
+        ip link set lo up && ip address add 192.0.2.7/24 dev lo
+        {sys.executable} -m http.server 8000 --bind 127.0.0.1 --directory {wheels} 2>/dev/null &
+        strace -f --seccomp-bpf -o {trace} -e trace=connect,sendto,sendmsg,bind "$@"
+        code=$?; kill $!; exit $code
+    """
+    words = matrix.words("run", "--index-url", "http://127.0.0.1:8000", "--sandbox", "process")
+    done = subprocess.run(
+        [*namespace, "sh", "-c", script, "sh", EXECUTABLE, *words, "--", "true"],
+        cwd=matrix.folder,
+        env=os.environ | matrix.variables,
+        capture_output=True,
+        text=True,
+    )
+    assert '"executed": 1' in done.stdout, done.stderr
+    calls = [line for line in trace.read_text().splitlines() if "htons(0)" not in line]
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', "\n".join(calls)))
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+@pytest.mark.both_sandboxes
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_driver(matrix, sandbox, ending):
+    name = f"stage-{uuid.uuid4().hex}"
+    matrix.write(
+        "stubborn.py",
+        """
+        import os, signal, time
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        if os.fork() == 0:
+            os.setsid()
+        time.sleep(900)
+        """,
+    )
+
+    def stages():
+        words = ["stubborn.py", name]
+        return [
+            p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[1:] == words
+        ]
+
+    driver = matrix.start(*matrix.words("run", "--", "python", "stubborn.py", name))
+    wait_until(lambda: len(stages()) == 2 or driver.poll() is not None)
+    family = [*psutil.Process(driver.pid).children(recursive=True), *stages()]
+    (run,) = (
+        p for p in os.scandir(f"{matrix.variables['MATRIX_CACHE']}/runs") if "." not in p.name
+    )
+    driver.send_signal(ending)
+    assert driver.wait() == (130 if ending == signal.SIGINT else -9)
+    if ending == signal.SIGKILL:
+        wait_until(lambda: not any(map(is_alive, family)))
+        matrix("run", "--", "true")
+    assert not [process for process in family if is_alive(process)]
+    if sandbox == "docker":
+        with docker_client() as client:
+            assert not client.containers.list(
+                all=True, filters={"label": f"{OWNER_LABEL}={run.name}"}
+            )
+    driver.communicate()
+
+
+def test_a_stage_that_no_node_can_hold_is_unplaceable_and_hides_no_other(matrix, index):
+    index.history("lib", ["", "", "raise ValueError('broken')"])
+    matrix.write(
+        "job.toml",
+        """
+        axes.lib = ["1.0", "1.2"]
+        [[stages]]
+        name = "compile"
+        run = "python -c 'import lib'"
+        [[stages]]
+        name = "infer"
+        run = "true"
+        resources = { edgetpu = 1 }
+        """,
+    )
+    declared = matrix("run", "job.toml", "--no-bisect", MATRIX_RESOURCES="edgetpu=1")
+    assert (declared.code, declared.statuses("lib")) == (0, {"1.0": "pass", "1.2": "fail"})
+    gone = matrix("run", "job.toml", MATRIX_RESOURCES="edgetpu=0")
+    assert gone.statuses("lib") == {"1.0": "unplaceable", "1.2": "fail"}
+    assert gone.boundaries == [("break", "lib", "1.1", "1.2")]
+    assert gone.code == 3
