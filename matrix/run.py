@@ -147,6 +147,7 @@ class Run:
                     index=setup.index,
                     queue=queue,
                     store=store,
+                    progress=progress,
                     now=setup.now,
                 ),
                 attempts=Attempts(

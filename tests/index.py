@@ -10,7 +10,7 @@ from collections import defaultdict
 from datetime import date, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-BACKEND = '''
+BACKEND = """
 import os, shutil
 
 def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
@@ -18,7 +18,7 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     (name,) = [name for name in os.listdir(".") if name.endswith(".whl")]
     shutil.copy(name, wheel_directory)
     return name
-'''
+"""
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
 

@@ -184,7 +184,7 @@ class Survey:
             return []
         order = [*self.lab.job.stages, VARYING.stage].index
         before, after = (short(self.line.values[p]) for p in (boundary.before, boundary.after))
-        notes = [f"{before} fails otherwise: {boundary.was.signature}"]
+        notes = [f"{before} fails otherwise, at {boundary.was.stage}: {boundary.was.signature}"]
         if order(boundary.was.stage) <= order(boundary.now.stage):
             notes += [
                 f"that failure may hide this one, whose start is a range: after "

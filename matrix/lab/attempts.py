@@ -40,7 +40,7 @@ class Attempts:
     )
 
     async def walk(
-        self, chain: Chain, label: str, *, fresh: Collection[str], taken: set[str], alone: bool
+        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
     ) -> None:
         """Go through the chain until a stage does not pass.
 
@@ -56,7 +56,7 @@ class Attempts:
             spoken_for = taken if key in own else set()
             is_read = work is not chain.works[-1]
             attempt = self._stored(work, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
-            attempt = attempt or await self._start(work, lineage, spoken_for, label, alone=alone)
+            attempt = attempt or await self._start(work, lineage, spoken_for, alone=alone)
             spoken_for.add(attempt.uid)
             if attempt.status is not Status.PASS:
                 return
@@ -77,7 +77,7 @@ class Attempts:
         return next((attempt for attempt in usable if attempt.lineage == lineage), None)
 
     def _start(
-        self, work: Work, lineage: Lineage, taken: set[str], label: str, *, alone: bool
+        self, work: Work, lineage: Lineage, taken: set[str], *, alone: bool
     ) -> asyncio.Task[Attempt]:
         """Join an attempt that is under way, or begin one."""
         running = self._running[work.key]
@@ -88,16 +88,14 @@ class Attempts:
             uid = secrets.token_hex(8)
             running[uid] = (
                 lineage,
-                asyncio.create_task(self._make(work, uid, lineage, label, alone)),
+                asyncio.create_task(self._make(work, uid, lineage, alone)),
             )
         taken.add(uid)
         return running[uid][1]
 
-    async def _make(
-        self, work: Work, uid: str, lineage: Lineage, label: str, alone: bool
-    ) -> Attempt:
+    async def _make(self, work: Work, uid: str, lineage: Lineage, alone: bool) -> Attempt:
         metrics, node, started_at = {}, None, timestamp()
-        with self.progress.doing(f"{work.stage} {label}"):
+        with self.progress.doing(work.label):
             try:
                 outcome, status = await retried(lambda: self._execute(work, uid, lineage, alone))
             except (Unresolvable, InfrastructureError) as error:
@@ -123,13 +121,15 @@ class Attempts:
         self.store.save_attempt(attempt, work, ending)
         self.history.add(attempt)
         del self._running[work.key][uid]
-        self.progress.attempt(f"{work.stage} {label}", status, ending.seconds)
+        self.progress.attempt(work.label, status, ending.seconds)
         return attempt
 
     async def _execute(
         self, work: Work, uid: str, lineage: Lineage, alone: bool
     ) -> tuple[Outcome, Status]:
-        await self.queue.prepare(work.spec)
+        image = f"the image {work.spec.image} and " * (work.system[0] == "docker")
+        with self.progress.waiting(f"Preparing {image}environments; each is built only once."):
+            await self.queue.prepare(work.spec)
         inputs = {name: lineage[read.key] for name, read in work.inputs.items()}
         outcome = await self.queue.run(work.spec, uid, inputs, alone=alone)
         status = status_of(outcome.ending, is_step=work.is_step, fail_if_log=work.fail_if_log)

@@ -15,7 +15,6 @@ from matrix.plan.keys import Chain, Work
 from matrix.records import Result
 from matrix.releases.axis import Axis
 from matrix.report.progress import Progress
-from matrix.report.words import describe
 from matrix.spec import steps
 from matrix.spec.job import Job
 from matrix.spec.patterns import matches
@@ -59,7 +58,7 @@ class Lab:
         """The cell's result, running only what has no attempt yet."""
         chain = await self.chain(cell)
         if self.attempts.rerun or not self.history.result(cell, chain, origin):
-            await self.attempts.walk(chain, _label(cell), fresh=(), taken=set(), alone=self.alone)
+            await self.attempts.walk(chain, fresh=(), taken=set(), alone=self.alone)
         return self._record(cell, origin)
 
     async def recall(self, cell: Cell, origin: Origin) -> bool:
@@ -76,7 +75,7 @@ class Lab:
         taken = self._taken[cell, fresh]
         taken.update(uid for trial in before for uid in trial.own)
         alone = self.alone or any(trial.attempt.status.is_limit for trial in before)
-        await self.attempts.walk(chain, _label(cell), fresh=fresh, taken=taken, alone=alone)
+        await self.attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
         self._record(cell, self.results[cell].origin)
         return self.trials(cell, fresh) != before
 
@@ -148,7 +147,3 @@ class Lab:
                 if not texts or any(re.search(entry.signature, text) for text in texts):
                     return entry.reason or "expected"
         return None
-
-
-def _label(cell: Cell) -> str:
-    return describe(cell.values) + " (probe)" * bool(cell.overrides)

@@ -17,6 +17,8 @@ from matrix.plan.keys import Chain, Obstacle, Work
 from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import resolve
+from matrix.report.progress import Progress
+from matrix.report.words import describe
 from matrix.scheduler.queue import Queue
 from matrix.spec import steps
 from matrix.spec.job import Stage
@@ -43,6 +45,7 @@ class Planner:
     index: Index
     queue: Queue
     store: Store
+    progress: Progress
     now: datetime
     _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
     _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
@@ -79,7 +82,8 @@ class Planner:
     async def lock(self, recipe: Recipe) -> Lock:
         if recipe not in self._locks:
             self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
-        return await self._locks[recipe]
+        with self.progress.waiting("Getting interpreters and resolving locks."):
+            return await self._locks[recipe]
 
     async def _alone(self, stage: Stage, cell: Cell) -> Work | Obstacle:
         """The stage's work, not yet joined to its inputs."""
@@ -102,8 +106,11 @@ class Planner:
             memory=stage.memory,
             resources=layout.resources,
         )
+        unused = set(self.layouts.axes) - set(self.layouts.job.axes_of(stage.name))
+        values = describe({name: value for name, value in cell.axes if name not in unused})
         return Work(
             stage=stage.name,
+            label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
             spec=spec,
             system=(self.uv.sandbox.kind, system),
             is_step=stage.step is not None,

@@ -14,6 +14,8 @@ from matrix.worker.execute import Spec
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Work:
     stage: str
+    label: str
+    """How progress names it."""
     spec: Spec
     system: tuple[str, str]
     """The kind of sandbox, and the image's recipe or id."""

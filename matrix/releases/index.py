@@ -1,5 +1,6 @@
 """What the indexes hold of a package, read afresh once in each run."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -49,10 +50,11 @@ class Release:
 
     @cached_property
     def is_source_only(self) -> bool:
-        """Whether Linux users had to build it, whatever their Python."""
-        platforms = {tag.platform for file in self.files for tag in _wheel_tags(file)}
+        """Whether users of Python 3 on Linux had to build it, whatever their minor version."""
         return not any(
-            name == "any" or ("linux" in name and "x86_64" in name) for name in platforms
+            tag.interpreter[2:3] == "3" and re.fullmatch(r"any|.*linux.*x86_64", tag.platform)
+            for file in self.files
+            for tag in _wheel_tags(file)
         )
 
     def file_for(self, python: str) -> DistributionPackage | None:

@@ -1,5 +1,6 @@
 """What is going on, on stderr: a live display on a terminal, and plain lines elsewhere."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from rich.text import Text
 from matrix.verdicts.status import Status
 
 SHOWN = 8
+PATIENCE_SECONDS = 10
 
 
 class Progress:
@@ -42,7 +44,7 @@ class Progress:
 
     def attempt(self, what: str, status: Status, seconds: float) -> None:
         self._attempts += 1
-        self._line(f"{status:<12} {what.strip()} ({seconds:.1f} s)")
+        self._line(f"{status:<12} {what} ({seconds:.1f} s)")
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -51,6 +53,15 @@ class Progress:
             yield
         finally:
             self._doing.remove(what)
+
+    @contextmanager
+    def waiting(self, why: str) -> Iterator[None]:
+        """Say why nothing seems to happen, if it goes on for long."""
+        timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.notice, why)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     @contextmanager
     def searching(self, axis: str, left: str) -> Iterator[None]:

@@ -38,7 +38,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
             if cell["axes"]:
                 yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
     if len({cell["signature"] for cell in cells}) == 1 and cells[0]["signature"] is not None:
-        yield "Every cell ends alike. The end of the log:"
+        yield "Every cell ends alike. " * (len(cells) > 1) + "The end of the log:"
         yield _log_end(read.cell(db, cells[0]["cell"]))
     statuses = Counter(cell["status"] for cell in cells).most_common()
     tally = ", ".join(f"{amount:,} {status}" for status, amount in statuses)

@@ -47,7 +47,7 @@ def run(path: Path, tolerance: SimpleNamespace, delegates: Sequence[Any] = ()) -
 
     results = infer()
     _tensors.record_latency(infer)
-    _compare(model, [_joined(parts) for parts in zip(*results)], tolerance)
+    compare(model, [joined(parts) for parts in zip(*results)], tolerance)
 
 
 def quantise(port: Port, tensor: Any) -> Any:
@@ -88,13 +88,13 @@ def _load(
     return interpreter
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
     import numpy as np
 
     return parts[0] if len(parts) == 1 else np.concatenate([np.atleast_1d(x) for x in parts])
 
 
-def _compare(model: _flatbuffer.Model, results: Sequence[Any], tolerance: SimpleNamespace) -> None:
+def compare(model: _flatbuffer.Model, results: Sequence[Any], tolerance: SimpleNamespace) -> None:
     import numpy as np
 
     from . import _tensors

@@ -125,8 +125,8 @@ def _read_tflite(path: Path) -> Model:
 
     def compare(results: List[List[Any]], tolerance: SimpleNamespace) -> None:
         _check_count(results[0], len(interface.outputs))
-        outputs = [_interpreter._joined(parts) for parts in zip(*results)]
-        _interpreter._compare(interface, outputs, tolerance)
+        outputs = [_interpreter.joined(parts) for parts in zip(*results)]
+        _interpreter.compare(interface, outputs, tolerance)
 
     return Model("tflite", graph, feeds, compare)
 

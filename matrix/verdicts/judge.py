@@ -1,6 +1,7 @@
 """The status of an attempt, from how its command ended."""
 
 import re
+from textwrap import shorten
 
 from matrix.sandbox.launch import Ending
 from matrix.steps._step import MISMATCH_EXIT, SKIP_EXIT, UNPLACEABLE_EXIT
@@ -45,5 +46,6 @@ def explain(status: Status, ending: Ending, fail_if_log: str | None) -> Fault | 
 
 def obstacle(reason: str) -> Fault:
     """The fault of something that could not be tested: the reason itself, and its gist."""
-    gist = re.search(r"\bBecause .*", reason)
-    return Fault(signature=(gist[0] if gist else reason.partition("\n")[0])[:300], message=reason)
+    because = re.search(r"\bBecause .*?(?=\n\n|$)", reason, re.DOTALL)
+    gist = because[0] if because else reason.partition("\n")[0]
+    return Fault(signature=shorten(gist, 300, placeholder=" ..."), message=reason)

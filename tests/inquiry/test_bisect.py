@@ -178,7 +178,8 @@ def test_a_step_in_a_metric_is_found_through_noise_and_no_step_is_no_finding(mat
         "measure.py",
         """
         import json, os, random, lib
-        json.dump({"cost": lib.COST + random.random(), "size": 7}, open(os.environ["MATRIX_METRICS"], "w"))
+        numbers = {"cost": lib.COST + random.random(), "size": 7}
+        json.dump(numbers, open(os.environ["MATRIX_METRICS"], "w"))
         """,
     )
 
