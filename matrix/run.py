@@ -16,7 +16,8 @@ from matrix.inquiry.bisect import bisect, pairs_of
 from matrix.inquiry.claims import NoAnswer
 from matrix.inquiry.explain import explain
 from matrix.inquiry.freeze import bisect_freezes
-from matrix.inquiry.sweep import Inquiry, innocent_axes
+from matrix.inquiry.innocence import innocent_axes
+from matrix.inquiry.sweep import Inquiry
 from matrix.lab.attempts import Attempts
 from matrix.lab.history import History
 from matrix.lab.lab import Lab
@@ -56,12 +57,7 @@ class Run:
 
         with self._lab("run") as lab:
             findings, notes = self._inquire(lab, investigate)
-            blamed = [
-                (f.axis, f.attempt.fault.signature)
-                for f in findings
-                if f.attempt and f.attempt.fault
-            ]
-            notes += innocent_axes(lab, self.setup.cells, blamed)
+            notes += innocent_axes(lab, findings)
             return self._finish(
                 lab, findings, notes, alarms.failures(lab, self._earlier(lab), fail_on)
             )
@@ -177,6 +173,6 @@ def _not_varied(lab: Lab) -> str:
         "environment variables",
         f"the system ({lab.planner.uv.sandbox.kind}) and the hardware",
     ]
-    dated = not (job.as_of or "date" in job.axes)
+    dated = not (job.as_of or "date" in job.axes) and bool(job.axes)
     hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated
     return f"Not varied: {', '.join(dict.fromkeys(things))}.{hint}"

@@ -26,7 +26,14 @@ def environment(uv: Uv, lock: Lock, image: str) -> Path:
 
 def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
     uv.on_host("venv", "--no-project", "--python", python.executable, folder)
-    install = ("pip", "install", "--no-deps", f"--python={folder}/bin/python", *uv.platform)
+    install = (
+        "pip",
+        "install",
+        "--no-deps",
+        f"--python={folder}/bin/python",
+        *uv.platform,
+        *uv.refresh,
+    )
     wheels = [
         pin(name, sources.wheel(uv, version, python, image).as_uri())
         if sources.is_source(version)

@@ -1,8 +1,10 @@
 """An environment, written down: an interpreter and the exact version of every package."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from matrix.digest import digest
@@ -18,10 +20,24 @@ class Indexes:
     find_links: tuple[str, ...] = ()
 
     @property
+    def folders(self) -> list[Path]:
+        return [Path(link) for link in self.find_links if "://" not in link]
+
+    @property
+    def pages(self) -> list[str]:
+        return [link for link in self.find_links if "://" in link]
+
+    @property
+    def local_files(self) -> list[Path]:
+        files = (path for folder in self.folders for path in sorted(folder.iterdir()))
+        return [
+            file for file in files if re.fullmatch(r"\w[\w.-]*-\d.*\.(whl|tar\.gz|zip)", file.name)
+        ]
+
+    @property
     def identity(self) -> list[str]:
         """Two indexes may hold different files under one name. A local folder's are hashed."""
-        remote = [link for link in self.find_links if "://" in link]
-        return [redact(url).rstrip("/") for url in (*self.extra, self.default, *remote)]
+        return [redact(url).rstrip("/") for url in (*self.extra, self.default, *self.pages)]
 
 
 @dataclass(frozen=True, kw_only=True)

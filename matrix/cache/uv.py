@@ -42,6 +42,12 @@ class Uv:
         """Wheels must suit the image's C library, which may be older than the host's."""
         return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.kind == "docker" else []
 
+    @property
+    def refresh(self) -> list[str]:
+        """uv remembers a folder's wheels by name, and a user's rebuild keeps its name."""
+        names = {re.split(r"-\d", file.name)[0] for file in self.indexes.local_files}
+        return [f"--refresh-package={name}" for name in sorted(names)]
+
     def on_host(self, *arguments: str | Path) -> None:
         inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
         done = host.call(
@@ -64,7 +70,7 @@ class Uv:
         builds.mkdir(exist_ok=True)
         variables = self._variables(builds)
         certificates = [Path(v) for k, v in variables.items() if k.startswith("SSL_")]
-        links = [Path(link) for link in self.indexes.find_links if "://" not in link]
+        links = self.indexes.folders
         uv = Path(find_uv_bin()).resolve()
         shown = (uv, python.prefix, self.cache.folder("wheels"), *certificates, *links, *readable)
         launch = Launch(

@@ -7,6 +7,7 @@ import typer
 
 from matrix.cache import written
 from matrix.db.schema import open_database
+from matrix.errors import InfrastructureError
 from matrix.inquiry.gauge import check_metric
 from matrix.lab.setup import Setup, set_up
 from matrix.plan.cells import distinct_attempts
@@ -21,6 +22,24 @@ from matrix.spec.options import Options
 
 def carry_out(
     job: Job, options: Options, act: Callable[[Run], Summary], frozen: Sequence[str] = ()
+) -> None:
+    try:
+        _carry_out(job, options, act, frozen)
+    except InfrastructureError as error:
+        if options.json:
+            nothing: dict[str, object] = {
+                "run": None,
+                "executed": 0,
+                "reused": 0,
+                "cells": [],
+                "findings": [],
+            }
+            print(json.dumps({**nothing, "notes": [str(error)]}))
+        raise
+
+
+def _carry_out(
+    job: Job, options: Options, act: Callable[[Run], Summary], frozen: Sequence[str]
 ) -> None:
     progress, path = Progress(), options.db.resolve()
     check_metric(job, options.metric or "")

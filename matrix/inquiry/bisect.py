@@ -50,7 +50,8 @@ async def bisect(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
             await _several(inquiry, pair)
     if inquiry.metric and not inquiry.leads:
         raise NoAnswer(no_step(lab, pairs[0], inquiry.metric))
-    inquiry.leads.sort(key=lambda lead: _remoteness(lead, valid[0].bad))
+    values = {name: value for pair in valid[::-1] for name, value in pair.bad.axes}
+    inquiry.leads.sort(key=lambda lead: _remoteness(lead, values))
 
 
 async def _several(inquiry: Inquiry, pair: Pair) -> None:
@@ -78,8 +79,8 @@ def _varied(pair: Pair) -> list[str]:
     return [n for n, value in pair.bad.axes if pair.good and pair.good.values[n] != value]
 
 
-def _remoteness(lead: Lead, bad: Cell) -> tuple[bool, int]:
+def _remoteness(lead: Lead, bad: dict[str, str]) -> tuple[bool, int]:
     """The answer comes first: the break or fix that is nearest to the bad end."""
     place = lead.line.values.index
-    distance = abs(place(bad.values[lead.line.axis]) - place(lead.bad.values[lead.line.axis]))
+    distance = abs(place(bad[lead.line.axis]) - place(lead.bad.values[lead.line.axis]))
     return lead.finding.kind is FindingKind.CHANGE, distance

@@ -20,7 +20,8 @@ Change = tuple[str, str]
 
 async def with_cause(lab: Lab, lead: Lead, finding: Finding) -> Finding:
     sides = Sides.of(lab, lead)
-    if not (changes := await sides.culprits()):
+    # A swap may have passed by luck, which its confirmation then shows.
+    if not (changes := await sides.culprits() or await replace(sides, firmly=True).culprits()):
         return finding
     locks = {s: (swap.other, swap.base) for s, swap in sides.swaps.items()}
     step = 1 if finding.cells[0] == lead.good else -1
@@ -35,6 +36,7 @@ async def with_cause(lab: Lab, lead: Lead, finding: Finding) -> Finding:
 class Sides:
     lead: Lead
     swaps: dict[str, Swap]
+    firmly: bool = False
 
     @classmethod
     def of(cls, lab: Lab, lead: Lead) -> "Sides":
@@ -67,7 +69,7 @@ class Sides:
             suspects = kept if kept and await self._flips(self._changes(kept)) else packages
         found = await isolate(suspects, lambda some: self._flips(self._changes(some)), self._moved)
         changes = await minimise(self._changes(found), self._flips)
-        return changes if await self._flips(changes) else []
+        return changes if await replace(self, firmly=True)._flips(changes) else []
 
     async def pins(self, changes: Collection[Change]) -> list[str]:
         """The bad side's own value with the culprits put back, if that is news and it passed."""
@@ -107,7 +109,7 @@ class Sides:
         return frozenset([name for s in chosen for name in await self.swaps[s].moved(chosen[s])])
 
     async def _flips(self, changes: Collection[Change]) -> bool:
-        return await self.lead.symptom.shows(self._cell(changes)) is False
+        return await self.lead.symptom.shows(self._cell(changes), firmly=self.firmly) is False
 
     def _cell(self, changes: Collection[Change]) -> Cell:
         if len(changes) == len(self._changes()):

@@ -33,26 +33,24 @@ async def _explain(lab: Lab, leads: Sequence[Lead]) -> Finding:
 
 
 async def _with_requires(lab: Lab, leads: Sequence[Lead]) -> Finding:
-    """An axis is required once one of its values has been shown to be free of the failure."""
+    """An axis is required once the boundary has been shown not to hold at one of its values."""
     lead, finding = leads[0], leads[0].finding
     requires, works = dict(finding.requires), list(finding.works)
     for name in lab.job.axes_of(finding.stage):
         if name == finding.axis or name not in lead.bad.values:
             continue
         axis = lab.axes[name]
-        needed = {other.bad.values[name] for other in leads}
-        cells = {value: lead.bad.at({name: value}) for value in axis.swept if value not in needed}
-        cells = {value: cell for value, cell in cells.items() if not is_excluded(lab.job, cell)}
-        if finding.metric:
-            # Every swept line was searched, so a value with no lead has no step here.
-            free = [v for v, c in cells.items() if c in lab.results and not lab.results[c].fault]
-        else:
-            shown = await asyncio.gather(*map(lead.symptom.shows, cells.values()))
-            needed |= {value for value, shows in zip(cells, shown, strict=True) if shows}
-            free = [v for v in cells if v not in needed and await lead.symptom.is_absent(cells[v])]
-            passing = [value for value in free if not lab.results[cells[value]].fault]
-            pin = axis.requirement if axis.spec.kind.installs else f"{name}={{}}".format
-            works += map(pin, passing[-1:])
-        if free:
-            requires[name] = sorted(needed, key=axis.position.__getitem__)
+        holds: dict[str, bool | None] = {other.bad.values[name]: True for other in leads}
+        pairs = {
+            value: cells
+            for value in axis.swept
+            for cells in [(lead.good.at({name: value}), lead.bad.at({name: value}))]
+            if value not in holds and not any(is_excluded(lab.job, cell) for cell in cells)
+        }
+        answers = await asyncio.gather(*(lead.symptom.parts(*cells) for cells in pairs.values()))
+        holds.update(zip(pairs, answers, strict=True))
+        if free := [value for value in pairs if holds[value] is False]:
+            requires[name] = sorted(filter(holds.get, holds), key=axis.position.__getitem__)
+            passing = [value for value in free if not lab.results[pairs[value][1]].fault]
+            works += map(axis.pin, passing[-1:])
     return replace(finding, requires=requires, works=works)

@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.cache.lock import is_url, pin
+from matrix.errors import InfrastructureError, Unresolvable
 from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, symptom_of
 from matrix.inquiry.line import Line
 from matrix.inquiry.swaps import Swap
@@ -29,10 +30,16 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     as_of = lab.job.as_of or await lab.planner.queue.aside(lambda: _date_of(lab, ends))
     plain = lab.planner.recipe(stage, Cell(stage.name, ()))
     recipes = [
-        replace(plain, requirements=(*plain.requirements, *lines), as_of=as_of, exact=True)
+        replace(plain, requirements=(*plain.requirements, *lines), as_of=as_of)
         for end in (ends.good, ends.bad)
         for lines in [sorted(map(lab.planner.layouts.fixed, end.requirements))]
     ]
+    try:
+        for recipe in recipes:
+            await lab.planner.lock(recipe)
+    except (Unresolvable, InfrastructureError):
+        # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
+        recipes = [replace(recipe, exact=True) for recipe in recipes]
     good, bad = (
         Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
         for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)

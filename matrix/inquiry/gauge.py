@@ -9,7 +9,7 @@ from matrix.errors import InputError, way_out
 from matrix.inquiry.line import Lead, Line, origin_of
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
-from matrix.records import USAGE, Finding, FindingKind, Shift
+from matrix.records import USAGE, Attempt, Finding, FindingKind, Shift
 from matrix.report.words import short
 from matrix.search.steps import FEWEST, Step, ends_differ, is_exact, next_samples, steps
 from matrix.spec.job import Job
@@ -47,17 +47,10 @@ class Gauge:
 
     def samples(self, cell: Cell) -> list[float]:
         """This run's measurements; an earlier run's too, for a number that never varies."""
-        works = (work for work in self.lab.chains[cell].works if work.stage == self.stage)
-        measured = [
-            (attempt.alone and attempt.run == self.lab.store.run, attempt.metrics[self.name])
-            for work in works
-            for attempt in self.lab.history.of(work.key)
-            if attempt.status in (Status.PASS, Status.MISMATCH) and self.name in attempt.metrics
-        ]
-        every = [number for _, number in measured]
-        if self.name not in NOISY and is_exact(every):
-            return every
-        return [number for is_current, number in measured if is_current]
+        every = self._measured(cell)
+        if self.name in NOISY or not is_exact([attempt.metrics[self.name] for attempt in every]):
+            every = [a for a in every if a.alone and a.run == self.lab.store.run]
+        return [attempt.metrics[self.name] for attempt in every]
 
     async def measure(self, cell: Cell, fresh: frozenset[str], count: int) -> list[float]:
         """At least `count` samples, or none if the cell cannot give them."""
@@ -65,10 +58,7 @@ class Gauge:
             return []
         await self.lab.ensure(cell, origin_of(cell))
         for _ in range(count + FEWEST):
-            reached = self.lab.results[cell].attempts.get(self.stage)
-            if len(self.samples(cell)) >= count or not reached:
-                break
-            if reached.status in (Status.PASS, Status.MISMATCH) and self.name in reached.metrics:
+            if len(self.samples(cell)) < count and self._measured(cell):
                 await self.lab.repeat(cell, fresh)
         return self.samples(cell) if len(self.samples(cell)) >= count else []
 
@@ -87,6 +77,15 @@ class Gauge:
         if not ends_differ(samples, floor=self.floor):
             return None
         return MetricSymptom(self, fresh, median(samples[0]), median(samples[1]))
+
+    def _measured(self, cell: Cell) -> list[Attempt]:
+        return [
+            attempt
+            for work in self.lab.chains[cell].works
+            if work.stage == self.stage
+            for attempt in self.lab.history.of(work.key)
+            if attempt.status in (Status.PASS, Status.MISMATCH) and self.name in attempt.metrics
+        ]
 
     async def _search(
         self,
@@ -143,12 +142,14 @@ class MetricSymptom:
     good: float
     bad: float
 
-    async def shows(self, cell: Cell) -> bool | None:
-        samples = await self.gauge.measure(cell, self.fresh, FEWEST)
-        return (
-            abs(median(samples) - self.bad) < abs(median(samples) - self.good) if samples else None
-        )
+    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        if not (samples := await self.gauge.measure(cell, self.fresh, FEWEST + 2 * firmly)):
+            return None
+        return abs(median(samples) - self.bad) < abs(median(samples) - self.good)
 
-    async def is_absent(self, cell: Cell) -> bool:
-        """Other axes move a metric's level, so one cell cannot say that the step is not there."""
-        return False
+    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        """Other axes move a metric's level, so the two are compared with each other alone."""
+        other = await self.gauge.symptom(good, bad, self.fresh)
+        if not all(map(self.gauge.samples, (good, bad))):
+            return None
+        return other is not None and (other.bad > other.good) == (self.bad > self.good)

@@ -55,11 +55,14 @@ class Line:
 
 
 class Symptom(Protocol):
-    async def shows(self, cell: Cell) -> bool | None:
-        """True if the cell is like the bad side, False if like the good side, else None."""
+    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        """True if the cell is like the bad side, False if like the good side, else None.
 
-    async def is_absent(self, cell: Cell) -> bool:
-        """Whether the cell got far enough to show it, and did not."""
+        `firmly` is for an answer that goes into a finding, and costs more runs.
+        """
+
+    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        """Whether it sets these two cells apart as well; None if that cannot be told."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +81,11 @@ def origin_of(cell: Cell) -> Origin:
 
 def line_through(lab: Lab, cell: Cell, name: str, start: Iterable[str]) -> Line:
     axis = lab.axes[name]
-    forms = {Kind.PYTHON: "--python {}", Kind.DATE: "--as-of {}"}
     return Line(
         axis=name,
         values=axis.values,
         cell_at=lambda value: cell.at({name: value}),
-        pin=axis.requirement
-        if axis.spec.kind.installs
-        else forms.get(axis.spec.kind, name + "={}").format,
+        pin=axis.pin,
         fresh=lab.job.moved_by([name]),
         start=sorted({axis.position[value] for value in start}),
         packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),

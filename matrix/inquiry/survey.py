@@ -22,6 +22,7 @@ from matrix.search.observations import VARYING, Failure, Outcome, Point, stretch
 from matrix.verdicts.status import Status
 
 FRUITLESS_RUNS = 3
+FIRM_PASSES = 3
 
 
 def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
@@ -36,23 +37,26 @@ class FailureSymptom:
     otherwise: Outcome = None
     rate: float | None = None
 
-    async def shows(self, cell: Cell) -> bool | None:
+    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        # A failure that has always shown so far may still be one that sometimes does not.
+        needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
         await self.lab.observe(cell, self.fresh, origin_of(cell))
-        for _ in range(2 * passes_needed(self.rate)):
+        for _ in range(2 * needed):
             outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
             if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
                 return True
-            if outcomes.count(self.otherwise) >= passes_needed(self.rate):
+            if outcomes.count(self.otherwise) >= needed:
                 return False
             if self.otherwise not in outcomes or not await self.lab.repeat(cell, self.fresh):
                 break
         return None
 
-    async def is_absent(self, cell: Cell) -> bool:
-        if (shown := await self.shows(cell)) is not None:
-            return not shown and not self.otherwise
-        reached = self.lab.results[cell].attempts.get(self.failure.stage)
-        return not self.rate and reached is not None and reached.status is Status.PASS
+    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        if shown := await self.shows(bad, firmly=True):
+            return not await self.shows(good)
+        reached = self.lab.results[bad].attempts.get(self.failure.stage)
+        got_past = reached and reached.status is Status.PASS
+        return False if got_past and (shown is False or not self.rate) else None
 
 
 @dataclass

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Lead, Line, line_through
-from matrix.inquiry.survey import Survey
+from matrix.inquiry.survey import Survey, evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin
 from matrix.records import FindingKind
 from matrix.report.words import short
 from matrix.search.boundaries import Boundary
-from matrix.search.observations import Failure, Outcome
+from matrix.search.observations import Outcome
 from matrix.spec.job import Kind
 from matrix.verdicts.status import Status
 
@@ -38,8 +38,11 @@ class Inquiry:
 
     async def after_sweep(self, cells: Sequence[Cell]) -> None:
         if self.metric:
-            await self.search(rows_of(cells))
+            await self.search([row for row in rows_of(cells) if not self._is_parameter(row[0])])
+            if not self.leads:
+                await self.search([row for row in rows_of(cells) if self._is_parameter(row[0])])
             return
+        await self._try_limits_alone(cells)
         rows = rows_of(await self._reachable(cells))
         # Repeats can turn a cell flaky, and so make further neighbours disagree.
         while disputed := [row for row in rows if len(self._outcomes(row)) > 1]:
@@ -108,7 +111,8 @@ class Inquiry:
                 low <= found.before and found.after <= high for low, high in survey.disagreements()
             )
         }
-        await survey.look_at(position for sides in likely for position in sides)
+        # What could not be tested on the other row may well be testable on this one.
+        await survey.look_at(p for before, after in likely for p in range(before, after + 1))
         seen = survey.seen()
 
         def holds(gap: tuple[int, int]) -> bool:
@@ -120,6 +124,16 @@ class Inquiry:
             self.leads += [survey.lead(likely[gap]) for gap in survey.disagreements()]
         else:
             await self._narrow(survey)
+
+    async def _try_limits_alone(self, cells: Sequence[Cell]) -> None:
+        """A crowd can put a whole row over a limit. Once one cell is over it alone, believe it."""
+        confirmed = set()
+        for cell in cells:
+            result = self.lab.results[cell]
+            if result.status.is_limit and result.outcome not in confirmed:
+                await self.lab.observe(cell, frozenset([result.stage]), Origin.SWEEP)
+                confirmed.add(self.lab.results[cell].outcome)
+        await self.lab.refresh()
 
     async def _reachable(self, cells: Sequence[Cell]) -> list[Cell]:
         """Where a stage cannot be placed, the stage before it is searched in its stead."""
@@ -140,33 +154,13 @@ class Inquiry:
         return list(cells)
 
     def _outcomes(self, row: Row) -> frozenset[Outcome]:
-        results = (self.lab.results[cell] for cell in row[1])
-        return frozenset(result.outcome for result in results if result.status.is_evidence)
+        """A flaky cell counts as failing, unless it is so at a stage that the whole row shares."""
+        fresh = self.lab.job.moved_by([row[0]])
+        seen = ([trial.outcome for trial in evidence(self.lab, cell, fresh)] for cell in row[1])
+        return frozenset(next(filter(None, outcomes), None) for outcomes in seen if outcomes)
 
     def _is_parameter(self, axis: str) -> bool:
         return axis in self.lab.axes and self.lab.axes[axis].spec.kind is Kind.PARAMETER
-
-
-def innocent_axes(lab: Lab, cells: Sequence[Cell], blamed: Iterable[tuple[str, str]]) -> list[str]:
-    """A note for each axis along which a failure never went away. `blamed` is (axis, signature)."""
-    steady: dict[tuple[str, Failure], dict[str, None]] = {}
-    suspect = set(blamed)
-    for axis, row in rows_of(cells):
-        tested = [lab.results[cell] for cell in row if lab.results[cell].status.is_evidence]
-        outcomes = {result.outcome for result in tested}
-        for failure in filter(None, outcomes):
-            if len(outcomes) > 1:
-                suspect.add((axis, failure.signature))
-            elif len(tested) > 1 and axis in lab.job.axes_of(failure.stage):
-                steady.setdefault((axis, failure), {}).update(
-                    {r.cell.values[axis]: None for r in tested}
-                )
-    return [
-        f"{axis} is not the cause of the failure at {failure.stage}: every value that was tested "
-        f"fails alike ({', '.join(map(short, values))}). The failure: {failure.signature}"
-        for (axis, failure), values in steady.items()
-        if (axis, failure.signature) not in suspect
-    ]
 
 
 def _nothing_found(survey: Survey) -> str:

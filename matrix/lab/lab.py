@@ -57,7 +57,10 @@ class Lab:
     async def ensure(self, cell: Cell, origin: Origin) -> Result:
         """The cell's result, running only what has no attempt yet."""
         chain = await self.chain(cell)
-        if self.attempts.rerun or not self.history.result(cell, chain, origin):
+        known = self.history.result(cell, chain, origin)
+        # A flaky stage has passed too, and must not hide what the stages after it do.
+        is_cut_short = known and known.status is Status.FLAKY and known.stage != cell.target
+        if self.attempts.rerun or not known or is_cut_short:
             await self.attempts.walk(chain, fresh=(), taken=set(), alone=self.alone)
         return self._record(cell, origin)
 

@@ -144,7 +144,7 @@ class Layouts:
 
     def _snapshot(self, stage: Stage, files: Files) -> tuple[File, ...]:
         packages = {p for name in stage.installs for p in (name, *self.job.axes[name].packages)}
-        key = (stage.name, *files)
+        key = (stage.name, *files.items())
         if key not in self._snapshots:
             seen = self.workspace.without_shadows(files, sorted(packages))
             self._snapshots[key] = snapshot(self.workspace.cache, seen)

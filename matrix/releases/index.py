@@ -102,12 +102,13 @@ class Index:
 
     def local_files(self, package: str, version: str) -> list[Path]:
         """The files of this release in the `--find-links` folders."""
-        files = (f for folder in self._folders() for f in _listing(folder) if _is_of(f, package))
-        release = _by_version(files).get(Version(version))
+        release = _by_version(f for f in self._local if _is_of(f, package)).get(Version(version))
         return [Path(file.url) for file in release.files] if release else []
 
-    def _folders(self) -> list[str]:
-        return [link for link in self.indexes.find_links if "://" not in link]
+    @cached_property
+    def _local(self) -> list[DistributionPackage]:
+        links = (Link(path.name, str(path), {}) for path in self.indexes.local_files)
+        return [DistributionPackage.from_link(link) for link in links]
 
     def _from_indexes(self, package: str) -> list[DistributionPackage]:
         """As in uv, the first index that knows the package is the only one that counts."""
@@ -118,18 +119,12 @@ class Index:
         return []
 
     def _from_links(self, package: str) -> list[DistributionPackage]:
-        files = [file for folder in self._folders() for file in _listing(folder)]
-        for url in set(self.indexes.find_links) - set(self._folders()):
+        files = list(self._local)
+        for url in self.indexes.pages:
             response = self._session.get(url, timeout=TIMEOUT)
             response.raise_for_status()
             files += ProjectPage.from_html(package, response.content, response.url).packages
         return [file for file in files if _is_of(file, package)]
-
-
-@cache
-def _listing(folder: str) -> list[DistributionPackage]:
-    links = (Link(path.name, str(path), {}) for path in sorted(Path(folder).iterdir()))
-    return [DistributionPackage.from_link(link) for link in links]
 
 
 def _is_of(file: DistributionPackage, package: str) -> bool:

@@ -158,7 +158,7 @@ class Resolution:
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
                 *[f"--overrides={scratch / 'pins.txt'}"] * self.recipe.exact,
                 # uv would trust a page that it fetched minutes ago, before the newest release.
-                *["--refresh"] * (self.now - when < timedelta(hours=1)),
+                *(["--refresh"] if self.now - when < timedelta(hours=1) else self.uv.refresh),
             ]
             if self.from_source:
                 image = self.recipe.image

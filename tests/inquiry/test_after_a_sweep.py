@@ -120,3 +120,28 @@ def test_fail_on_new_raises_a_failure_once_and_an_expected_one_never(matrix, ind
     assert code("new") == 1
     passing = matrix("run", "job.toml", "--axis", "lib=1.1")
     assert passing.notes == ["Expected to fail (known), but passes: check lib=1.1"]
+
+
+def test_a_boundary_that_lies_elsewhere_under_another_value_requires_its_own(matrix, index):
+    check = "import sys; assert VERSION < {'13': '1.1', '17': '1.3'}[sys.argv[1]], 'Resize'"
+    index.history("lib", [check] * 4)
+    result = matrix("run", "--axis", "lib=1.0,1.3", "--param", "opset=13,17", *IMPORT, "{opset}")
+    found = {finding["after"]: finding["requires"] for finding in result.findings}
+    assert found == {"1.1": {"opset": ["13"]}, "1.3": {"opset": ["17"]}}
+    assert result.notes == []
+
+
+def test_a_step_in_a_metric_names_the_value_that_it_requires(matrix, index):
+    index.history("lib", ["COST = 1"] * 2 + ["COST = 2"] * 2)
+    matrix.write(
+        "measure.py",
+        """
+        import json, os, lib
+        cost = lib.COST if os.environ["MATRIX_AXIS_OPSET"] == "13" else 1
+        json.dump({"cost": cost}, open(os.environ["MATRIX_METRICS"], "w"))
+        """,
+    )
+    words = ("--axis", "lib=1.0,1.3", "--param", "opset=13,17", "--metric", "cost")
+    result = matrix("run", *words, "--", "python", "measure.py")
+    assert result.boundaries == [("metric", "lib", "1.1", "1.2")]
+    assert result.findings[0]["requires"] == {"opset": ["13"]}

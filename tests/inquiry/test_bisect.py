@@ -195,3 +195,25 @@ def test_a_step_in_a_metric_is_found_through_noise_and_no_step_is_no_finding(mat
     steady, unknown = search("size"), search("sise")
     assert (steady.code, steady.findings, steady.executed) == (1, [], 0)
     assert "command.size" in unknown.notes[0]
+
+
+def test_freeze_files_whose_pins_conflict_are_searched_as_they_are(matrix, index):
+    index.add("old", "1.0", requires=["base<2"])
+    index.add("base", "2.0")
+    index.history("other", ["", ""])
+    index.history("lib", ["", "", BROKEN, BROKEN])
+    matrix.write("works.txt", "old==1.0\nbase==2.0\nother==1.0\nlib==1.0\n")
+    matrix.write("broken.txt", "old==1.0\nbase==2.0\nother==1.1\nlib==1.3\n")
+    result = matrix("bisect", *ends("works.txt", "broken.txt"), *IMPORT)
+    assert result.boundaries == [("break", "lib", "1.1", "1.2")]
+
+
+def test_each_branch_of_a_job_gets_its_own_answer(matrix, index):
+    for name in "ab":
+        index.history(name, ["", BROKEN])
+    stage = "{{ name = '{0}', run = 'python -m {0}', packages = ['{0}'], needs = [] }}".format
+    matrix.write(
+        "job.toml", f"axes = {{ a = 'all', b = 'all' }}\nstages = [{stage('a')}, {stage('b')}]"
+    )
+    result = matrix("bisect", "job.toml", *ends("a==1.0", "a==1.1"), *ends("b==1.0", "b==1.1"))
+    assert sorted(result.boundaries) == [("break", name, "1.0", "1.1") for name in "ab"]

@@ -127,3 +127,12 @@ def test_a_folders_axis_puts_each_on_the_path_and_its_contents_in_the_key(matrix
     matrix.write("my tools/16/compiler", "#!/bin/sh\n")
     mended = matrix("run", "job.toml")
     assert (mended.executed, mended.cell(compiler="16.0")["status"]) == (1, "pass")
+
+
+def test_two_files_of_one_name_from_outside_the_folder_are_not_confused(matrix, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    for name, code in (("a", "pass"), ("b", "raise ValueError")):
+        (outside / name).mkdir()
+        (outside / name / "check.py").write_text(code)
+    words = ("--param", "v=a,b", "--no-bisect", "--", "python", f"{outside}/{{v}}/check.py")
+    assert matrix("run", *words).statuses("v") == {"a": "pass", "b": "fail"}

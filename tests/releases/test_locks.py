@@ -95,3 +95,10 @@ def test_the_default_python_is_the_newest_that_most_releases_support_and_is_kept
     assert "Python 3.7 " in matrix("run", "--axis", "lib=all", "--", "true").stderr
     assert "Python 3.7 " in matrix("run", "--axis", "lib=1.2", "--dry-run", "--", "true").stderr
     assert "Python 3.8 " in matrix("run", "--axis", "lib=1.2", "--dry-run", "--", "other").stderr
+
+
+def test_an_index_that_is_down_from_the_start_still_gives_the_json(matrix, index):
+    index.refusal = ("/", 401)
+    result = matrix("run", "--axis", "lib=all", "--", "true")
+    assert (result.code, result.cells) == (3, [])
+    assert "401" in result.notes[0]

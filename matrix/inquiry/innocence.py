@@ -1,0 +1,34 @@
+"""Axes that are not the cause: a failure never went away along them."""
+
+from collections.abc import Sequence
+
+from matrix.inquiry.sweep import rows_of
+from matrix.lab.lab import Lab
+from matrix.records import Finding
+from matrix.report.words import short
+from matrix.search.observations import Failure
+
+
+def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:
+    suspect = {
+        (axis, finding.attempt.fault.signature)
+        for finding in findings
+        if finding.attempt and finding.attempt.fault
+        for axis in (finding.axis, *finding.requires)
+    }
+    tested = {c: r for c, r in lab.results.items() if r.status.is_evidence and not c.overrides}
+    steady: dict[tuple[str, Failure], set[str]] = {}
+    for axis, row in rows_of(tested):
+        outcomes = {tested[cell].outcome for cell in row}
+        for failure in filter(None, outcomes):
+            if len(outcomes) > 1:
+                suspect.add((axis, failure.signature))
+            elif axis in lab.job.axes_of(failure.stage):
+                steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)
+    return [
+        f"{axis} is not the cause: every tested value ({', '.join(map(short, ordered))}) "
+        f"fails alike at {failure.stage}: {failure.signature}"
+        for (axis, failure), values in sorted(steady.items())
+        for ordered in [sorted(values, key=lab.axes[axis].position.__getitem__)]
+        if (axis, failure.signature) not in suspect
+    ]
