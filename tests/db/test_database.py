@@ -8,7 +8,7 @@ import matrix as public
 from matrix.db.schema import FORMAT, open_database
 from matrix.errors import InputError
 
-MARKUP = "[bold]it's[/oops] \\x1b[2J broken"
+MARKUP = "[bold]it's :smile: \\x1b[2J broken"
 
 
 def test_a_run_reads_alike_through_sql_pandas_and_the_commands(matrix, index):
@@ -45,7 +45,7 @@ def test_a_run_reads_alike_through_sql_pandas_and_the_commands(matrix, index):
     assert matrix.plain("results", "--json").findings == result.findings
     for shown in (matrix.plain("results"), matrix.plain("show", "1")):
         assert "BREAK  lib 1.1 -> 1.2" in shown.stdout
-        assert "[bold]it's[/oops]" in shown.stdout
+        assert "[bold]it's :smile:" in shown.stdout
         assert "\x1b" not in shown.stdout
     assert "Traceback" in matrix.plain("show", "--cell", result.cell(lib="1.2")["id"]).stdout
     assert matrix.plain("show", "99").code == 2
