@@ -98,7 +98,7 @@ class Command:
         return subprocess.Popen(
             [EXECUTABLE, *map(str, arguments)],
             cwd=self.folder,
-            env=os.environ | self.variables | variables,
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | self.variables | variables,
             stdout=stdout,
             stderr=subprocess.PIPE,
             text=True,

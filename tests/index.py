@@ -61,6 +61,8 @@ class Index:
                 self.send_response(status)
                 self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
                 self.send_header("Content-Length", str(len(body)))
+                if self.path.startswith("/files/"):
+                    self.send_header("Cache-Control", "max-age=365000000, immutable")
                 self.end_headers()
                 if self.command == "GET":
                     self.wfile.write(body)
@@ -70,7 +72,10 @@ class Index:
             def log_message(self, *_):
                 pass
 
-        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 256  # uv asks for fifty files at once.
+
+        self.server = Server(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server.server_port}/simple"
         threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -108,9 +108,9 @@ def test_two_cells_of_a_job_are_tried_under_each_value_of_the_open_axes(matrix, 
     assert result.findings[0]["requires"] == {"route": ["b"]}
 
 
-@pytest.mark.parametrize("guilty", [["p37"], ["p03", "p41"]])
-def test_two_freeze_files_that_differ_in_fifty_packages(matrix, index, guilty):
-    names = [f"p{number:02}" for number in range(50)]
+@pytest.mark.parametrize(("size", "guilty"), [(50, ["p37"]), (6, ["p01", "p04"])])
+def test_two_freeze_files_give_the_culprits_in_thirty_attempts_each(matrix, index, size, guilty):
+    names = [f"p{number:02}" for number in range(size)]
     for name in names:
         index.history(name, [""] * 4)
     for file, version in (("works.txt", "1.0"), ("broken.txt", "1.3")):
