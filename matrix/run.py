@@ -2,32 +2,25 @@
 new cells in at the top."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sqlite_utils import Database
 
 from matrix import alarms
-from matrix.cache.uv import Uv
 from matrix.db import read
-from matrix.db.store import Store
 from matrix.inquiry.bisect import bisect, pairs_of
 from matrix.inquiry.claims import NoAnswer
 from matrix.inquiry.explain import explain
 from matrix.inquiry.freeze import bisect_freezes
 from matrix.inquiry.innocence import innocent_axes
 from matrix.inquiry.sweep import Inquiry
-from matrix.lab.attempts import Attempts
-from matrix.lab.history import History
 from matrix.lab.lab import Lab
-from matrix.lab.planner import Planner
+from matrix.lab.opening import open_lab
 from matrix.lab.setup import Setup
 from matrix.records import Finding
 from matrix.report.progress import Progress
 from matrix.report.words import describe
-from matrix.sandbox.choice import open_sandbox
-from matrix.scheduler.queue import Queue
 from matrix.spec.ends import Freezes, Pins
 from matrix.spec.options import FailOn, Options
 
@@ -55,7 +48,7 @@ class Run:
             if search and inquiry.metric and not inquiry.leads:
                 inquiry.notes.append(f"No step in {inquiry.metric} was found between swept cells.")
 
-        with self._lab("run") as lab:
+        with open_lab(self.setup, self.options, self.db, self.progress, "run") as lab:
             findings, notes = self._inquire(lab, investigate)
             notes += innocent_axes(lab, findings)
             return self._finish(
@@ -79,7 +72,7 @@ class Run:
             except NoAnswer as reason:
                 reasons.append(f"No answer: {reason}")
 
-        with self._lab("bisect") as lab:
+        with open_lab(self.setup, self.options, self.db, self.progress, "bisect") as lab:
             findings, notes = self._inquire(lab, investigate)
             if not findings:
                 reasons = [
@@ -113,52 +106,6 @@ class Run:
 
     def _earlier(self, lab: Lab) -> list[read.Row]:
         return read.earlier_results(self.db, lab.job.name, lab.store.run)
-
-    @contextmanager
-    def _lab(self, verb: str) -> Iterator[Lab]:
-        setup, options, progress = self.setup, self.options, self.progress
-        with ExitStack() as stack:
-            lifelines = setup.cache.folder("runs")
-            sandbox = stack.enter_context(open_sandbox(options.sandbox, lifelines, progress.notice))
-            uv = Uv(setup.cache, sandbox, setup.job.indexes)
-            queue = Queue(uv)
-            stack.callback(queue.close)
-            store = Store(self.db)
-            store.begin(
-                setup.job,
-                verb=verb,
-                started=setup.now,
-                sandbox=sandbox.kind,
-                python=setup.default_python,
-                axes={name: axis.swept for name, axis in setup.axes.items()},
-                files=setup.files,
-            )
-            history = History(store)
-            yield Lab(
-                job=setup.job,
-                axes=setup.axes,
-                planner=Planner(
-                    layouts=setup.layouts,
-                    uv=uv,
-                    index=setup.index,
-                    queue=queue,
-                    store=store,
-                    progress=progress,
-                    now=setup.now,
-                ),
-                attempts=Attempts(
-                    cache=setup.cache,
-                    queue=queue,
-                    store=store,
-                    history=history,
-                    progress=progress,
-                    rerun=options.rerun,
-                ),
-                history=history,
-                store=store,
-                progress=progress,
-                alone=options.metric is not None,
-            )
 
 
 def _not_varied(lab: Lab) -> str:

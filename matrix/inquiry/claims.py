@@ -7,7 +7,7 @@ from math import ceil
 
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Symptom
-from matrix.inquiry.survey import FailureSymptom, evidence
+from matrix.inquiry.symptom import FailureSymptom, evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin
 from matrix.search.observations import Outcome

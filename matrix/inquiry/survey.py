@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from matrix.inquiry.line import Lead, Line, origin_of
-from matrix.lab.history import Trial
+from matrix.inquiry.symptom import FailureSymptom, evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Finding, FindingKind
@@ -16,47 +16,10 @@ from matrix.search.boundaries import (
     boundaries,
     next_probes,
     outward_probes,
-    passes_needed,
 )
-from matrix.search.observations import VARYING, Failure, Outcome, Point, stretches
-from matrix.verdicts.status import Status
+from matrix.search.observations import VARYING, Point, stretches
 
 FRUITLESS_RUNS = 3
-FIRM_PASSES = 3
-
-
-def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
-    return [trial for trial in lab.trials(cell, fresh) if trial.attempt.status.is_evidence]
-
-
-@dataclass(frozen=True)
-class FailureSymptom:
-    lab: Lab
-    fresh: frozenset[str]
-    failure: Failure
-    otherwise: Outcome = None
-    rate: float | None = None
-
-    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
-        # A failure that has always shown so far may still be one that sometimes does not.
-        needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
-        await self.lab.observe(cell, self.fresh, origin_of(cell))
-        for _ in range(2 * needed):
-            outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
-            if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
-                return True
-            if outcomes.count(self.otherwise) >= needed:
-                return False
-            if self.otherwise not in outcomes or not await self.lab.repeat(cell, self.fresh):
-                break
-        return None
-
-    async def parts(self, good: Cell, bad: Cell) -> bool | None:
-        if shown := await self.shows(bad, firmly=True):
-            return not await self.shows(good)
-        reached = self.lab.results[bad].attempts.get(self.failure.stage)
-        got_past = reached and reached.status is Status.PASS
-        return False if got_past and (shown is False or not self.rate) else None
 
 
 @dataclass
@@ -75,20 +38,16 @@ class Survey:
 
     async def narrow(self, *, outwards: bool = False) -> None:
         await self.look_at(self.line.start)
-        low, high = (
-            (0, len(self.line.values)) if outwards else (self.line.start[0], self.line.start[-1])
-        )
+        start, size = self.line.start, len(self.line.values)
+        low, high = (0, size) if outwards else (start[0], start[-1])
         cells = {position: self.line.cell(position) for position in range(low, high)}
         known = await asyncio.gather(*(self._recall(cell) for cell in cells.values()))
         await self.look_at(position for position, found in zip(cells, known, strict=True) if found)
         while True:
             seen = self.seen()
-            strides = (
-                outward_probes(seen, self.line.start[0], len(self.line.values)) if outwards else []
-            )
-            if not (
-                probes := strides or next_probes(seen, count=max(1, self.lab.planner.queue.idle))
-            ):
+            probes = outward_probes(seen, start[0], size) if outwards else []
+            probes = probes or next_probes(seen, count=max(1, self.lab.planner.queue.idle))
+            if not probes:
                 break
             left = self.line.remaining(self.disagreements()) or "looking further"
             with self.lab.progress.searching(self.line.axis, left):

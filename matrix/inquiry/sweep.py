@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Lead, Line, line_through
-from matrix.inquiry.survey import Survey, evidence
+from matrix.inquiry.survey import Survey
+from matrix.inquiry.symptom import evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin
 from matrix.records import FindingKind
@@ -66,11 +67,10 @@ class Inquiry:
             for line in lines:
                 await self.follow(line)
             return
-        first = {
-            (row[0], self._outcomes(row)): line
-            for row, line in list(zip(rows, lines, strict=True))[::-1]
-        }
-        await asyncio.gather(*map(self.follow, list(first.values())[::-1]))
+        first: dict[object, Line] = {}
+        for row, line in zip(rows, lines, strict=True):
+            first.setdefault((line.axis, self._outcomes(row)), line)
+        await asyncio.gather(*map(self.follow, first.values()))
         known = list(self._known)
         await asyncio.gather(
             *(self._check(line, known) for line in lines if line not in first.values())

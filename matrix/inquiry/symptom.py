@@ -1,0 +1,48 @@
+"""Whether a cell off the searched line has a failure that was found on it."""
+
+from dataclasses import dataclass
+
+from matrix.inquiry.line import origin_of
+from matrix.lab.history import Trial
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell
+from matrix.search.boundaries import passes_needed
+from matrix.search.observations import VARYING, Failure, Outcome
+from matrix.verdicts.status import Status
+
+FIRM_PASSES = 3
+
+
+def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
+    return [trial for trial in lab.trials(cell, fresh) if trial.attempt.status.is_evidence]
+
+
+@dataclass(frozen=True)
+class FailureSymptom:
+    lab: Lab
+    fresh: frozenset[str]
+    failure: Failure
+    otherwise: Outcome = None
+    rate: float | None = None
+
+    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        # A failure that has always shown so far may still be one that sometimes does not.
+        needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
+        await self.lab.observe(cell, self.fresh, origin_of(cell))
+        for _ in range(2 * needed):
+            outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
+            if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
+                return True
+            if outcomes.count(self.otherwise) >= needed:
+                return False
+            if self.otherwise not in outcomes or not await self.lab.repeat(cell, self.fresh):
+                break
+        return None
+
+    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        shown = await self.shows(bad, firmly=True)
+        if shown:
+            return not await self.shows(good)
+        reached = self.lab.results[bad].attempts.get(self.failure.stage)
+        got_past = reached and reached.status is Status.PASS
+        return False if got_past and (shown is False or not self.rate) else None
