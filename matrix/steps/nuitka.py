@@ -105,6 +105,10 @@ def _compile(program: Path, mode: str, flags: List[str]) -> Path:
     # conda-forge's interpreters claim a static libpython that they lack. Old releases do not ask.
     if b"--static-libpython" in subprocess.run([*nuitka, "--help"], stdout=subprocess.PIPE).stdout:
         own_flags.append("--static-libpython=no")
+    if mode == "standalone":
+        # Older releases bundle libpython only if ldd finds it, and look beside the environment's
+        # interpreter, where it is not. The binary itself must run without this help.
+        nuitka = ["env", "LD_LIBRARY_PATH=" + str(Path(sys.base_prefix, "lib")), *nuitka]
     with timed("compile_seconds"):
         call([*nuitka, *own_flags, *flags, program])
     patterns = {"module": ["*.so"], "plain": ["*.bin", "*.exe"], "standalone": ["*.dist"]}[mode]
