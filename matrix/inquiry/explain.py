@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from matrix.inquiry.cause import with_cause
-from matrix.inquiry.line import Lead
+from matrix.inquiry.line import Lead, pin
 from matrix.lab.lab import Lab
 from matrix.plan.cells import is_excluded
 from matrix.records import Finding, FindingKind
@@ -52,5 +52,5 @@ async def _with_requires(lab: Lab, leads: Sequence[Lead]) -> Finding:
         if free := [value for value in pairs if holds[value] is False]:
             requires[name] = sorted(filter(holds.get, holds), key=axis.position.__getitem__)
             passing = [value for value in free if not lab.results[pairs[value][1]].fault]
-            works += map(axis.pin, passing[-1:])
+            works += [pin(lab, name, value) for value in passing[-1:]]
     return replace(finding, requires=requires, works=works)

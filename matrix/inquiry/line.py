@@ -79,13 +79,22 @@ def origin_of(cell: Cell) -> Origin:
     return Origin.PROBE if cell.overrides else Origin.SEARCH
 
 
+def pin(lab: Lab, name: str, value: str) -> str:
+    """The value as a user would paste it: a requirement, unless another axis has that package."""
+    axis = lab.axes[name]
+    others = {p for other in lab.job.axes.values() if other.name != name for p in other.packages}
+    if axis.spec.kind.installs and others.isdisjoint(axis.spec.packages):
+        return axis.requirement(value)
+    return {Kind.PYTHON: "--python ", Kind.DATE: "--as-of "}.get(axis.spec.kind, f"{name}=") + value
+
+
 def line_through(lab: Lab, cell: Cell, name: str, start: Iterable[str]) -> Line:
     axis = lab.axes[name]
     return Line(
         axis=name,
         values=axis.values,
         cell_at=lambda value: cell.at({name: value}),
-        pin=axis.pin,
+        pin=lambda value: pin(lab, name, value),
         fresh=lab.job.moved_by([name]),
         start=sorted({axis.position[value] for value in start}),
         packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),

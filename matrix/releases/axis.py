@@ -39,13 +39,6 @@ class Axis:
     def swept(self) -> list[str]:
         return sorted(set(self.chosen.values()), key=self.position.__getitem__)
 
-    def pin(self, value: str) -> str:
-        """The value as a user would paste it."""
-        flags = {Kind.PYTHON: "--python ", Kind.DATE: "--as-of "}
-        if self.spec.kind.installs:
-            return self.requirement(value)
-        return flags.get(self.spec.kind, f"{self.spec.name}=") + value
-
     def requirement(self, value: str, extras: Sequence[str] = ()) -> str:
         if self.spec.kind is Kind.REQUIREMENTS:
             return value
