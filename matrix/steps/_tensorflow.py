@@ -1,7 +1,10 @@
 """What the steps that write and read TensorFlow's formats agree on."""
 
+import os
 import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, List, Optional, Sequence, Tuple
 
@@ -45,6 +48,9 @@ def saved_model() -> Tuple[Path, Optional[str]]:
 def load_keras(path: Path, custom_objects: Any = None) -> Any:
     import tensorflow as tf
 
+    if path.suffix == ".keras" and not os.access(path, os.W_OK):
+        # Keras 3.0 opens the file for writing in order to read it, and inputs are read-only.
+        path = Path(shutil.copyfile(path, Path(tempfile.mkdtemp(), path.name)))
     # The model is the user's own and runs in a sandbox, so its Lambda layers may be loaded.
     lambdas = {"safe_mode": False} if version() >= (2, 13) else {}
     return tf.keras.models.load_model(
