@@ -115,3 +115,9 @@ def test_an_invalid_model_fails_although_tf2onnx_exits_0(real):
     result = real("run", "tf2onnx-opset11", "--no-bisect", "--axis", "tf2onnx=1.5.3")
     assert result.cell(opset="10")["status"] == "pass"
     assert "has input size 2 not in range" in result.cell(opset="11")["message"]
+
+
+def test_keras_3_0_which_opens_models_for_writing_fails_only_as_it_does_for_its_users(real):
+    narrow = ["--param", "route=from_keras", "--param", "opset=13", "--axis", "onnxruntime=1.20.1"]
+    result = real("run", "tf-onnx", "--axis", "tensorflow=2.16.1", *narrow)
+    assert "output_names" in result.cell()["signature"]
