@@ -1,16 +1,16 @@
 BIN := .venv/bin
 PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -n)
+DEBIAN := mmdebstrap debian-archive-keyring strace iproute2 chromium mesa-vulkan-drivers libvulkan1
 
 .PHONY: setup demo test test-all lint bench-search
 
 setup: .venv/ready
 
-# The base image is made with mmdebstrap where apt has it; the test of Ray's traffic needs the rest.
+# The base image is made with mmdebstrap where apt has it; the tests need the rest.
 .venv/ready: pyproject.toml
-	-@command -v mmdebstrap >/dev/null && command -v strace >/dev/null && command -v ip >/dev/null || \
-	  { $(SUDO) apt-get update -qq; \
-	    $(SUDO) apt-get install -y -qq mmdebstrap debian-archive-keyring strace iproute2 >/dev/null; }
+	-@dpkg -s $(DEBIAN) >/dev/null 2>&1 || { $(SUDO) apt-get update -qq; \
+	    $(SUDO) apt-get install -y -qq --no-install-recommends $(DEBIAN) >/dev/null; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "uv>=0.13,<0.14"
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --group dev --editable .

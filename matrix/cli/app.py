@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from matrix.cli import handing, machines, nightly, reading, reporting
 from matrix.cli.flags import with_options
-from matrix.errors import InputError
-from matrix.spec.options import DEFAULT_DB, HOW, WHAT, Database, FailOn, Json, Options
+from matrix.spec.options import HOW, WHAT, FailOn, Options
 
 app = typer.Typer(
     help="Sweep the versions of an ML toolchain, and name the release that broke it.",
@@ -14,8 +14,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-images = typer.Typer(help="The base images of the containers.", no_args_is_help=True)
-app.add_typer(images, name="images")
 
 
 def _end(text: str) -> object:
@@ -75,77 +73,5 @@ def bisect(
     carry_out(job, options, lambda run: run.bisect(ends), frozen)
 
 
-@app.command()
-def results(
-    run: Annotated[str, typer.Option(metavar="N|latest", help="Which run.")] = "latest",
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Among this job's runs.")] = None,
-    db: Database = DEFAULT_DB,
-    json: Json = False,
-) -> None:
-    """Print the grid and the findings of a run.
-
-    matrix results --job tf-onnx
-    """
-    from json import dumps
-
-    from matrix.db.read import choose_runs
-    from matrix.db.schema import open_database
-    from matrix.report.document import run_document
-    from matrix.report.terminal import run_report, show
-
-    with open_database(db) as database:
-        runs = choose_runs(database, run, job)
-        if len(runs) != 1:
-            raise InputError(f"{db} has {len(runs)} such runs. Choose one with --run and --job.")
-        if json:
-            print(dumps(run_document(database, runs[0])))
-        else:
-            show(run_report(database, runs[0]))
-
-
-@app.command()
-def show(
-    finding: Annotated[int | None, typer.Argument(help="A finding's id.")] = None,
-    cell: Annotated[int | None, typer.Option(metavar="ID", help="A cell instead.")] = None,
-    db: Database = DEFAULT_DB,
-) -> None:
-    """Print a finding with its evidence, or a cell with its locks and logs.
-
-    matrix show 3
-
-    matrix show --cell 31
-    """
-    from matrix.db.schema import open_database
-    from matrix.report import terminal
-
-    if (finding is None) == (cell is None):
-        raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
-    with open_database(db) as database:
-        report = terminal.finding_report if cell is None else terminal.cell_report
-        terminal.show(report(database, finding or cell or 0))
-
-
-@images.command()
-def build(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(help="cpu, compilers, vulkan, cuda or edgetpu. Default: all but edgetpu."),
-    ] = None,
-) -> None:
-    """Build base images now, rather than on first use.
-
-    matrix images build cpu compilers
-    """
-    from matrix.cache.layout import Cache
-    from matrix.errors import way_out
-    from matrix.sandbox.choice import open_sandbox
-    from matrix.sandbox.images import BASES, is_ours, tag
-
-    wanted = names or [name for name in BASES if name != "edgetpu"]
-    for name in wanted:
-        if not is_ours(name):
-            raise InputError(f'there is no base image "{name}". {way_out(name, BASES)}')
-    with open_sandbox("docker", Cache.default().folder("runs"), print) as sandbox:
-        for name in wanted:
-            sandbox.provide(name)
-            print(f"{name}: {tag(name)}", flush=True)
+for module in (nightly, reading, reporting, handing, machines):
+    app.add_typer(module.commands)

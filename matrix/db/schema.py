@@ -9,7 +9,7 @@ from sqlite_utils import Database
 
 from matrix.errors import InfrastructureError, InputError
 
-FORMAT = 1
+FORMAT = 5
 """Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
 APPLICATION_ID = int.from_bytes(b"mtrx")
 BUSY_SECONDS = 120

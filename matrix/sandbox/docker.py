@@ -59,7 +59,7 @@ class DockerSandbox:
     def run(self, launch: Launch) -> Ending:
         with engine() as client:
             # Not auto_remove: the engine would drop the container before we can read OOMKilled.
-            container = client.containers.create(**self._settings(launch))
+            container = client.containers.create(**self.settings(launch))
             try:
                 container.start()
                 container.wait(timeout=launch.timeout + GRACE_SECONDS)
@@ -80,7 +80,7 @@ class DockerSandbox:
                 with suppress(APIError):
                     client.api.remove_container(container["Id"], force=True, v=True)
 
-    def _settings(self, launch: Launch) -> dict[str, Any]:
+    def settings(self, launch: Launch) -> dict[str, Any]:
         brief = launch.brief(lifeline=self.lifeline, contained=True)
         readable = dict.fromkeys([SUPERVISOR, self.lifeline, *launch.readable])
         gpus = list(launch.devices.gpus)

@@ -115,6 +115,9 @@ class Options:
     sandbox: Annotated[
         SandboxKind, _flag(HOW, "--sandbox", None, "auto is Docker where an engine answers.")
     ] = SandboxKind.AUTO
+    address: Annotated[
+        str | None, _flag(HOW, "--address", "HOST:PORT", "A Ray cluster. Default: this machine.")
+    ] = None
     dry_run: Annotated[bool, _flag(HOW, "--dry-run", None, "Print the plan only.")] = False
     rerun: Annotated[bool, _flag(HOW, "--rerun", None, "Run again what is stored.")] = False
     db: Database = DEFAULT_DB

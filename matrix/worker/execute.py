@@ -53,7 +53,7 @@ def prepare(uv: Uv, spec: Spec) -> Path:
 def execute(uv: Uv, spec: Spec, uid: str, inputs: Mapping[str, str], devices: Devices) -> Outcome:
     """Run the stage on the artefacts of the attempts named in `inputs`."""
     with uv.cache.scratch() as scratch:
-        ending = uv.sandbox.run(_stage(uv, spec, inputs, devices, scratch))
+        ending = uv.sandbox.run(launch_for(uv, spec, inputs, devices, scratch))
         metrics, remarks = _read_metrics(scratch / "metrics.json")
         if ending.exit_code == 0 and (dropped := artefacts.keep(uv.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
@@ -61,7 +61,7 @@ def execute(uv: Uv, spec: Spec, uid: str, inputs: Mapping[str, str], devices: De
     return Outcome(replace(ending, log=log), metrics, socket.gethostname())
 
 
-def _stage(
+def launch_for(
     uv: Uv, spec: Spec, inputs: Mapping[str, str], devices: Devices, scratch: Path
 ) -> Launch:
     packages = environment(uv, spec.lock, spec.image)

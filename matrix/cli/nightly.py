@@ -1,0 +1,5 @@
+"""The commands for unattended runs."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The command that writes a run as a file."""
+
+import typer
+
+commands = typer.Typer()

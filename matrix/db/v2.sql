@@ -1,0 +1,2 @@
+ALTER TABLE attempts ADD COLUMN finished_at TEXT;
+ALTER TABLE attempts ADD COLUMN held TEXT NOT NULL DEFAULT '{}';
