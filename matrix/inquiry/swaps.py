@@ -45,6 +45,7 @@ class Swap:
             requirements=tuple(sorted({*filter(None, wanted), *pins})),
             image=self.recipe.image,
             exact=self.recipe.exact,
+            cuda=self.recipe.cuda,
             as_of="now" if latest >= self.planner.now else latest.isoformat(),
             keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
             otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),

@@ -20,3 +20,5 @@ class Recipe:
     otherwise: Versions = ()
     """Versions for the packages that cannot stay."""
     without: tuple[str, ...] = ()
+    cuda: bool = False
+    """Add NVIDIA's wheels of the CUDA libraries that the tools were built for."""
