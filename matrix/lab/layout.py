@@ -102,14 +102,12 @@ class Layouts:
         for option, value in options.items():
             if value and step.options[option].kind is Path:
                 options[option] = self._bring(str(value), files, f'{place}, option "{option}"')
-        base = fill(step.image, options)
-        image = self._image(stage, used) or step.images.get(base, base)
-        needs_gpu = step.images.get(base, base) == "cuda"
+        choice = step.choice(options)
         return Layout(
             command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
             files=self._snapshot(stage, files),
-            image=image,
-            resources=_wanted({"gpu": int(needs_gpu), **step.devices, **stage.resources}),
+            image=self._image(stage, used) or step.images.get(choice, "cpu"),
+            resources=_wanted({**step.devices.get(choice, {}), **stage.resources}),
         )
 
     def _command(self, stage: Stage, used: Values, place: str) -> Layout:

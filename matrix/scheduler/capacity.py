@@ -18,6 +18,7 @@ def capacity() -> dict[str, float]:
     found: dict[str, float] = {
         "cpu": len(os.sched_getaffinity(0)),
         "memory": psutil.virtual_memory().total,
+        "vulkan": 1,
         **{kind: len(_device_files(kind)) for kind in DEVICE_FILES},
     }
     for item in filter(None, host.VARIABLES.get("MATRIX_RESOURCES", "").split(",")):

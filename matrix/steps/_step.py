@@ -36,12 +36,16 @@ class Package(NamedTuple):
 class Step(NamedTuple):
     packages: Sequence[Package]
     options: Mapping[str, Option]
-    image: str = "cpu"
-    """The base image; `{option}` stands for an option's value, looked up in `images`."""
-    images: Mapping[str, str] = {}
     makes_reference: bool = False
     """Whether it writes `reference.npz` even when the user gives none."""
-    devices: Mapping[str, float] = {}
+    chooser: str = ""
+    """The option whose value is looked up in `images` and `devices`. With none, "" is."""
+    images: Mapping[str, str] = {}
+    """The base image, where it is not `cpu`."""
+    devices: Mapping[str, Mapping[str, float]] = {}
+
+    def choice(self, options: Mapping[str, Any]) -> str:
+        return str(options.get(self.chooser, "")).lower().replace("executionprovider", "")
 
 
 TENSORFLOW = Package(["tensorflow-cpu", "tensorflow", "tensorflow-gpu", "tf-nightly"])
@@ -52,6 +56,11 @@ TOLERANCE = {"rtol": Option(float, 1e-3), "atol": Option(float, 1e-4)}
 def options() -> SimpleNamespace:
     """Every declared option, checked and with its default filled in by the driver."""
     return SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def granted() -> Sequence[str]:
+    """The UUIDs or paths of the devices that this attempt holds."""
+    return os.environ.get("MATRIX_DEVICES", "").split()
 
 
 def output(name: str) -> Path:

@@ -9,7 +9,7 @@ from ._step import TENSORFLOW, Package, Step, fail, need, options, unplaceable
 STEP = Step(
     packages=[Package(["tflite-runtime", "ai-edge-litert", *TENSORFLOW.names]), Package(["numpy"])],
     options=_interpreter.OPTIONS,
-    devices={"edgetpu": 1},
+    devices={"": {"edgetpu": 1}},
 )
 
 LIBRARY = "libedgetpu.so.1"

@@ -18,8 +18,9 @@ STEP = Step(
         "unpaired": Option(str, "skip", choices=["skip", "fail"]),
         **TOLERANCE,
     },
-    image="{backend}",
-    images={"llvm-cpu": "cpu", "vulkan-spirv": "vulkan", "cuda": "cuda"},
+    chooser="backend",
+    images={"vulkan-spirv": "vulkan", "cuda": "cuda"},
+    devices={"vulkan-spirv": {"vulkan": 1}, "cuda": {"gpu": 1}},
 )
 
 

@@ -36,7 +36,7 @@ STEP = Step(
         "args": Option(str, ""),
         "flags": Option(str, ""),
     },
-    image="compilers",
+    images={"": "compilers"},
 )
 MODE_FLAGS = {"module": ["--module"], "plain": [], "standalone": ["--standalone"]}
 IMPORT_AND_CALL = """

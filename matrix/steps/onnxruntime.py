@@ -23,6 +23,9 @@ STEP = Step(
         "optimization": Option(str, choices=list(LEVELS)),
         **TOLERANCE,
     },
+    chooser="provider",
+    images={"cuda": "cuda", "tensorrt": "cuda"},
+    devices={"cuda": {"gpu": 1}, "tensorrt": {"gpu": 1}},
 )
 
 

@@ -45,8 +45,9 @@ STEP = Step(
         "frontend": Option(str, "auto", choices=["auto", "relax", "relay"]),
         **_interpreter.OPTIONS,
     },
-    image="{target}",
-    images={"llvm": "cpu", "cuda": "cuda"},
+    chooser="target",
+    images={"cuda": "cuda"},
+    devices={"cuda": {"gpu": 1}},
 )
 
 
