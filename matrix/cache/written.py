@@ -23,14 +23,18 @@ def redirected_output() -> set[Path]:
 
 
 def remember(cache: Cache, paths: Iterable[Path]) -> None:
+    """Note files, or folders that hold nothing else, once they have been written."""
     for path in paths:
-        (cache.folder("written") / digest(str(path))).touch()
+        (cache.folder("written") / digest(str(path.resolve()))).touch()
 
 
 def is_remembered(cache: Cache, path: Path) -> bool:
-    """Whether matrix wrote this file, and nobody has since."""
+    """Whether matrix wrote this file or folder, and nobody has since."""
     marker = cache.root / "written" / digest(str(path))
-    return marker.exists() and path.stat().st_mtime <= marker.stat().st_mtime + LAG_SECONDS
+    if not marker.exists():
+        return False
+    latest = marker.stat().st_mtime + LAG_SECONDS
+    return all(part.lstat().st_mtime <= latest for part in (path, *path.rglob("*")))
 
 
 def _written_by(descriptors: Path) -> set[str]:

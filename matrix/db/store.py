@@ -10,6 +10,7 @@ from sqlite_utils import Database
 
 from matrix.cache.lock import Lock
 from matrix.db.schema import transaction
+from matrix.db.works import WorkRows
 from matrix.errors import Unresolvable
 from matrix.host import redact
 from matrix.plan.cells import Cell
@@ -32,6 +33,7 @@ class Store:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._cells: dict[Cell, int] = {}
+        self._works = WorkRows({})
         self.run = 0
 
     def begin(
@@ -46,6 +48,7 @@ class Store:
         files: object,
     ) -> None:
         self._derive_signatures_again()
+        self._works = WorkRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
         details = {"python": python, "spec": redact(_json(job)), "axes": axes, "files": files}
         with transaction(self._db):
@@ -77,11 +80,17 @@ class Store:
 
     def save_resolution(self, recipe: str, answer: Lock | Unresolvable, *, lasting: bool) -> None:
         row = {"lock": answer.dumps()} if isinstance(answer, Lock) else {"conflict": str(answer)}
+        public = {name: redact(text) for name, text in row.items()}
+        # A lock is no use without the credentials in its URLs, so such a one is resolved each time.
+        lasting &= public == row
         with transaction(self._db):
-            self._insert("resolutions", {"recipe": recipe, "lasting": lasting, **row}, "OR REPLACE")
+            self._insert(
+                "resolutions", {"recipe": recipe, "lasting": lasting, **public}, "OR REPLACE"
+            )
             if isinstance(answer, Lock):
                 python = answer.interpreter.split("-")[1]
-                lock = {"digest": answer.digest, "python": python, "packages": answer.packages}
+                packages = redact(_json(answer.packages))
+                lock = {"digest": answer.digest, "python": python, "packages": packages}
                 self._insert("locks", lock, "OR IGNORE")
 
     def attempts(self, key: str) -> list[Attempt]:
@@ -132,8 +141,10 @@ class Store:
         with transaction(self._db):
             cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
             for position, work in enumerate(chain.works):
+                for table, new in self._works.of(work):
+                    self._insert(table, new, "OR REPLACE")
                 attempt = result.attempts.get(work.stage)
-                stage = {"cell": cell, "position": position, "stage": work.stage}
+                stage = {"cell": cell, "position": position, "stage": work.stage, "key": work.key}
                 used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
                 self._insert("cell_stages", stage | used, "OR REPLACE")
 

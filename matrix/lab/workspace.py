@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -68,7 +69,7 @@ class Workspace:
                 )
             for path in paths:
                 found = self.default if path == self.folder else self.tree(path, self.name_of(path))
-                files |= {n: p for n, p in found.items() if p == pattern or not self._is_ours(p)}
+                files |= {n: p for n, p in found.items() if not self._is_stray(p, pattern)}
         return files
 
     def name_of(self, path: Path) -> str:
@@ -117,8 +118,14 @@ class Workspace:
     def _is_junk(self, path: Path) -> bool:
         if path.is_dir():
             marked = any(os.path.lexists(path / mark) for mark in MARKS)
-            return marked or path.name in CACHES or path.resolve() == self.cache.root
+            if marked or path.name in CACHES or path.resolve() == self.cache.root:
+                return True
         return path.name == ".git" or self._is_ours(path)
+
+    def _is_stray(self, path: Path, pattern: Path) -> bool:
+        """Whether matrix wrote it, or a folder around it, that the pattern does not name."""
+        unnamed = takewhile(lambda part: not pattern.is_relative_to(part), (path, *path.parents))
+        return any(map(self._is_ours, unnamed))
 
     def _is_ours(self, path: Path) -> bool:
         whole = Path(re.sub(r"-(wal|shm|journal)$", "", str(path)))

@@ -1,0 +1,171 @@
+"""The work behind each key, stored whole, so that a stage can be set up again without its job."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+from sqlite_utils import Database
+
+from matrix.cache.files import File
+from matrix.cache.lock import Lock
+from matrix.db.read import Row
+from matrix.digest import digest
+from matrix.host import redact
+from matrix.plan.keys import Work
+from matrix.worker.execute import Spec
+
+Part = str | tuple[File, ...]
+"""A lock as text, or a list of files."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoredWork:
+    """A `Work` less its secrets, from which its key can therefore not be derived again."""
+
+    key: str
+    stage: str
+    spec: Spec
+    passed: tuple[str, ...]
+    """The host's variables that it was given. The spec has none of them."""
+    sandbox: str
+    system: str
+    is_step: bool
+    fail_if_log: str | None
+    inputs: Mapping[str, "StoredWork"]
+
+    @property
+    def route(self) -> dict[str, "StoredWork"]:
+        """All that must run for this to, by key: each after what it reads, and this one last."""
+        earlier = {key: work for read in self.inputs.values() for key, work in read.route.items()}
+        return earlier | {self.key: self}
+
+
+class WorkRows:
+    """Turns works into rows of `works` and `parts`, each only the first time that it is met."""
+
+    def __init__(self, passed: Mapping[str, Collection[str]]) -> None:
+        """`passed` names the host's variables that each stage takes."""
+        self._passed = passed
+        self._keys: set[str] = set()
+        self._parts: dict[Part, str] = {}
+
+    def of(self, work: Work) -> Iterator[tuple[str, Row]]:
+        """The table and the row for what is new in this work and all upstream of it."""
+        if work.key in self._keys:
+            return
+        self._keys.add(work.key)
+        for read in work.inputs.values():
+            yield from self.of(read)
+        spec = work.spec
+        parts: list[Part] = [spec.lock.dumps(), spec.files, *spec.tools]
+        for part in parts:
+            if part not in self._parts:
+                text = redact(part) if isinstance(part, str) else json.dumps([*map(astuple, part)])
+                self._parts[part] = digest(text)
+                yield "parts", {"digest": self._parts[part], "value": text}
+        yield "works", self._row(work)
+
+    def _row(self, work: Work) -> Row:
+        spec = work.spec
+        passed = [name for name in spec.variables if name in self._passed[work.stage]]
+        plain = {field.name: getattr(spec, field.name) for field in fields(spec)} | {
+            "lock": self._parts[spec.lock.dumps()],
+            "files": self._parts[spec.files],
+            "tools": [self._parts[files] for files in spec.tools],
+            "variables": {name: v for name, v in spec.variables.items() if name not in passed},
+        }
+        return {
+            "key": work.key,
+            "stage": work.stage,
+            "spec": _redacted(plain),
+            "passed": passed,
+            "sandbox": work.system[0],
+            "system": work.system[1],
+            "is_step": work.is_step,
+            "fail_if_log": work.fail_if_log,
+            "inputs": {name: read.key for name, read in work.inputs.items()},
+        }
+
+
+def works_of_cell(db: Database, cell: int) -> dict[str, StoredWork]:
+    """By stage, in order. None of a cell that was stored in a format without works."""
+    query = "SELECT stage, key FROM cell_stages WHERE cell = ? AND key NOT NULL ORDER BY position"
+    known: dict[str, StoredWork] = {}
+    return {stage: _work(db, key, known) for stage, key in db.execute(query, [cell]).fetchall()}
+
+
+def job_of_run(db: Database, run: int) -> Row:
+    """The resolved job, as JSON holds it."""
+    job: Row = json.loads(db.table("runs").get(run)["spec"])
+    return job
+
+
+def attempts_like(db: Database, uid: str) -> list[Row]:
+    """The attempt with its log, then the others of its key that ended in the same way."""
+    query = """
+        SELECT a.*, logs.text AS log FROM attempts one
+        JOIN attempts a ON a.key = one.key AND a.status = one.status
+                       AND a.signature IS one.signature
+        JOIN logs ON logs.attempt = a.uid
+        WHERE one.uid = ? ORDER BY a.uid != one.uid, a.number DESC LIMIT 5
+    """
+    return list(db.query(query, [uid]))
+
+
+def attempt_of_finding(db: Database, finding: int) -> str | None:
+    uid: str | None = db.table("boundaries").get(finding)["attempt"]
+    return uid
+
+
+def attempts_of_cell(db: Database, cell: int) -> dict[str, str]:
+    """The uid of the telling attempt of each stage that was reached."""
+    query = "SELECT stage, attempt FROM cell_stages WHERE cell = ? AND attempt NOT NULL"
+    return dict(db.execute(query, [cell]).fetchall())
+
+
+def lineage_of(db: Database, uid: str) -> dict[str, str]:
+    """The attempt and those that it read, by key."""
+    row = db.table("attempts").get(uid)
+    return {**json.loads(row["lineage"]), row["key"]: uid}
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _redacted(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _work(db: Database, key: str, known: dict[str, StoredWork]) -> StoredWork:
+    if key not in known:
+        row = db.table("works").get(key)
+        known[key] = StoredWork(
+            key=key,
+            stage=row["stage"],
+            spec=_spec(db, json.loads(row["spec"])),
+            passed=tuple(json.loads(row["passed"])),
+            sandbox=row["sandbox"],
+            system=row["system"],
+            is_step=bool(row["is_step"]),
+            fail_if_log=row["fail_if_log"],
+            inputs={name: _work(db, k, known) for name, k in json.loads(row["inputs"]).items()},
+        )
+    return known[key]
+
+
+def _spec(db: Database, plain: dict[str, Any]) -> Spec:
+    def part(name: str) -> str:
+        return str(db.table("parts").get(name)["value"])
+
+    def files(name: str) -> tuple[File, ...]:
+        return tuple(File(*entry) for entry in json.loads(part(name)))
+
+    plain |= {
+        "command": tuple(plain["command"]),
+        "lock": Lock.loads(part(plain["lock"])),
+        "files": files(plain["files"]),
+        "tools": tuple(map(files, plain["tools"])),
+    }
+    return Spec(**plain)
