@@ -20,6 +20,7 @@ from matrix.cache.interpreters import Interpreter, interpreter
 from matrix.cache.lock import Lock, pin
 from matrix.cache.uv import Uv
 from matrix.errors import Unresolvable
+from matrix.releases import cuda
 from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
 from matrix.spec.requirements import pinned_version
@@ -44,6 +45,8 @@ class Resolution:
     undated: set[str] = field(default_factory=set)
     urls: dict[str, str] = field(default_factory=dict)
     """The source that each built wheel stands for."""
+    overrides: list[str] = field(default_factory=list)
+    """Requirements that win over what any package asks for."""
 
     def lock(self) -> Lock:
         wanted = [r for r in map(Requirement, self.recipe.requirements) if self._applies(r)]
@@ -58,10 +61,15 @@ class Resolution:
             packages = self._at_one_date(list(dates), when)
         else:
             packages, when = self._in_layers(dates)
+        without = set(self.recipe.without)
+        if self.recipe.cuda:
+            packages = self._with_libraries(list(dates), packages, when)
+            # A tool that lost a library might pass on the CPU, and the library take the blame.
+            without = {name for name in without if not cuda.is_library(name)}
         packages = {
             name: self.urls.get(name, version)
             for name, version in sorted(packages.items())
-            if name not in self.recipe.without
+            if name not in without
         }
         return Lock(
             python=self.recipe.python,
@@ -101,6 +109,26 @@ class Resolution:
                 pins = [pin(name, otherwise[name]) for name in strays if name not in self.urls]
                 return self._solve_whole([*lines, *pins], when, otherwise | keep)
         return packages
+
+    def _with_libraries(self, lines: list[str], packages: Packages, when: datetime) -> Packages:
+        """Add each tool's CUDA as a layer of the tool's own date. The user's pins win."""
+        needs = cuda.libraries({n: v for n, v in packages.items() if n not in self.recipe.without})
+        if not needs:
+            return packages
+        self.undated.update(cuda.LATE)
+        self.overrides = [
+            str(r)
+            for r in map(Requirement, lines)
+            if cuda.is_library(r.name) and (r.specifier or r.url)
+        ]
+        prefer = dict(self.recipe.otherwise) | dict(self.recipe.keep)
+        for tool, libraries in needs.items():
+            released = Requirement(pin(tool, packages[tool]))
+            lines = [*lines, str(released), *libraries]
+            if not self.recipe.as_of:
+                with suppress(Unresolvable):
+                    prefer |= self._solve(list(libraries), self._date(released) or when, {})
+        return self._solve_whole(lines, when, prefer | packages)
 
     def _solve_whole(
         self, lines: Iterable[str], when: datetime, prefer: Packages, *, lasting: bool = False
@@ -149,14 +177,15 @@ class Resolution:
                 "\n".join(pin(*item) for item in prefer.items() if ":" not in item[1])
             )
             pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
-            (scratch / "pins.txt").write_text("\n".join(pins))
+            overrides = [*pins * self.recipe.exact, *self.overrides]
+            (scratch / "overrides.txt").write_text("\n".join(overrides))
             command = [
                 *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
                 *("--no-annotate", f"--python={self.python.executable}", *self.uv.platform),
                 *(f"--exclude-newer={when.isoformat()}", "--only-binary=:all:"),
                 *(f"--no-binary={name}" for name in self.from_source),
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
-                *[f"--overrides={scratch / 'pins.txt'}"] * self.recipe.exact,
+                *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
                 # uv would trust a page that it fetched minutes ago, before the newest release.
                 *(["--refresh"] if self.now - when < timedelta(hours=1) else self.uv.refresh),
             ]

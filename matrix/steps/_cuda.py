@@ -1,44 +1,83 @@
-"""Whether there is an NVIDIA GPU, and a CUDA toolkit put together from NVIDIA's wheels."""
+"""Tells what a machine lacks for CUDA from what a release gets wrong."""
 
 import ctypes
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Iterator
 
 from ._step import unplaceable
 
+LIBRARY = r"\blib(?:cu(?!rl)|nv|nccl)\w*\.so[.\d]*"
+MACHINE_FAULT = re.compile(
+    LIBRARY + r": cannot open shared object file"
+    r"|CUDA driver (version is insufficient|library .* not available)|CUDA-capable device"
+    r"|no kernel image is available|PTX was compiled with an unsupported toolchain"
+    r"|CUDA_ERROR_(NO_BINARY_FOR_GPU|UNSUPPORTED_PTX_VERSION)|CU\w+_STATUS_ARCH_MISMATCH"
+)
+
 
 def require_gpu() -> None:
-    count = ctypes.c_int()
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         unplaceable("there is no NVIDIA driver here; Docker needs the NVIDIA Container Toolkit")
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
-        unplaceable("no NVIDIA GPU is visible; ask for one with resources = { gpu = 1 }")
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        unplaceable("the NVIDIA driver shows this stage no GPU")
+    # A GPU that is full, or another process's alone, is listed but gives no context.
+    error = driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    if error:
+        unplaceable(f"the GPU cannot be used: the driver answers with error {error}")
+    driver.cuDevicePrimaryCtxRelease(device)
+
+
+def require_libraries(binary: Path) -> None:
+    """Ask the loader, since a runtime that cannot load its CUDA half may only log it."""
+    if not (binary.exists() and shutil.which("ldd")):
+        return
+    listing = subprocess.run(["ldd", str(binary)], stdout=subprocess.PIPE, check=False).stdout
+    missing = sorted(set(re.findall(f"({LIBRARY}) => not found", os.fsdecode(listing))))
+    if missing:
+        unplaceable(
+            f"{binary.name} needs {', '.join(missing)}; "
+            "add NVIDIA's wheels to the stage's packages, or give it an image that has them"
+        )
+
+
+@contextmanager
+def sparing_the_release() -> Iterator[None]:
+    """End as unplaceable on an error that is about a missing library or an unusable GPU."""
+    try:
+        yield
+    except Exception as error:
+        for line in str(error).splitlines():
+            if MACHINE_FAULT.search(line):
+                unplaceable(line.strip())
+        raise
 
 
 def require_toolkit() -> None:
-    """Use the system's toolkit, or else present the wheels as one. Call before importing a tool."""
-    if "CUDA_PATH" in os.environ or shutil.which("nvcc") or Path("/usr/local/cuda/bin").exists():
+    """Present NVIDIA's wheels as a toolkit, or else use the system's. Call before any import."""
+    if "CUDA_PATH" in os.environ:
         return
     headers = [
         header
         for folder in sys.path
         for header in Path(folder).glob("nvidia/cu[0-9]*/include/cuda_runtime.h")
     ]
-    if not headers:
+    if headers:
+        toolkit = Path(tempfile.mkdtemp(prefix="cuda"))
+        (toolkit / "targets").mkdir()
+        (toolkit / "targets" / "x86_64-linux").symlink_to(headers[0].parents[1])
+        os.environ["CUDA_PATH"] = str(toolkit)
+    elif not (shutil.which("nvcc") or Path("/usr/local/cuda/bin").exists()):
         unplaceable(
             "there is no CUDA toolkit here; give the stage an image that has one, or "
             'packages = ["cuda-bindings==13.*", "cuda-toolkit[cccl,crt,cudart,nvrtc]==13.*"]'
         )
-    wheels = headers[0].parents[1]
-    toolkit = Path(tempfile.mkdtemp(prefix="cuda"))
-    (toolkit / "targets").mkdir()
-    (toolkit / "targets" / "x86_64-linux").symlink_to(wheels)
-    os.environ["CUDA_PATH"] = str(toolkit)
-    # The dynamic loader does not look in site-packages, but reuses what is already loaded.
-    for library in wheels.glob("lib/libcudart.so.*"):
-        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)

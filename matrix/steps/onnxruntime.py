@@ -1,11 +1,15 @@
 """Run an ONNX model in ONNX Runtime and compare its outputs with the reference."""
 
 import inspect
+import json
 import os
+from pathlib import Path
 from typing import Any, Dict, Iterable, Tuple
 
-from ._step import TOLERANCE, Option, Package, Step, fail, need, options, timed, unplaceable
+from . import _cuda
+from ._step import TOLERANCE, Option, Package, Step, fail, need, options, record, timed, unplaceable
 
+CPU = "CPUExecutionProvider"
 LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -31,13 +35,21 @@ STEP = Step(
 
 def main() -> None:
     given = options()
+    choice = STEP.choice(vars(given))
+    if choice in STEP.devices:
+        _cuda.require_gpu()
+        # TensorFloat-32 keeps 10 bits, so every release would differ from a CPU's reference.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
     import onnxruntime
 
     from . import _tensors
 
     provider = _provider(given.provider)
+    binaries = Path(onnxruntime.__file__).with_name("capi")
+    _cuda.require_libraries(binaries / f"libonnxruntime_providers_{choice}.so")
     settings = onnxruntime.SessionOptions()
+    settings.enable_profiling = provider != CPU
     if hasattr(settings, "intra_op_num_threads"):
         # Left alone, it starts a thread for each core of the host, whatever the stage was given.
         settings.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
@@ -48,6 +60,8 @@ def main() -> None:
         session = _session(settings, provider)
     feed = _tensors.inputs([x.name for x in session.get_inputs()])
     results = zip((x.name for x in session.get_outputs()), session.run(None, feed))
+    if provider != CPU:
+        _check_placement(Path(session.end_profiling()), provider)
     _tensors.record_latency(lambda: session.run(None, feed))
     _tensors.compare(_as_tensors(results), given)
 
@@ -56,7 +70,7 @@ def _provider(wanted: str) -> str:
     """The provider's full name: `cuda` is CUDAExecutionProvider."""
     import onnxruntime
 
-    available = getattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])()
+    available = getattr(onnxruntime, "get_available_providers", lambda: [CPU])()
     spellings = (wanted.lower(), wanted.lower() + "executionprovider")
     matches = [name for name in available if name.lower() in spellings]
     if not matches:
@@ -71,20 +85,35 @@ def _session(settings: Any, provider: str) -> Any:
     import onnxruntime
 
     model = str(need("model.onnx"))
-    if "providers" not in inspect.signature(onnxruntime.InferenceSession).parameters:
+    parameters = inspect.signature(onnxruntime.InferenceSession).parameters
+    if "providers" not in parameters:
         session = onnxruntime.InferenceSession(model, settings)
         if not hasattr(session, "set_providers"):
             return session
         session.set_providers([provider])
     else:
-        if provider.startswith(("CUDA", "Tensorrt")) and hasattr(onnxruntime, "preload_dlls"):
-            onnxruntime.preload_dlls()  # Finds CUDA's libraries in NVIDIA's wheels.
-        session = onnxruntime.InferenceSession(model, settings, providers=[provider])
+        # Left alone, it prints why the provider did not start, and goes on with the CPU.
+        strict = {"enable_fallback": 0} if "kwargs" in parameters else {}
+        session = onnxruntime.InferenceSession(model, settings, providers=[provider], **strict)
     if provider not in session.get_providers():
         fail(f"ONNX Runtime fell back from {provider} to {session.get_providers()[0]}")
     if hasattr(session, "disable_fallback"):
         session.disable_fallback()
     return session
+
+
+def _check_placement(profile: Path, provider: str) -> None:
+    """A provider that started may still have left every node to the CPU."""
+    kernels = [
+        event["args"]["provider"]
+        for event in json.loads(profile.read_text())
+        if event["name"].endswith("_kernel_time")
+        and not event["args"]["op_name"].startswith("Memcpy")
+    ]
+    on_cpu = kernels.count(CPU)
+    record(nodes_on_cpu=on_cpu, nodes_on_provider=len(kernels) - on_cpu)
+    if kernels and on_cpu == len(kernels):
+        fail(f"ONNX Runtime ran every node on the CPU, and none on {provider}")
 
 
 def _as_tensors(results: Iterable[Tuple[str, Any]]) -> Dict[str, Any]:
@@ -101,4 +130,5 @@ def _as_tensors(results: Iterable[Tuple[str, Any]]) -> Dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main()
+    with _cuda.sparing_the_release():
+        main()

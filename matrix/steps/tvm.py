@@ -79,7 +79,10 @@ def main() -> None:
         skip("this build of TVM has no LLVM")
     device = tvm.cpu() if settings.target == "llvm" else tvm.device("cuda")
     if not device.exist:
-        unplaceable("this build of TVM cannot use the GPU: it lacks CUDA, or CUDA's libraries")
+        _cuda.require_libraries(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so")
+        unplaceable(
+            "this build of TVM cannot use the GPU: it was built without CUDA, or for another"
+        )
     path = need("model.onnx", "model.tflite")
     model = _read_onnx(path) if path.suffix == ".onnx" else _read_tflite(path)
     build = _relax if _frontend(settings.frontend, model.format) == "relax" else _relay
@@ -232,4 +235,5 @@ def _to_numpy(result: Any) -> List[Any]:
 
 
 if __name__ == "__main__":
-    main()
+    with _cuda.sparing_the_release():
+        main()

@@ -70,9 +70,18 @@ model = onnx.load("big.onnx", load_external_data=False)
 
 
 def test_a_provider_that_the_build_lacks_does_not_pass_on_the_cpu(real, tmp_path):
-    cell = run(real, tmp_path, "--set", "infer.provider=cuda").cell(onnxruntime="1.20.1")
+    cell = run(real, tmp_path, "--set", "infer.provider=openvino").cell(onnxruntime="1.20.1")
     assert cell["status"] == "unplaceable"
-    assert "onnxruntime-gpu" in cell["message"]
+    assert "no provider openvino" in cell["message"]
+
+
+def test_a_provider_that_starts_but_runs_no_node_has_not_passed(real, tmp_path):
+    # Every CPU build has Azure's provider, which takes no ordinary operator.
+    flags = ("--set", "infer.provider=azure", "--axis", "onnxruntime=1.20.1")
+    [cell] = run(real, tmp_path, *flags).cells
+    assert cell["status"] == "fail"
+    assert "every node on the CPU" in cell["message"]
+    assert cell["metrics"]["infer.nodes_on_cpu"] == 1
 
 
 def test_a_file_that_builds_no_model_is_told_what_to_define(real, tmp_path):
