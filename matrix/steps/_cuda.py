@@ -16,7 +16,8 @@ from ._step import unplaceable
 LIBRARY = r"\blib(?:cu(?!rl)|nv|nccl)\w*\.so[.\d]*"
 MACHINE_FAULT = re.compile(
     LIBRARY + r": cannot open shared object file"
-    r"|CUDA driver (version is insufficient|library .* not available)|CUDA-capable device"
+    r"|CUDA driver (version is insufficient|library .* not available)|(no )?CUDA-capable device"
+    r"|cuDNN is not available"
     r"|no kernel image is available|PTX was compiled with an unsupported toolchain"
     r"|CUDA_ERROR_(NO_BINARY_FOR_GPU|UNSUPPORTED_PTX_VERSION)|CU\w+_STATUS_ARCH_MISMATCH"
 )
@@ -41,13 +42,19 @@ def require_libraries(binary: Path) -> None:
     """Ask the loader, since a runtime that cannot load its CUDA half may only log it."""
     if not (binary.exists() and shutil.which("ldd")):
         return
-    listing = subprocess.run(["ldd", str(binary)], stdout=subprocess.PIPE, check=False).stdout
-    missing = sorted(set(re.findall(f"({LIBRARY}) => not found", os.fsdecode(listing))))
+    done = subprocess.run(
+        ["ldd", "-r", str(binary)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+    )
+    listing = os.fsdecode(done.stdout)
+    missing = sorted(set(re.findall(f"({LIBRARY}) => not found", listing)))
     if missing:
         unplaceable(
             f"{binary.name} needs {', '.join(missing)}; "
             "add NVIDIA's wheels to the stage's packages, or give it an image that has them"
         )
+    symbol = re.search(r"undefined symbol: (cu(?:da|dnn|blas|fft|rand)?[A-Z]\w+)", listing)
+    if symbol:
+        unplaceable(f"the driver or CUDA here is too old for {binary.name}: no {symbol.group(1)}")
 
 
 @contextmanager
@@ -56,9 +63,9 @@ def sparing_the_release() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for line in str(error).splitlines():
-            if MACHINE_FAULT.search(line):
-                unplaceable(line.strip())
+        fault = MACHINE_FAULT.search(str(error))
+        if fault:
+            unplaceable(str(error)[fault.start() :].splitlines()[0])
         raise
 
 

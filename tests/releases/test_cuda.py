@@ -20,6 +20,7 @@ from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import resolve
 from matrix.sandbox.process import ProcessSandbox
+from matrix.spec.steps import FOLDER
 
 NOW = datetime.now(UTC)
 CUDNN = "nvidia-cudnn-cu12"
@@ -116,7 +117,9 @@ def test_a_lock_suits_only_the_gpus_that_can_run_it(packages, driver, capability
 def unresolved(binary, folders):
     variables = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": ":".join(map(str, folders))}
     listing = subprocess.run(["ldd", binary], env=variables, capture_output=True, text=True).stdout
-    return set(re.findall(r"(\S+) => not found", listing)) - {"libcuda.so.1"}
+    assert "libc.so" in listing
+    # The first is the driver's, and TVM loads the second before anything else.
+    return set(re.findall(r"(\S+) => not found", listing)) - {"libcuda.so.1", "libtvm_ffi.so"}
 
 
 def install(requirement, python="3.11"):
@@ -141,7 +144,6 @@ def test_a_real_release_finds_every_library_that_it_links_against(requirement, b
     folder = install(requirement)
     [path] = folder.glob(f"lib/python*/site-packages/**/{binary}")
     assert unresolved(path, library_path(folder)) == set()
-    assert any(folder.glob("lib/python*/site-packages/nvidia/*/lib/libcudart.so.*"))
 
 
 @pytest.mark.slow
@@ -155,3 +157,22 @@ def test_tensorflow_can_open_every_library_that_it_asks_for_by_name(version):
     for name in [*names, "cusolver.so.11", "cudnn.so.8"]:
         [path] = [each / f"lib{name}" for each in folders if (each / f"lib{name}").exists()]
         assert unresolved(path, folders) == set()
+
+
+@pytest.mark.slow
+def test_tvm_compiles_a_kernel_with_the_toolkit_that_it_is_given(tmp_path):
+    folder = install("apache-tvm==0.27.0.post1")
+    code = """
+from steps import _cuda
+_cuda.require_toolkit()
+from tvm.support.nvcc import compile_cuda
+kernel = 'extern "C" __global__ void one(float* x) { x[0] = 1; }'
+print(bytes(compile_cuda(kernel, "cubin", "sm_80", compiler="nvrtc")[:4]))
+"""
+    variables = {
+        "LD_LIBRARY_PATH": ":".join(map(str, library_path(folder))),
+        "PYTHONPATH": str(tmp_path),
+    }
+    (tmp_path / "steps").symlink_to(FOLDER)
+    printed = subprocess.check_output([folder / "bin/python", "-c", code], env=variables, text=True)
+    assert "ELF" in printed

@@ -71,14 +71,14 @@ packages = []
     "message",
     [
         "libcudnn.so.9: cannot open shared object file: No such file or directory",
-        "CUDA failure 35: CUDA driver version is insufficient for CUDA runtime version",
-        "CUDA failure 46: CUDA-capable device(s) is/are busy or unavailable",
-        "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution",
+        "CUDA driver version is insufficient for CUDA runtime version",
+        "CUDA-capable device(s) is/are busy or unavailable",
+        "no kernel image is available for execution",
     ],
 )
 def test_what_the_machine_lacks_is_not_the_releases_failure(message, capsys):
     with pytest.raises(SystemExit) as ending, _cuda.sparing_the_release():
-        raise RuntimeError(f"while starting\n{message}")
+        raise RuntimeError(f"while starting\ncuda_call.cc:122 {message}\nat line 3")
     assert ending.value.code == UNPLACEABLE_EXIT
     assert capsys.readouterr().err == f"unplaceable: {message}\n"
 
