@@ -46,8 +46,7 @@ def main() -> None:
     from . import _tensors
 
     provider = _provider(given.provider)
-    binaries = Path(onnxruntime.__file__).with_name("capi")
-    _cuda.require_libraries(binaries / f"libonnxruntime_providers_{choice}.so")
+    _require_libraries(choice)
     settings = onnxruntime.SessionOptions()
     settings.enable_profiling = provider != CPU
     if hasattr(settings, "intra_op_num_threads"):
@@ -79,6 +78,16 @@ def _provider(wanted: str) -> str:
             "CUDA and TensorRT come with the package onnxruntime-gpu"
         )
     return str(matches[0])
+
+
+def _require_libraries(choice: str) -> None:
+    import onnxruntime
+
+    # Old releases link against nothing: they open the libraries on import, and leave this note.
+    if os.environ.get(f"ORT_{choice.upper()}_UNAVAILABLE"):
+        unplaceable(f"ONNX Runtime did not find the libraries of its provider {choice}")
+    binaries = Path(onnxruntime.__file__).with_name("capi")
+    _cuda.require_libraries(binaries / f"libonnxruntime_providers_{choice}.so")
 
 
 def _session(settings: Any, provider: str) -> Any:
