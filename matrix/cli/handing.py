@@ -1,32 +1,169 @@
 """The commands that hand a finding or a cell on."""
 
-from typing import Annotated
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from matrix.errors import InputError
-from matrix.spec.options import DEFAULT_DB, Database
+from matrix.spec.options import DEFAULT_DB, Database, SandboxKind
+
+if TYPE_CHECKING:
+    from matrix.handover.bench import Bench
 
 commands = typer.Typer()
+
+FindingId = Annotated[int | None, typer.Argument(help="A finding's id.", min=0, max=2**63 - 1)]
+CellId = Annotated[
+    int | None, typer.Option("--cell", metavar="ID", help="A cell instead.", min=0, max=2**63 - 1)
+]
+Folder = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="PATH", help="A new folder. Default: named by the id."),
+]
+Sandbox = Annotated[
+    SandboxKind, typer.Option("--sandbox", help="auto is the one in which the cell ran.")
+]
 
 
 @commands.command()
 def show(
-    finding: Annotated[int | None, typer.Argument(help="A finding's id.")] = None,
-    cell: Annotated[int | None, typer.Option(metavar="ID", help="A cell instead.")] = None,
+    finding: FindingId = None,
+    cell: CellId = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="A bug report, ready to paste.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Write the bug report to this file.")
+    ] = None,
     db: Database = DEFAULT_DB,
 ) -> None:
-    """Print a finding with its evidence, or a cell with its locks and logs.
+    """Print a finding with its evidence and release notes, or a cell with its locks and logs.
 
     matrix show 3
 
+    matrix show 3 --markdown
+
     matrix show --cell 31
     """
+    from matrix.cache.layout import Cache
     from matrix.db.schema import open_database
+    from matrix.handover.case import load
+    from matrix.handover.markdown import bug_report
+    from matrix.handover.news import news_of
+    from matrix.handover.output import new_file
     from matrix.report import terminal
 
-    if (finding is None) == (cell is None):
-        raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
     with open_database(db) as database:
-        report = terminal.finding_report if cell is None else terminal.cell_report
-        terminal.show(report(database, finding or cell or 0))
+        case, cache = load(database, finding, cell), Cache.default()
+        news = news_of(case, cache, _notice)
+        if output:
+            new_file(cache, output, bug_report(case, cache, news))
+        elif markdown:
+            print(bug_report(case, cache, news), end="")
+        elif finding is not None:
+            terminal.show(terminal.finding_report(database, finding, news))
+        elif cell is not None:
+            terminal.show(terminal.cell_report(database, cell))
+
+
+@commands.command()
+def shell(
+    context: typer.Context,
+    finding: FindingId = None,
+    cell: CellId = None,
+    stage: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: the stage that decided the cell.")
+    ] = None,
+    sandbox: Sandbox = SandboxKind.AUTO,
+    db: Database = DEFAULT_DB,
+) -> None:
+    """Open a shell where a cell ran, with its files and inputs. Of a finding: the failing cell.
+
+    matrix shell 3
+
+    matrix shell --cell 31 -- python -m pdb check.py
+    """
+    from matrix.handover.shell import shell
+
+    with _bench(db, finding, cell, sandbox) as bench:
+        code = shell(bench, bench.case.bad, stage, context.obj)
+    raise typer.Exit(code)
+
+
+@commands.command()
+def export(
+    finding: FindingId = None,
+    cell: CellId = None,
+    output: Folder = None,
+    sandbox: Sandbox = SandboxKind.AUTO,
+    db: Database = DEFAULT_DB,
+) -> None:
+    """Write a cell's artefacts and locks: the model to ship. Of a finding: the cell that works.
+
+    matrix export --cell 31 --output ship
+    """
+    from matrix.handover.export import export
+    from matrix.handover.listing import export_listing
+    from matrix.report import terminal
+
+    with _bench(db, finding, cell, sandbox) as bench:
+        folder = output or Path(f"export-{bench.case.name}")
+        export(bench, bench.case.good, folder)
+        terminal.show(export_listing(bench.case.good, folder))
+
+
+@commands.command()
+def repro(
+    finding: FindingId = None,
+    cell: CellId = None,
+    output: Folder = None,
+    with_model: Annotated[
+        bool, typer.Option("--with-model", help="Pack your models and data too.")
+    ] = False,
+    db: Database = DEFAULT_DB,
+) -> None:
+    """Write a folder in which a maintainer, without matrix, sees one side pass and one fail.
+
+    matrix repro 3
+
+    matrix repro 3 --with-model --output bug
+    """
+    from matrix.cache.layout import Cache
+    from matrix.db.schema import open_database
+    from matrix.handover.case import load
+    from matrix.handover.listing import repro_listing
+    from matrix.handover.repro import write_repro
+    from matrix.report import terminal
+
+    with open_database(db) as database:
+        case = load(database, finding, cell)
+    folder = output or Path(f"repro-{case.name}")
+    terminal.show(repro_listing(write_repro(case, Cache.default(), folder, lambda _: with_model)))
+
+
+@contextmanager
+def _bench(
+    db: Path, finding: int | None, cell: int | None, sandbox: SandboxKind
+) -> Iterator["Bench"]:
+    from matrix.cache.layout import Cache
+    from matrix.db.schema import open_database
+    from matrix.handover.bench import Bench
+    from matrix.handover.case import load
+
+    with open_database(db) as database:
+        yield Bench(
+            db=database,
+            cache=Cache.default(),
+            case=load(database, finding, cell),
+            sandbox=None if sandbox is SandboxKind.AUTO else sandbox,
+            notice=_notice,
+        )
+
+
+def _notice(text: str) -> None:
+    from matrix.report.words import printable
+
+    print(printable(text), file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from sqlite_utils import Database
@@ -34,11 +35,15 @@ class StoredWork:
     fail_if_log: str | None
     inputs: Mapping[str, "StoredWork"]
 
+    @cached_property
+    def upstream(self) -> dict[str, "StoredWork"]:
+        """Everything that must pass first, by key, each after what it reads."""
+        return {key: work for read in self.inputs.values() for key, work in read.route.items()}
+
     @property
     def route(self) -> dict[str, "StoredWork"]:
-        """All that must run for this to, by key: each after what it reads, and this one last."""
-        earlier = {key: work for read in self.inputs.values() for key, work in read.route.items()}
-        return earlier | {self.key: self}
+        """All that is upstream, and then this."""
+        return self.upstream | {self.key: self}
 
 
 class WorkRows:

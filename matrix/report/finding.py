@@ -9,14 +9,14 @@ COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magent
 INDENT = "\n" + " " * 7
 
 
-def finding_text(finding: Row) -> Text:
+def finding_text(finding: Row, *, more: bool = True) -> Text:
     needs = " and ".join(f"{name} {' or '.join(v)}" for name, v in finding["requires"].items())
     answer = f"{finding['axis']} {short(finding['before'])} -> {short(finding['after'])}"
     place = f"at {finding['stage']}" + (f", only with {short(needs)}" if needs else "")
     rate = f"; fails in about {finding['rate']:.0%} of runs" if finding["rate"] else ""
     works = "as before" if finding["metric"] else "works"
     lines = [
-        _shift(finding["metric"]) if finding["metric"] else finding["signature"],
+        shift_text(finding["metric"]) if finding["metric"] else finding["signature"],
         f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
         *finding["notes"],
         f"cause: {_cause(finding)}",
@@ -28,7 +28,7 @@ def finding_text(finding: Row) -> Text:
         "   (a range)" * bool(finding["skipped"]),
         f"   {place}",
         printable("".join(INDENT + line for line in lines)),
-        (f"{INDENT}more: matrix show {finding['id']}", "dim"),
+        (f"{INDENT}more: matrix show {finding['id']}" * more, "dim"),
     )
 
 
@@ -46,7 +46,7 @@ def _cause(finding: Row) -> str:
     )
 
 
-def _shift(metric: Row) -> str:
+def shift_text(metric: Row) -> str:
     ratio = f" ({metric['ratio'] - 1:+.1%})" if metric["ratio"] is not None else ""
     went = f"{metric['name']} goes {metric['direction']}"
     return f"{went}, from {metric['before']:.4g} to {metric['after']:.4g}{ratio}"

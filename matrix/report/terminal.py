@@ -3,6 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from textwrap import indent
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -10,9 +12,10 @@ from sqlite_utils import Database
 
 from matrix.db import read
 from matrix.db.read import Row
+from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import finding_text
 from matrix.report.grid import grids, newest_passing
-from matrix.report.words import count, describe, printable, short
+from matrix.report.words import count, describe, printable
 
 LOG_END = 20
 
@@ -46,28 +49,35 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     yield f"Run {number} of {run['job']}{unfinished}: {count(len(cells), 'cell')} ({tally})."
 
 
-def finding_report(db: Database, number: int) -> Iterator[RenderableType]:
+def finding_report(db: Database, number: int, news: News) -> Iterator[RenderableType]:
     finding = read.finding(db, number)
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
-    yield finding_text(finding)
+    yield finding_text(finding, more=False)
     yield ""
     for name, cell in zip(("before", "after"), sides, strict=True):
-        yield f"{name}: cell {cell['cell']}, {cell['status']}, {describe(cell['axes'])}"
-    for before, after in zip(sides[0]["stages"], sides[1]["stages"], strict=False):
-        if differences := _differences(before, after):
-            yield Text(f"\nThe locks of {before['stage']} differ in", "bold")
-            yield from differences
+        values = f"cell {cell['cell']}, {cell['status']}, {describe(cell['axes'])}"
+        yield printable(f"{name}: {values}{_measured(cell)}")
+    for stage, changes in groupby(differences(*sides), lambda change: change.stage):
+        yield Text(f"\nThe locks of {stage} differ in", "bold")
+        for change in changes:
+            old, new = (news.dated(change.package, v) for v in (change.before, change.after))
+            mark = "   the cause" * is_cause(change, finding)
+            yield printable(f"  {change.package} {old} -> {new}{mark}")
+    for package, link in news.notes.items():
+        yield f"Release notes of {package}: {link}"
     for cell in sides:
         if cell["signature"] is not None:
             yield Text(f"\nThe end of the log of cell {cell['cell']}", "bold")
             yield _log_end(cell)
             yield Text(f"The whole log: matrix show --cell {cell['cell']}", "dim")
+    others = f"matrix show {number} --markdown, matrix shell {number}, matrix repro {number}"
+    yield Text(f"\nNext: {others}", "dim")
 
 
 def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
     cell = read.cell(db, number)
     yield Text(f"Cell {number} of run {cell['run']}: {cell['status']} at {cell['stage']}", "bold")
-    yield f"{describe(cell['axes'])} ({cell['origin']})"
+    yield printable(f"{describe(cell['axes'])} ({cell['origin']}){_measured(cell)}")
     if cell["message"]:
         yield printable(cell["message"])
     for name, value in cell["metrics"].items():
@@ -93,16 +103,17 @@ def plan_report(
     )
 
 
-def _differences(before: Row, after: Row) -> list[str]:
-    one, other = ({"python": side["python"], **side["packages"]} for side in (before, after))
-    return [
-        short(f"  {name} {one.get(name, 'absent')} -> {other.get(name, 'absent')}")
-        for name in sorted({*one, *other})
-        if one.get(name) != other.get(name)
-    ]
+def log_end(log: str) -> str:
+    return "\n".join(line[:500] for line in printable(log).rstrip().splitlines()[-LOG_END:])
 
 
 def _log_end(cell: Row) -> str:
     logs = (stage["log"] for stage in cell["stages"] if stage["stage"] == cell["stage"])
-    lines = printable(next(logs, None) or cell["message"]).rstrip().splitlines()
-    return "\n".join(f"  {line[:500]}" for line in lines[-LOG_END:])
+    return indent(log_end(next(logs, None) or cell["message"]), "  ")
+
+
+def _measured(cell: Row) -> str:
+    if not cell["measured_at"]:
+        return ""
+    device = f" ({cell['device']})" if cell["device"] else ""
+    return f"; ran {cell['measured_at'][:10]} on {cell['node']}{device}"

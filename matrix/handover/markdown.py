@@ -1,0 +1,126 @@
+"""A bug report, and a repro's README. Whatever came from a user or a stage is set as code."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from matrix.cache.layout import Cache
+from matrix.cache.lock import pin
+from matrix.db.read import Row
+from matrix.errors import InputError
+from matrix.handover.case import Case, Side
+from matrix.handover.originals import Originals
+from matrix.handover.packing import Packer, models_of, named_files
+from matrix.handover.privacy import SECRET_NAME, Privacy
+from matrix.report.changes import News, differences, is_cause
+from matrix.report.finding import shift_text
+from matrix.report.terminal import log_end
+from matrix.report.words import printable, short
+
+SHORT_SCRIPT = 6000
+
+
+def title(case: Case) -> str:
+    if not (finding := case.finding):
+        cell = case.bad.cell
+        return f"{case.bad.label}: {cell['status']} at {cell['stage']}"
+    before, after = short(finding["before"]), short(finding["after"])
+    return f"{finding['kind']}: {finding['axis']} {before} -> {after}, at {finding['stage']}"
+
+
+def bug_report(case: Case, cache: Cache, news: News) -> str:
+    privacy = Privacy.of(case, cache)
+    scripts = dict(_scripts(case, Originals(cache, case.job), privacy))
+    return _render("report.md.j2", case, privacy, news=news, scripts=scripts)
+
+
+def readme(case: Case, packer: Packer, plan: Row, dockerfiles: list[str]) -> str:
+    more = {"packer": packer, "plan": plan, "dockerfiles": dockerfiles}
+    return _render("readme.md.j2", case, packer.privacy, news=News(), **more)
+
+
+def _render(template: str, case: Case, privacy: Privacy, **more: object) -> str:
+    def code(text: object) -> str:
+        line = " ".join(printable(privacy.scrub(str(text))).split())
+        ticks = _fence(line, 1)
+        return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
+
+    def block(text: str, language: str = "text") -> str:
+        lines = printable(privacy.scrub(text)).rstrip()
+        return f"{_fence(lines, 3)}{language}\n{lines}\n{_fence(lines, 3)}"
+
+    cells = [side.cell for side in case.sides]
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            case=case,
+            finding=case.finding,
+            title=title(case),
+            differences=differences(*cells) if case.finding else [],
+            code=code,
+            entry=lambda text: code(text).replace("|", r"\|"),
+            block=block,
+            **more,
+        )
+    )
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("matrix.handover"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals |= {"is_cause": is_cause, "shift_text": shift_text}
+    templates.filters |= {"pins": _pins, "commands": _commands, "log": _log}
+    return templates
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+
+
+def _pins(stage: Row) -> str:
+    return "\n".join(pin(*item) for item in stage["packages"].items())
+
+
+def _commands(side: Side) -> str:
+    """Each stage as a line of shell, with the variables that the job set."""
+    lines = []
+    for stage, work in side.works.items():
+        variables = [
+            f"{name}={shlex.quote(value)}"
+            for name, value in work.spec.variables.items()
+            if not (name.startswith("MATRIX_") or SECRET_NAME.search(name))
+        ]
+        comment = f"  # {stage}" * (len(side.works) > 1)
+        lines.append(" ".join([*variables, shlex.join(work.spec.command)]) + comment)
+    return "\n".join(lines)
+
+
+def _log(side: Side) -> str:
+    """Nothing of a stage that was given the host's variables: it may have printed one."""
+    work = side.works.get(side.stage)
+    return log_end(side.failures[0]["log"]) if side.failures and not (work and work.passed) else ""
+
+
+def _scripts(case: Case, originals: Originals, privacy: Privacy) -> Iterator[tuple[str, str]]:
+    """The user's scripts that the commands name, if they are short, unchanged and no secret."""
+    models = models_of(case.works, case.job)
+    for work in case.bad.works.values():
+        for file in named_files(work):
+            if file.path in work.spec.command and file.path.endswith((".py", ".sh")):
+                try:
+                    text = originals.stored(file).read_text(errors="replace")
+                except InputError:
+                    continue
+                is_private = file.content in models or privacy.holds_secret(file.path, text)
+                if len(text) <= SHORT_SCRIPT and not is_private:
+                    yield file.path, text

@@ -1,0 +1,88 @@
+"""Puts back into the cache what it no longer holds, from the user's files if they are unchanged."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from matrix.cache import sources
+from matrix.cache.files import File, snapshot
+from matrix.cache.layout import Cache
+from matrix.db.read import Row
+from matrix.db.works import StoredWork
+from matrix.errors import InputError
+from matrix.lab.workspace import Workspace
+from matrix.spec import steps
+from matrix.spec.job import PLACEHOLDER
+
+AGAIN = "Put it back as it was, or run the job again."
+
+
+@dataclass(frozen=True)
+class Originals:
+    cache: Cache
+    job: Row
+
+    def restore(self, work: StoredWork) -> None:
+        for files in (work.spec.files, *work.spec.tools):
+            for file in files:
+                self.stored(file)
+        for package, version in work.spec.lock.packages.items():
+            if version.startswith(sources.LOCAL):
+                self.source(package, version)
+
+    def stored(self, file: File) -> Path:
+        """The cache's copy of a file."""
+        path = self.cache.root / "files" / file.content
+        if path.exists():
+            return path
+        found = [place for place in self._places(file.path) if place.is_file()]
+        if any(snapshot(self.cache, {file.path: place}) == (file,) for place in found):
+            return path
+        if file.path.startswith(f"{steps.PACKAGE}/"):
+            raise InputError(f"the step {file.path} is of another matrix. Run the job again.")
+        what = f"{found[0]} has changed" if found else f"{file.path} has gone from {self._folder}"
+        raise InputError(f"{what} since the run, and the cache no longer holds it. {AGAIN}")
+
+    def source(self, package: str, url: str) -> Path:
+        """The cache's copy of a local project or wheel."""
+        name = url.removeprefix(sources.LOCAL)
+        if not self.cache.has("sources", name) and url not in self._local_packages():
+            raise InputError(
+                f"the local package {package} has changed since the run, "
+                f"and the cache no longer holds it. {AGAIN}"
+            )
+        return self.cache.root / "sources" / name
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.job["folder"])
+
+    def _places(self, name: str) -> Iterator[Path]:
+        """Where a stage's file may have come from: one from elsewhere has lost its folder."""
+        if name.startswith(f"{steps.PACKAGE}/"):
+            yield steps.FOLDER / Path(name).name
+        yield self._folder / name
+        for text in _texts([self.job["stages"], self.job["axes"]]):
+            if "/" in text and len(text) < 255 and text.isprintable():
+                named = self._folder / Path(PLACEHOLDER.sub("*", text)).expanduser()
+                yield named / name
+                yield named.parent / re.sub(r"^outside-\d+/", "", name)
+
+    def _local_packages(self) -> Iterator[str]:
+        ours = [Path(self.job["file"])] if self.job["file"] else []
+        workspace = Workspace(folder=self._folder, cache=self.cache, ours=ours, notice=print)
+        for text in _texts(self.job):
+            if url := re.search(r"(?<!\+)file://(\S+)", text):
+                path = Path(unquote(url[1]))
+                files = {path.name: path} if path.is_file() else workspace.project(path)
+                yield sources.keep_local(self.cache, snapshot(self.cache, files))
+
+
+def _texts(value: object) -> Iterable[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) else []

@@ -1,0 +1,64 @@
+"""How a side ended, in terms that a repro's script can check without the rules of signatures."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from matrix.db.read import Row
+from matrix.handover import script
+from matrix.handover.case import Side
+from matrix.handover.privacy import Privacy
+from matrix.verdicts.status import Status
+
+LIMITS = {Status.TIMEOUT: script.TIMEOUT, Status.OOM: script.OUT_OF_MEMORY}
+GLUE = re.compile(r"\W*(from|in|after|exit|code|\d+)?\W*")
+"""What a signature adds to the words of a log, and which the log can only have by chance."""
+
+
+def recorded(side: Side, privacy: Privacy) -> Row:
+    """The ending, the words that every log of that failure has, and its last exception."""
+    if not side.failures:
+        if side.name == "cell" and side.cell["status"] != Status.PASS:
+            raise side.untested()
+        return {"ending": script.PASS, "phrases": [], "exception": None}
+    attempt = side.failures[0]
+    status = Status(attempt["status"])
+    if not status.is_reusable:
+        raise side.untested()
+    if status in LIMITS:
+        return {"ending": LIMITS[status], "phrases": [], "exception": None}
+    logs = [failure["log"] for failure in side.failures]
+    exception = script.last_exception(logs[0])
+    return {
+        "ending": _ending(attempt),
+        "phrases": phrases(privacy.hide(attempt["signature"]), logs),
+        "exception": exception if exception and exception in attempt["signature"] else None,
+    }
+
+
+def phrases(signature: str, logs: Sequence[str]) -> list[str]:
+    """The longest stretches of a signature that all of the logs have word for word."""
+    parts = re.split(r"<\w+>", signature)
+    found = (
+        phrase for part in parts for phrase in _stretches(part, logs) if not GLUE.fullmatch(phrase)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _stretches(text: str, logs: Sequence[str]) -> Iterator[str]:
+    def is_said(words: str) -> bool:
+        return all(script.says(log, words.strip()) for log in logs)
+
+    stretch = ""
+    for token in re.findall(r"\s*(?:\w+|\S)", text):
+        if is_said(stretch + token):
+            stretch += token
+        else:
+            yield stretch.strip()
+            stretch = token if is_said(token) else ""
+    yield stretch.strip()
+
+
+def _ending(attempt: Row) -> str:
+    if attempt["signal"]:
+        return f"signal {attempt['signal']}"
+    return f"exit code {attempt['exit_code']}" if attempt["exit_code"] else script.MATCH

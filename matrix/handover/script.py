@@ -1,0 +1,316 @@
+#!/usr/bin/env python3
+"""Runs each side of repro.json in a fresh environment, and checks that it ends as was recorded.
+
+Needs Linux x86-64, and Python 3.9 or newer with venv. Exits with 0 if the result is reproduced,
+1 if it is not, and 2 if it could not be tried.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any, NoReturn
+
+HERE = Path(__file__).resolve().parent
+PASS, TIMEOUT, OUT_OF_MEMORY = "exit code 0", "timeout", "out of memory"
+MATCH = "output that counts as a failure"
+INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "VK_ICD_FILENAMES")
+CONDA_FORGE = """
+import asyncio, os, sys
+from rattler import Gateway, VirtualPackage, install, solve
+
+async def main(version, prefix, cache):
+    records = await solve(
+        ["conda-forge"], [f"python {version}.*"], gateway=Gateway(cache_dir=cache),
+        virtual_packages=VirtualPackage.detect(), channel_relations="disabled",
+    )
+    await install(records, prefix, cache_dir=cache, show_progress=False)
+
+asyncio.run(main(*sys.argv[1:]))
+os._exit(0)  # Its threads can crash an interpreter that is shutting down.
+"""
+
+
+@dataclass
+class Run:
+    name: str
+    ending: str
+    log: str
+    metrics: dict[str, float]
+    outputs: Path
+
+    def lacks(self, side: dict[str, Any]) -> list[str]:
+        """How this differs from what was recorded for a side."""
+        recorded = side["recorded"]
+        if (self.name, self.ending) != (side["stages"][-1], recorded["ending"]):
+            return [f"{recorded['ending']} of {side['stages'][-1]}"]
+        missing = [repr(phrase) for phrase in recorded["phrases"] if not says(self.log, phrase)]
+        if recorded["exception"] not in (None, last_exception(self.log)):
+            missing.append(f"{recorded['exception']} as the last exception")
+        return missing
+
+
+@dataclass
+class Machine:
+    """Builds each environment once, and runs once each stage that the sides share."""
+
+    stages: dict[str, Any]
+    folder: Path
+    shared: dict[str, Run] = field(default_factory=dict)
+
+    def run_side(self, side: dict[str, Any]) -> Run:
+        """The run of its last stage, or of the first that does not pass."""
+        runs: dict[str, Run] = {}
+        for name in side["stages"]:
+            runs[name] = run = self.shared.get(name) or self.run_stage(name, runs)
+            if run.ending != PASS:
+                break
+            if self.stages[name]["shared"]:
+                self.shared[name] = run
+        return run
+
+    def run_stage(self, name: str, earlier: dict[str, Run]) -> Run:
+        stage, scratch = self.stages[name], Path(tempfile.mkdtemp(dir=self.folder))
+        environment = self.environment(stage)
+        for part in ("in", "out", "home", "tmp"):
+            (scratch / part).mkdir()
+        for folder, source in stage["inputs"].items():
+            shutil.copytree(earlier[source].outputs, scratch / "in" / folder, symlinks=True)
+        lay_out(stage["files"], scratch / "work")
+        tools = [lay_out(files, scratch / f"tools-{n}") for n, files in enumerate(stage["tools"])]
+        path = [environment / "bin", *tools, *(folder / "bin" for folder in tools)]
+        variables = {
+            **{n: os.environ[n] for n in (*INHERITED, *stage["passed"]) if n in os.environ},
+            **{"HOME": scratch / "home", "TMPDIR": scratch / "tmp", **stage["variables"]},
+            "PATH": os.pathsep.join([*map(str, path), os.environ.get("PATH", os.defpath)]),
+            "VIRTUAL_ENV": environment,
+            "MATRIX_IN": scratch / "in",
+            "MATRIX_OUT": scratch / "out",
+            "MATRIX_METRICS": scratch / "metrics.json",
+        }
+        say(f"  {name}: {shlex.join(stage['command'])}")
+        ending, metrics = execute(stage, scratch, variables)
+        log = (scratch / "log").read_text(encoding="utf-8", errors="replace")
+        if ending == PASS and stage["fail_if_log"] and re.search(stage["fail_if_log"], log, re.M):
+            ending = MATCH
+        with suppress(OSError, ValueError, TypeError):
+            metrics.update(json.loads((scratch / "metrics.json").read_text()))
+        return Run(name, ending, log, metrics, scratch / "out")
+
+    def environment(self, stage: dict[str, Any]) -> Path:
+        folder = self.folder / Path(stage["requirements"]).stem
+        if (folder / "whole").exists():
+            return folder
+        python, inner = self.python(stage["python"]), folder / "bin" / "python"
+        say(f"  installing {stage['requirements']} for Python {stage['python']}")
+        wanted = ["--no-deps", "-r", stage["requirements"]]
+        # From a copy, since a build may write into the project that it builds.
+        source = Path(tempfile.mkdtemp(dir=self.folder))
+        shutil.copy(HERE / stage["requirements"], source)
+        if (HERE / "packages").is_dir():
+            shutil.copytree(HERE / "packages", source / "packages")
+        if uv := shutil.which("uv"):
+            call(python, "-m", "venv", "--without-pip", folder)
+            call(uv, "pip", "install", "--no-config", "--python", inner, *wanted, folder=source)
+        else:
+            call(python, "-m", "venv", folder)
+            if re.match(r"3\.[678]\b", stage["python"]):
+                call(inner, "-m", "pip", "install", "pip>=20.3")  # Older ones miss most wheels.
+            call(inner, "-m", "pip", "install", "--no-compile", *wanted, folder=source)
+        (folder / "whole").touch()
+        return folder
+
+    def python(self, version: str) -> str:
+        """This Python, one on PATH, or else conda-forge's."""
+        prefix, tools = self.folder / f"python-{version}", self.folder / "tools"
+        name = "python" + ".".join(version.split(".")[:2])
+        for candidate in (sys.executable, name, str(prefix / "bin" / name)):
+            with suppress(OSError):
+                said = subprocess.run([candidate, "-V"], capture_output=True, text=True).stdout
+                if f"{said.strip()}.".startswith(f"Python {version}."):
+                    return candidate
+        say(f"  getting Python {version} from conda-forge")
+        call(sys.executable, "-m", "venv", tools)
+        call(tools / "bin" / "pip", "install", "py-rattler>=0.30,<0.31")
+        call(tools / "bin" / "python", "-c", CONDA_FORGE, version, prefix, tools / "cache")
+        return str(prefix / "bin" / name)
+
+
+def main() -> int:
+    plan = json.loads((HERE / "repro.json").read_text())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("side", nargs="?", choices=list(plan["sides"]), help="run only this one")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep environments and outputs there")
+    given = parser.parse_args()
+    if plan["systems_differ"] and not given.side:
+        give_up("the sides ran on different systems. Run each on its own: see README.md.")
+    sides = {name: side for name, side in plan["sides"].items() if given.side in (None, name)}
+    say(plan["title"])
+    absent = check_inputs(plan)
+    with tempfile.TemporaryDirectory() as temporary:
+        machine = Machine(plan["stages"], Path(given.keep or temporary).resolve())
+        machine.folder.mkdir(parents=True, exist_ok=True)
+        if plan["metric"]:
+            same = compare_metric(machine, sides, plan["metric"])
+        else:
+            same = [check_side(machine, *item) for item in sides.items()].count(None) == 0
+    say("\nREPRODUCED" if same else "\nNOT REPRODUCED")
+    if absent and not same:
+        say(f"That may be for want of {', '.join(absent)}.")
+    return 0 if same else 1
+
+
+def check_inputs(plan: dict[str, Any]) -> list[str]:
+    """Say what was left out and has not been added since, and return it."""
+    files = [path for path in plan["left_out"] if not (HERE / path).exists()]
+    if needed := [path for path in files if path in plan["needed"]]:
+        give_up(f"missing: {', '.join(needed)}. Ask the sender, and put each at that path.")
+    passed = {name for stage in plan["stages"].values() for name in stage["passed"]}
+    absent = [*files, *(f"${name}" for name in sorted(passed - set(os.environ)))]
+    if absent:
+        say(f"Missing, though the original run had them: {', '.join(absent)}")
+    return absent
+
+
+def check_side(machine: Machine, name: str, side: dict[str, Any]) -> Run | None:
+    """A run that ends as was recorded, if one does."""
+    say(f"\n{name}: {side['label']}")
+    for _ in range(side["tries"]):
+        run = machine.run_side(side)
+        if not (lacks := run.lacks(side)):
+            break
+    if run.ending != PASS:
+        say("\n".join(f"    | {line[:300]}" for line in run.log.rstrip().splitlines()[-15:]))
+    outcome = "passes" if run.ending == PASS else f"fails with {run.ending}"
+    say(
+        f"  {outcome}, "
+        + (f"NOT as recorded: no {', no '.join(lacks)}" if lacks else "as recorded")
+    )
+    return None if lacks else run
+
+
+def compare_metric(machine: Machine, sides: dict[str, Any], metric: dict[str, Any]) -> bool:
+    """Machines differ in speed, so half of the recorded relative step is enough."""
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for name in list(sides) * metric["runs"]:
+        run = check_side(machine, name, sides[name])
+        if not run or metric["name"] not in run.metrics:
+            say(f"  it gives no {metric['name']}")
+            return False
+        samples[name].append(run.metrics[metric["name"]])
+    say("")
+    for name, values in samples.items():
+        say(f"{name}: {metric['name']} = {median(values):.4g}; recorded {metric[name]:.4g}")
+    if len(samples) == 1:
+        give_up("one side shows no step. Compare its figure with the other's.")
+    before, after = (median(samples[name]) for name in ("before", "after"))
+    scale = abs(before / metric["before"]) if before and metric["before"] else 1
+    return bool((after - before) / ((metric["after"] - metric["before"]) * scale) >= 0.5)
+
+
+def execute(
+    stage: dict[str, Any], scratch: Path, variables: dict[str, Any]
+) -> tuple[str, dict[str, float]]:
+    """Run the command under its limits. Returns how it ended, and what it used."""
+    start, limit = time.monotonic(), None
+    with (scratch / "log").open("wb") as log:
+        try:
+            child = subprocess.Popen(
+                stage["command"],
+                cwd=scratch / "work",
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            log.write(f"error: cannot run {stage['command'][0]}: {error.strerror}\n".encode())
+            return "exit code 127", {}
+    try:
+        while not limit and not os.waitid(
+            os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        ):
+            time.sleep(0.01 + min((time.monotonic() - start) / 100, 0.2))
+            if time.monotonic() - start > stage["timeout"]:
+                limit = TIMEOUT
+            elif resident_bytes(child.pid) > stage["memory"]:
+                limit = OUT_OF_MEMORY
+    finally:
+        os.killpg(child.pid, signal.SIGKILL)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = code = os.waitstatus_to_exitcode(status)
+    if usage.ru_maxrss * 1024 > stage["memory"]:
+        limit = OUT_OF_MEMORY
+    used = {
+        "seconds": time.monotonic() - start,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_mb": usage.ru_maxrss / 1024,
+    }
+    return limit or (f"signal {-code}" if code < 0 else f"exit code {code}"), used
+
+
+def resident_bytes(session: int) -> int:
+    pages = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            pages += int(fields[21]) if int(fields[3]) == session else 0
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def says(log: str, phrase: str) -> bool:
+    """Whether the log has these very words, in any colour and however they are spaced."""
+    words = r"\s+".join(map(re.escape, phrase.split()))
+    start, end = (r"\b" * bool(re.match(r"\w", edge)) for edge in (phrase[:1], phrase[-1:]))
+    return bool(re.search(start + words + end, _plain(log)))
+
+
+def last_exception(log: str) -> str | None:
+    names = re.findall(r"^(?:E   )?(?:\w+\.)*(\w*(?:Error|Exception))(?::|$)", _plain(log), re.M)
+    return names[-1] if names else None
+
+
+def lay_out(files: dict[str, str], folder: Path) -> Path:
+    folder.mkdir()
+    for name, packed in files.items():
+        if (HERE / packed).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(HERE / packed, folder / name)
+    return folder
+
+
+def call(*command: str | Path, folder: Path | None = None) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        give_up(f"this failed: {' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
+
+
+def say(text: str) -> None:
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", _plain(text)), flush=True)
+
+
+def give_up(reason: str) -> NoReturn:
+    print(f"error: {reason}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""A shell, or any command, where a stage ran: its sandbox, environment, files and inputs."""
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from matrix import host
+from matrix.errors import InfrastructureError
+from matrix.handover.bench import Bench
+from matrix.handover.case import Side
+from matrix.report.words import describe
+from matrix.sandbox.docker import DockerSandbox, engine
+from matrix.sandbox.launch import Launch
+from matrix.sandbox.process import SYSTEM_PATH, ProcessSandbox
+
+ENTER = Path(__file__).with_name("enter.py")
+SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")
+ATTACH = ("docker", "start", "--attach", "--interactive")
+
+
+def shell(bench: Bench, side: Side, stage: str | None, command: Sequence[str]) -> int:
+    """Returns the exit code of the command, or with none that of the shell."""
+    cell, stage = side.cell, stage or side.stage
+    work = side.work(stage)
+    attempts = [side.attempts[name] for name in (*side.works, stage) if name in side.attempts]
+    lineage = bench.artefacts(work.upstream, attempts)
+    bench.notice(f"Cell {cell['cell']}, stage {stage}: {describe(cell['axes'])}")
+    bench.notice(f"Its command: {shlex.join(work.spec.command)}")
+    with bench.opened(work) as uv, bench.cache.scratch() as scratch:
+        launch = bench.launch(uv, work, lineage, scratch)
+        if not command and _is_terminal():
+            launch = _for_typing(launch, stage)
+        entry = Path(shutil.copy(ENTER, scratch))
+        launch = replace(launch, command=tuple(command or SHELL))
+        if isinstance(uv.sandbox, DockerSandbox):
+            return _in_container(uv.sandbox, launch, entry)
+        assert isinstance(uv.sandbox, ProcessSandbox), "there are two kinds"
+        return _as_process(uv.sandbox, launch, entry)
+
+
+def _is_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def _for_typing(launch: Launch, stage: str) -> Launch:
+    """With a prompt, and the stage's command one press of the up arrow away."""
+    history = launch.scratch / "history"
+    history.write_text(shlex.join(launch.command) + "\n")
+    term = host.VARIABLES.get("TERM", "xterm")
+    comforts = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
+    return replace(launch, variables={**comforts, **launch.variables})
+
+
+def _in_container(sandbox: DockerSandbox, launch: Launch, entry: Path) -> int:
+    # The SDK cannot hand a container the terminal, with its raw mode and its changes of size.
+    if not shutil.which("docker"):
+        raise InfrastructureError("there is no `docker` command. Install it, or --sandbox process.")
+    settings = sandbox.settings(launch)
+    entrypoint = [str(launch.python), "-I", "-S", str(entry)]
+    settings.update(entrypoint=entrypoint, stdin_open=True, tty=_is_terminal())
+    # The SDK heeds DOCKER_HOST alone, and the command must reach the same engine.
+    variables = host.VARIABLES | {"DOCKER_CONTEXT": "default"}
+    with engine() as client:
+        container = client.containers.create(**settings)
+        try:
+            return _wait([*ATTACH, str(container.id)], variables)
+        finally:
+            container.remove(force=True, v=True)
+
+
+def _as_process(sandbox: ProcessSandbox, launch: Launch, entry: Path) -> int:
+    brief = launch.brief(lifeline=sandbox.lifeline, contained=False)
+    variables = {"PATH": SYSTEM_PATH, "CUDA_VISIBLE_DEVICES": ",".join(launch.devices.gpus)}
+    return _wait([sys.executable, "-I", "-S", str(entry), str(brief)], variables)
+
+
+def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    if _is_terminal():
+        # Ctrl-C reaches the command too, and is its own to handle.
+        signal.signal(signal.SIGINT, lambda *_: None)
+    code = subprocess.call(command, env=variables)
+    return 128 - code if code < 0 else code
