@@ -24,6 +24,10 @@ class Unplaceable(InfrastructureError):
     """No node has what a stage needs, so trying again will not help."""
 
 
+class InputsLost(InfrastructureError):
+    """No node has an earlier stage's outputs any more, so that stage must run again."""
+
+
 class Unresolvable(MatrixError):
     """An environment cannot exist."""
 

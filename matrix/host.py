@@ -9,23 +9,35 @@ from pathlib import Path
 from matrix.errors import InfrastructureError
 
 VARIABLES = dict(os.environ)
-"""The variables as the user set them. Starting Ray changes `os.environ`, HOME included."""
+"""The variables as the user set them. Starting Ray changes `os.environ`."""
+_calls: set[subprocess.Popen[str]] = set()
 
 
 def call(
     command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
 ) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(
+        process = subprocess.Popen(
             command,
             env=variables,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="surrogateescape",
         )
     except OSError as error:
         raise InfrastructureError(f"cannot run {command[0]}: {error.strerror}.") from error
+    _calls.add(process)
+    stdout, stderr = process.communicate()
+    _calls.discard(process)
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def end_calls() -> None:
+    """End the programs that an interrupted run was still waiting for."""
+    for process in list(_calls):
+        process.kill()
 
 
 def shipped(folder: str) -> Path:
@@ -35,5 +47,5 @@ def shipped(folder: str) -> Path:
 
 
 def redact(text: str) -> str:
-    """The text without the credentials of any URL in it."""
-    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+    """The text without the credentials of any URL in it. An ssh user is no secret."""
+    return re.sub(r"(?<=://)(?<!ssh://)[^/\s]+@", "", text)

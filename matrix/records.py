@@ -26,6 +26,11 @@ class Attempt:
     alone: bool
     node: str | None
     started_at: str
+    finished_at: str | None = None
+    device: str | None = None
+    """The model and driver of the devices that it held."""
+    held: Mapping[str, float] = field(default_factory=dict)
+    """Amounts of `cpu`, `memory`, and its node's devices by name."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,7 @@
-# The Edge TPU compiler and runtime from Google's apt repository. BASE is the cpu image.
+# The Edge TPU compiler. BASE is the libedgetpu image, which has Google's apt repository.
 ARG BASE
 FROM $BASE
 ARG VERSION=*
-ADD https://packages.cloud.google.com/apt/doc/apt-key.gpg /etc/apt/keyrings/google.asc
-RUN chmod a+r /etc/apt/keyrings/google.asc \
- && echo "deb [signed-by=/etc/apt/keyrings/google.asc] https://packages.cloud.google.com/apt coral-edgetpu-stable main" \
-        > /etc/apt/sources.list.d/coral-edgetpu.list \
- && apt-get update \
- && apt-get install -y --no-install-recommends "edgetpu-compiler=$VERSION" libedgetpu1-std \
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends "edgetpu-compiler=$VERSION" \
  && rm -rf /var/lib/apt/lists/*

@@ -9,7 +9,7 @@ from matrix.cache.layout import Cache
 
 
 def is_kept(cache: Cache, uid: str) -> bool:
-    return (cache.root / "artefacts" / uid).is_dir()
+    return cache.use("artefacts", uid)
 
 
 def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
@@ -29,6 +29,7 @@ def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
             elif not _links_within(path, outputs):
                 path.unlink()
                 dropped.append(str(path.relative_to(outputs)))
+    outputs.touch()
     outputs.rename(cache.folder("artefacts") / uid)
     return dropped
 

@@ -20,7 +20,7 @@ def environment(uv: Uv, lock: Lock, image: str) -> Path:
         raise InfrastructureError(f"Python {lock.python} has changed since the lock was made.")
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
     system = uv.sandbox.identify(image) if compiled else uv.platform
-    name = digest(lock.digest, system, str(python.prefix))
+    name = f"{lock.digest}-{digest(system, str(python.prefix))[:8]}"
     return uv.cache.once("environments", name, lambda path: _build(uv, lock, python, image, path))
 
 

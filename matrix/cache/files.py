@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,19 +49,20 @@ def _store(cache: Cache, source: Path) -> str:
     about = source.stat()
     store = cache.folder("files")
     stamp = store / digest(str(source), about.st_size, about.st_ino, about.st_ctime_ns)
-    if stamp.exists():
+    if stamp.is_symlink() and cache.use("files", stamp.readlink().name):
         return stamp.readlink().name
     executable = bool(about.st_mode & 0o100)
     content = _hash(source, executable)
-    if not (store / content).exists():
+    if not cache.use("files", content):
         with cache.scratch() as scratch:
             copy = shutil.copyfile(source, scratch / "copy")
             if source.stat().st_ctime_ns != about.st_ctime_ns:
                 content = _hash(copy, executable)
             copy.chmod(0o555 if executable else 0o444)
             copy.replace(store / content)
-    if about.st_size >= LARGE and not stamp.is_symlink():
-        stamp.symlink_to(content)
+    if about.st_size >= LARGE:
+        with suppress(FileExistsError):
+            stamp.symlink_to(content)
     return content
 
 

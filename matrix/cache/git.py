@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cache as remembered
 from pathlib import Path
 
 from filelock import FileLock
@@ -55,9 +54,19 @@ class Repository:
             _git(folder, "-c", origin, "submodule", "update", "--init", "--recursive", "--quiet")
 
 
-@remembered
+_fetched: dict[tuple[Cache, str], Repository] = {}
+
+
 def repository(cache: Cache, url: str) -> Repository:
-    """The repository, fetched afresh once in each run."""
+    """Fetched afresh once in each run. From then on its URL may be given without credentials."""
+    key = (cache, host.redact(url))
+    if key not in _fetched:
+        _fetched[key] = _fetch(cache, url)
+    return _fetched[key]
+
+
+def _fetch(cache: Cache, url: str) -> Repository:
+    cache.lease()
     mirror = cache.folder("git") / digest(host.redact(url))
     with FileLock(f"{mirror}.lock"):
         _git(mirror.parent, "init", "--quiet", "--bare", mirror.name)

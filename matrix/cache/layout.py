@@ -1,17 +1,27 @@
-"""Where things are in the cache, and how an entry is made exactly once."""
+"""Where things are in the cache, how an entry is made exactly once, and which are in use.
 
+A process that uses the cache holds a lease, and touches each entry that it uses. An entry is safe
+from `gc` if it was touched after the oldest living lease began.
+"""
+
+import fcntl
+import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache as remembered
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from matrix import host
+from matrix import host, lifelines
+
+MADE_IN_PLACE = ("environments", "pythons", "sources", "wheels")
+"""The kinds of entry that count only with a marker. The others arrive whole, by a rename."""
 
 
 @dataclass(frozen=True)
@@ -35,21 +45,75 @@ class Cache:
         beside it says that it is whole; what a killed maker left is thrown away.
         """
         path = self.folder(kind) / name
-        if not self.has(kind, name):
+        if not self.use(kind, name):
             with FileLock(f"{path}.lock"):
-                if not self.has(kind, name):
-                    Path(f"{path}.whole").unlink(missing_ok=True)
-                    shutil.rmtree(path, ignore_errors=True)
+                if not self.use(kind, name):
+                    self.marker(kind, name).unlink(missing_ok=True)
+                    remove(path)
                     make(path)
-                    Path(f"{path}.whole").touch()
+                    self.marker(kind, name).touch()
         return path
 
+    def marker(self, kind: str, name: str) -> Path:
+        """What shows that the entry is whole, and by its time when it was last used."""
+        return self.root / kind / (f"{name}.whole" if kind in MADE_IN_PLACE else name)
+
     def has(self, kind: str, name: str) -> bool:
-        return (self.root / kind / f"{name}.whole").exists() and (self.root / kind / name).exists()
+        return self.marker(kind, name).exists() and (self.root / kind / name).exists()
+
+    def use(self, kind: str, name: str) -> bool:
+        """Whether the entry is there. If so, it stays for as long as this process lives."""
+        self.lease()
+        with self.turnstile(fcntl.LOCK_SH):
+            if found := self.has(kind, name):
+                os.utime(self.marker(kind, name))
+        return found
+
+    def lease(self) -> str:
+        return _lease(self)
+
+    @contextmanager
+    def turnstile(self, mode: int) -> Iterator[None]:
+        """Shared while an entry is claimed; exclusive while `gc` checks one and takes it away."""
+        with (self.folder("leases") / "turnstile.lock").open("a") as file:
+            fcntl.flock(file, mode)
+            yield
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder from which the cache's files can be hard-linked."""
-        parent = self.folder("scratch")
-        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+        folder = self.folder("scratch") / f"{self.lease()}-{secrets.token_hex(4)}"
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            remove(folder)
+
+    def clear_up(self) -> None:
+        """Remove the leases and the temporary folders of processes that have died."""
+        leases = self.folder("leases")
+        for folder in self.folder("scratch").iterdir():
+            if not lifelines.is_held(leases / folder.name.partition("-")[0]):
+                remove(folder)
+        for lease in lifelines.within(leases):
+            if not lifelines.is_held(lease):
+                lease.unlink(missing_ok=True)
+
+
+def remove(folder: Path) -> None:
+    """Remove all that can be removed, read-only folders too. Links are not followed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, folders, _ in os.walk(folder):
+        for path in (Path(parent), *(Path(parent, name) for name in folders)):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@remembered
+def _lease(cache: Cache) -> str:
+    name = secrets.token_hex(6)
+    with cache.turnstile(fcntl.LOCK_SH):
+        lifelines.hold(cache.folder("leases") / name)
+    return name

@@ -6,9 +6,12 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote, urlsplit
 
 from matrix.digest import digest
 from matrix.host import redact
+
+SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Indexes:
     def identity(self) -> list[str]:
         """Two indexes may hold different files under one name. A local folder's are hashed."""
         return [redact(url).rstrip("/") for url in (*self.extra, self.default, *self.pages)]
+
+    def without_secrets(self, text: str) -> str:
+        """A build is given the indexes' URLs, and may print them whole or in parts."""
+        for url in map(urlsplit, (*self.extra, self.default, *self.pages)):
+            secret = url.password or url.username or ""
+            for spelling in {secret, unquote(secret)} if len(secret) >= SHORTEST_SECRET else ():
+                text = text.replace(spelling, "****")
+        return redact(text)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,12 @@ def is_source(url: str | None) -> bool:
 def keep_local(cache: Cache, files: tuple[File, ...]) -> str:
     """The URL of a local project or wheel, which names its contents."""
     name = digest([astuple(file) for file in files])
-    cache.once("sources", name, lambda folder: lay_out(cache, files, folder))
+    cache.once("sources", name, lambda target: lay_out(cache, files, target))
     return LOCAL + name
+
+
+def folder(cache: Cache, url: str) -> Path:
+    return cache.root / "sources" / url.removeprefix(LOCAL)
 
 
 def date(cache: Cache, url: str) -> datetime | None:
@@ -37,11 +41,11 @@ def date(cache: Cache, url: str) -> datetime | None:
 
 def wheel(uv: Uv, url: str, python: Interpreter, image: str) -> Path:
     name = digest(url, python.identity, uv.sandbox.identify(image))
-    folder = uv.cache.once("wheels", name, lambda folder: _build(uv, url, python, image, folder))
-    return next(folder.glob("*.whl"))
+    built = uv.cache.once("wheels", name, lambda target: _build(uv, url, python, image, target))
+    return next(built.glob("*.whl"))
 
 
-def _build(uv: Uv, url: str, python: Interpreter, image: str, folder: Path) -> None:
+def _build(uv: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
     with uv.cache.scratch() as scratch:
         project = _fetch(uv.cache, url, scratch / "work")
         built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"
@@ -56,14 +60,14 @@ def _build(uv: Uv, url: str, python: Interpreter, image: str, folder: Path) -> N
                 build(f"--exclude-newer={when.isoformat()}")
         if not any(built.glob("*.whl")):
             build()
-        folder.mkdir()
+        target.mkdir()
         for file in built.glob("*.whl"):
             if not file.is_symlink():
-                shutil.copyfile(file, folder / file.name)
+                shutil.copyfile(file, target / file.name)
 
 
-def _fetch(cache: Cache, url: str, folder: Path) -> Path:
+def _fetch(cache: Cache, url: str, target: Path) -> Path:
     if match := git.GIT_URL.fullmatch(url):
-        git.repository(cache, match["url"]).check_out(match["revision"], folder)
-        return folder / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
-    return Path(shutil.copytree(cache.root / "sources" / url.removeprefix(LOCAL), folder))
+        git.repository(cache, match["url"]).check_out(match["revision"], target)
+        return target / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
+    return Path(shutil.copytree(folder(cache, url), target))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from uv import find_uv_bin
 
@@ -49,12 +50,13 @@ class Uv:
         return [f"--refresh-package={name}" for name in sorted(names)]
 
     def on_host(self, *arguments: str | Path) -> None:
+        self.cache.lease()
         inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
         done = host.call(
             [find_uv_bin(), *arguments],
             variables=inherited | self._variables(self.cache.folder("uv")),
         )
-        _check(done.returncode, done.stderr)
+        self._check(done.returncode, done.stderr)
 
     def in_sandbox(
         self,
@@ -86,7 +88,9 @@ class Uv:
             memory=BUILD_MEMORY,
         )
         ending = self.sandbox.run(launch)
-        _check(ending.exit_code, ending.log)
+        if ending.disk_full:
+            raise InfrastructureError("the disk is full.")
+        self._check(ending.exit_code, ending.log)
 
     def _variables(self, cache: Path) -> dict[str, str]:
         """Indexes go by variable, so that their credentials are in no process list."""
@@ -106,11 +110,13 @@ class Uv:
         network = {k: v for k, v in host.VARIABLES.items() if NETWORK_VARIABLES.fullmatch(k)}
         return {name: value for name, value in (network | chosen).items() if value}
 
+    def _check(self, exit_code: int | None, output: str) -> None:
+        if exit_code != 0:
+            _explain(exit_code, self.indexes.without_secrets(output.strip()))
 
-def _check(exit_code: int | None, output: str) -> None:
-    if exit_code == 0:
-        return
-    said = host.redact(output.strip())[-6000:]
+
+def _explain(exit_code: int | None, output: str) -> NoReturn:
+    said = output[-6000:]
     if exit_code in (1, 2) and VERDICT.search(output) and not OUTAGE.search(output):
         conflict = "No solution found" in output and "not found in the package reg" not in output
         raise Unresolvable(said, lasting=conflict)

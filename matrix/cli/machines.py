@@ -25,9 +25,9 @@ def build(
     from matrix.cache.layout import Cache
     from matrix.errors import way_out
     from matrix.sandbox.choice import open_sandbox
-    from matrix.sandbox.images import BASES, is_ours, tag
+    from matrix.sandbox.images import BASES, CORAL, is_ours, tag
 
-    wanted = names or [name for name in BASES if name != "edgetpu"]
+    wanted = names or [name for name in BASES if name not in CORAL]
     for name in wanted:
         if not is_ours(name):
             raise InputError(f'there is no base image "{name}". {way_out(name, BASES)}')

@@ -2,14 +2,13 @@
 
 import asyncio
 import secrets
-from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from matrix.cache import artefacts
-from matrix.cache.layout import Cache
 from matrix.db.store import Store, timestamp
-from matrix.errors import InfrastructureError, Unresolvable
+from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
 from matrix.lab.history import History
 from matrix.lab.planner import status_for
 from matrix.lab.retry import retried
@@ -17,27 +16,42 @@ from matrix.plan.keys import Chain, Work
 from matrix.records import USAGE, Attempt
 from matrix.report.progress import Progress
 from matrix.sandbox.launch import Ending
-from matrix.scheduler.queue import Queue
+from matrix.scheduler.queue import Placement, Queue
 from matrix.verdicts.judge import explain, obstacle, status_of
 from matrix.verdicts.signature import Fault
 from matrix.verdicts.status import Status
-from matrix.worker.execute import Outcome
 
+REMAKES = 4
+"""How often a chain begins again because an output went missing, as it does with its node."""
 Lineage = Mapping[str, str]
+
+
+class Order(NamedTuple):
+    work: Work
+    lineage: Lineage
+    rank: int
+    """The stages left in its chain: the longest chain goes first."""
+    alone: bool
+
+
+@dataclass(eq=False)
+class Making:
+    """An attempt under way. It has no uid yet: a try that was lost may have left outputs."""
+
+    order: Order
+    task: asyncio.Task[Attempt]
+    takers: list[set[str]] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Attempts:
-    cache: Cache
     queue: Queue
     store: Store
     history: History
     progress: Progress
     rerun: bool
     executed: int = 0
-    _running: defaultdict[str, dict[str, tuple[Lineage, asyncio.Task[Attempt]]]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
+    _running: dict[str, list[Making]] = field(default_factory=dict)
 
     async def walk(
         self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
@@ -46,6 +60,14 @@ class Attempts:
 
         A `fresh` stage gets an attempt that is not in `taken`, and adds it there.
         """
+        for _ in range(REMAKES):
+            with suppress(InputsLost):
+                await self._walk(chain, fresh, taken, alone)
+                break
+
+    async def _walk(
+        self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool
+    ) -> None:
         works = {
             key: w for work in chain.works for key, w in (work.upstream | {work.key: work}).items()
         }
@@ -56,7 +78,9 @@ class Attempts:
             spoken_for = taken if key in own else set()
             is_read = work is not chain.works[-1]
             attempt = self._stored(work, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
-            attempt = attempt or await self._start(work, lineage, spoken_for, alone=alone)
+            if not attempt:
+                order = Order(work, lineage, rank=len(works) - len(chosen), alone=alone)
+                attempt = await self._start(order, spoken_for)
             spoken_for.add(attempt.uid)
             if attempt.status is not Status.PASS:
                 return
@@ -73,66 +97,85 @@ class Attempts:
         passed = [attempt for attempt in free if attempt.status is Status.PASS]
         if not passed and not is_fresh:
             return next(iter(free), None)
-        usable = (a for a in passed if not is_read or artefacts.is_kept(self.cache, a.uid))
+        usable = (a for a in passed if not is_read or self.queue.holds(a.uid))
         return next((attempt for attempt in usable if attempt.lineage == lineage), None)
 
-    def _start(
-        self, work: Work, lineage: Lineage, taken: set[str], *, alone: bool
-    ) -> asyncio.Task[Attempt]:
+    def _start(self, order: Order, taken: set[str]) -> asyncio.Task[Attempt]:
         """Join an attempt that is under way, or begin one."""
-        running = self._running[work.key]
-        uid = next(
-            (u for u, (read, _) in running.items() if read == lineage and u not in taken), None
-        )
-        if uid is None:
-            uid = secrets.token_hex(8)
-            running[uid] = (
-                lineage,
-                asyncio.create_task(self._make(work, uid, lineage, alone)),
-            )
-        taken.add(uid)
-        return running[uid][1]
+        running = self._running.setdefault(order.work.key, [])
+        alike = (making for making in running if making.order.lineage == order.lineage)
+        making = next((m for m in alike if not any(taker is taken for taker in m.takers)), None)
+        if not making:
+            running.append(making := Making(order, asyncio.create_task(self._make(order))))
+        making.takers.append(taken)
+        return making.task
 
-    async def _make(self, work: Work, uid: str, lineage: Lineage, alone: bool) -> Attempt:
-        metrics, node, started_at = {}, None, timestamp()
-        with self.progress.doing(work.label):
+    async def _make(self, order: Order) -> Attempt:
+        work, faults = order.work, []
+
+        async def execute() -> Attempt:
+            at = Placement()
             try:
-                outcome, status = await retried(lambda: self._execute(work, uid, lineage, alone))
+                return await self._execute(order, at)
             except (Unresolvable, InfrastructureError) as error:
-                ending, status = Ending(log=str(error)), status_for(error)
-                fault: Fault | None = obstacle(str(error))
-            else:
-                ending, node = outcome.ending, outcome.node
-                fault = explain(status, ending, work.fail_if_log)
-                metrics = {name: getattr(ending, name) for name in USAGE} | outcome.metrics
-                self.executed += 1
-        attempt = Attempt(
-            uid=uid,
-            key=work.key,
-            run=self.store.run,
-            lineage=lineage,
-            status=status,
-            fault=fault,
-            metrics=metrics,
-            alone=alone,
-            node=node,
-            started_at=started_at,
-        )
-        self.store.save_attempt(attempt, work, ending)
+                faults.append(self._save_fault(order, error, at))
+                raise
+
+        try:
+            with self.progress.doing(work.label):
+                attempt = await retried(execute)
+        except InputsLost:
+            raise
+        except (Unresolvable, InfrastructureError):
+            attempt = faults[-1]
+        finally:
+            making = next(m for m in self._running[work.key] if m.order is order)
+            self._running[work.key].remove(making)
+        for taken in making.takers:
+            taken.add(attempt.uid)
         self.history.add(attempt)
-        del self._running[work.key][uid]
-        self.progress.attempt(work.label, status, ending.seconds)
+        self.progress.attempt(work.label, attempt.status, attempt.metrics.get("seconds", 0))
         return attempt
 
-    async def _execute(
-        self, work: Work, uid: str, lineage: Lineage, alone: bool
-    ) -> tuple[Outcome, Status]:
-        image = f"the image {work.spec.image} and " * (work.system[0] == "docker")
-        with self.progress.waiting(f"Preparing {image}environments; each is built only once."):
-            await self.queue.prepare(work.spec)
-        inputs = {name: lineage[read.key] for name, read in work.inputs.items()}
-        outcome = await self.queue.run(work.spec, uid, inputs, alone=alone)
-        status = status_of(outcome.ending, is_step=work.is_step, fail_if_log=work.fail_if_log)
-        if status is Status.ERROR:
-            raise InfrastructureError(f"the disk is full.\n{outcome.ending.log[-2000:]}")
-        return outcome, status
+    async def _execute(self, order: Order, at: Placement) -> Attempt:
+        work, uid = order.work, _new_uid()
+        inputs = {name: order.lineage[read.key] for name, read in work.inputs.items()}
+        outcome = await self.queue.run(work, uid, inputs, at, rank=order.rank, alone=order.alone)
+        ending = outcome.ending
+        status = status_of(ending, is_step=work.is_step, fail_if_log=work.fail_if_log)
+        attempt = replace(
+            self._blank(order, status, explain(status, ending, work.fail_if_log), at),
+            uid=uid,
+            metrics={name: getattr(ending, name) for name in USAGE} | outcome.metrics,
+            started_at=timestamp(outcome.started),
+            finished_at=timestamp(outcome.finished),
+            device=work.spec.hardware or None,
+            held=at.held,
+        )
+        self.store.save_attempt(attempt, work, ending)
+        self.executed += 1
+        return attempt
+
+    def _save_fault(self, order: Order, error: MatrixError, at: Placement) -> Attempt:
+        """It is stored for the record, whether or not a later try succeeds. It is never reused."""
+        attempt = self._blank(order, status_for(error), obstacle(str(error)), at)
+        self.store.save_attempt(attempt, order.work, Ending(log=str(error)))
+        return attempt
+
+    def _blank(self, order: Order, status: Status, fault: Fault | None, at: Placement) -> Attempt:
+        return Attempt(
+            uid=_new_uid(),
+            key=order.work.key,
+            run=self.store.run,
+            lineage=order.lineage,
+            status=status,
+            fault=fault,
+            metrics={},
+            alone=order.alone,
+            node=at.node,
+            started_at=timestamp(),
+        )
+
+
+def _new_uid() -> str:
+    return secrets.token_hex(8)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from matrix import host
 from matrix.cache import git, sources
 from matrix.cache.files import File, snapshot
+from matrix.devices.device import KINDS, Demand
 from matrix.errors import InputError
 from matrix.lab.workspace import Files, Workspace
 from matrix.releases.axis import Axis
@@ -21,6 +22,8 @@ from matrix.spec import steps
 from matrix.spec.job import Job, Kind, Scalar, Stage, fill
 
 Values = Mapping[str, str]
+IMAGES = {"vulkan": "vulkan"}
+"""For a command that asks for this kind of device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,7 @@ class Layout:
     command: tuple[str, ...]
     files: tuple[File, ...]
     image: str
-    resources: Mapping[str, float]
+    demand: Demand
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Layouts:
             requirements=self.requirements(stage, values),
             image=self.layout(stage, values).image,
             as_of=as_of,
+            cuda=self.layout(stage, values).demand.kind == "gpu",
         )
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
@@ -107,7 +111,7 @@ class Layouts:
             command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
             files=self._snapshot(stage, files),
             image=self._image(stage, used) or step.images.get(choice, "cpu"),
-            resources=_wanted({**step.devices.get(choice, {}), **stage.resources}),
+            demand=_demand(stage, used, step.devices.get(choice, {}), place),
         )
 
     def _command(self, stage: Stage, used: Values, place: str) -> Layout:
@@ -120,11 +124,12 @@ class Layouts:
         command = [fill(word, {**used, **options}) for word in stage.command]
         if (at := _script(command)) is not None:
             command[at] = "./" * (at == 0) + self._bring(command[at], files, place)
+        demand = _demand(stage, used, {}, place)
         return Layout(
             command=tuple(command),
             files=self._snapshot(stage, files),
-            image=self._image(stage, used) or "cpu",
-            resources=_wanted(stage.resources),
+            image=self._image(stage, used) or IMAGES.get(demand.kind, "cpu"),
+            demand=demand,
         )
 
     def _bring(self, given: str, files: Files, place: str) -> str:
@@ -156,10 +161,15 @@ class Layouts:
     def _fixed_url(self, url: str) -> str:
         cache = self.workspace.cache
         if match := git.GIT_URL.fullmatch(url):
-            commit = match["revision"] or "HEAD"
+            repository, commit = git.repository(cache, match["url"]), match["revision"] or "HEAD"
             if not re.fullmatch(r"[0-9a-f]{40}", commit):
-                commit = git.repository(cache, match["url"]).commit(commit)
-            return f"git+{match['url']}@{commit}{match['fragment'] or ''}"
+                commit = repository.commit(commit)
+            return f"git+{host.redact(match['url'])}@{commit}{match['fragment'] or ''}"
+        if host.redact(url) != url:
+            raise InputError(
+                f"{host.redact(url)}: its credentials would be written into locks. "
+                "Put them in ~/.netrc, or give its page as --find-links."
+            )
         if not url.startswith("file:"):
             return url
         path = Path(unquote(urlsplit(url).path))
@@ -176,8 +186,18 @@ def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:
     return {name: fill(v, used) if isinstance(v, str) else v for name, v in options.items()}
 
 
-def _wanted(resources: Mapping[str, float]) -> dict[str, float]:
-    return {kind: float(amount) for kind, amount in {"cpu": 1, **resources}.items() if amount}
+def _demand(stage: Stage, used: Values, usual: Mapping[str, float], place: str) -> Demand:
+    """`usual` are the devices of a step, for a stage that does not say how many it wants."""
+    given, model = stage.resources, fill(stage.device, used)
+    plain = Demand(cpu=float(given.get("cpu", 1)), memory=int(given.get("memory", 0)))
+    amounts = {kind: given[kind] for kind in KINDS if kind in given} or usual
+    kind = next((kind for kind in amounts if amounts[kind]), None)
+    if not (amounts or stage.step) and (model or "device_memory" in given):
+        raise InputError(f"{place}: it describes a device, but asks for none. Add gpu = 1.")
+    if not kind or model.lower() == "cpu":
+        return plain
+    memory = int(given.get("device_memory", 0))
+    return replace(plain, kind=kind, amount=float(amounts[kind]), model=model, device_memory=memory)
 
 
 def _script(command: list[str]) -> int | None:

@@ -1,10 +1,12 @@
 """Puts a run's lab together, and takes it down however the run ends."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 
 from sqlite_utils import Database
 
+from matrix import host
 from matrix.cache.uv import Uv
 from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
@@ -14,8 +16,11 @@ from matrix.lab.planner import Planner
 from matrix.lab.setup import Setup
 from matrix.report.progress import Progress
 from matrix.sandbox.choice import open_sandbox
+from matrix.scheduler.cluster import open_cluster
+from matrix.scheduler.fleet import Fleet, Solo
+from matrix.scheduler.nodes import Home
 from matrix.scheduler.queue import Queue
-from matrix.spec.options import Options
+from matrix.spec.options import Options, SandboxKind
 
 
 @contextmanager
@@ -23,17 +28,13 @@ def open_lab(
     setup: Setup, options: Options, db: Database, progress: Progress, verb: str
 ) -> Iterator[Lab]:
     with ExitStack() as stack:
-        lifelines = setup.cache.folder("runs")
-        sandbox = stack.enter_context(open_sandbox(options.sandbox, lifelines, progress.notice))
-        uv = Uv(setup.cache, sandbox, setup.job.indexes)
-        queue = Queue(uv)
-        stack.callback(queue.close)
+        uv, queue = _open_queue(stack, setup, options, progress)
         store = Store(db)
         store.begin(
             setup.job,
             verb=verb,
             started=setup.now,
-            sandbox=sandbox.kind,
+            sandbox=uv.sandbox.kind,
             python=setup.default_python,
             axes={name: axis.swept for name, axis in setup.axes.items()},
             files=setup.files,
@@ -52,7 +53,6 @@ def open_lab(
                 now=setup.now,
             ),
             attempts=Attempts(
-                cache=setup.cache,
                 queue=queue,
                 store=store,
                 history=history,
@@ -64,3 +64,25 @@ def open_lab(
             progress=progress,
             alone=options.metric is not None,
         )
+
+
+def _open_queue(
+    stack: ExitStack, setup: Setup, options: Options, progress: Progress
+) -> tuple[Uv, Queue]:
+    setup.cache.lease()
+    stack.callback(setup.cache.clear_up)
+    kind, cluster = options.sandbox, None
+    if options.address:
+        cluster = stack.enter_context(open_cluster(options.address, progress.notice))
+        if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
+            kind = SandboxKind.PROCESS
+    sandbox = stack.enter_context(open_sandbox(kind, setup.cache.folder("runs"), progress.notice))
+    uv = Uv(setup.cache, sandbox, setup.job.indexes)
+    threads = ThreadPoolExecutor(32)
+    stack.callback(host.end_calls)
+    stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+    home = Home(uv, threads)
+    fleet: Fleet = cluster or stack.enter_context(closing(Solo(home)))
+    if cluster:
+        cluster.open(uv)
+    return uv, Queue(home, fleet, progress, is_pinned=options.metric is not None)

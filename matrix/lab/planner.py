@@ -8,17 +8,20 @@ from matrix.cache import interpreters
 from matrix.cache.lock import Lock
 from matrix.cache.uv import Uv
 from matrix.db.store import Store
+from matrix.devices.device import Device
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
 from matrix.lab.layout import Layouts
 from matrix.lab.retry import retried
 from matrix.plan.cells import Cell
 from matrix.plan.keys import Chain, Obstacle, Work
+from matrix.releases import cuda
 from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import resolve
 from matrix.report.progress import Progress
 from matrix.report.words import describe
+from matrix.sandbox.launch import DISK_LIMIT
 from matrix.scheduler.queue import Queue
 from matrix.spec import steps
 from matrix.spec.job import Stage
@@ -36,6 +39,11 @@ def status_for(error: MatrixError) -> Status:
 
 def compares(stage: Stage) -> bool:
     return bool(stage.step and "rtol" in steps.declaration(stage.step).options)
+
+
+def _check_driver(lock: Lock, gpu: Device) -> None:
+    if reason := cuda.unsuited(lock.packages, gpu.driver, gpu.capability):
+        raise Unplaceable(f"{reason.rstrip('.')}. The newest driver that suits it: {gpu}.")
 
 
 @dataclass(kw_only=True)
@@ -89,11 +97,14 @@ class Planner:
         """The stage's work, not yet joined to its inputs."""
         layout = self.layouts.layout(stage, cell.values)
         try:
-            self.queue.check_fits(layout.resources)
+            device = self.queue.hardware(layout.demand)
             system = await self._system(layout.image)
             lock = await self.lock(self.recipe(stage, cell))
+            if device and layout.demand.kind == "gpu":
+                _check_driver(lock, device)
         except (Unresolvable, InfrastructureError) as error:
             return Obstacle(stage.name, status_for(error), obstacle(str(error)))
+        demand = replace(layout.demand, hardware=str(device.hardware)) if device else layout.demand
         spec = Spec(
             command=layout.command,
             lock=lock,
@@ -104,7 +115,9 @@ class Planner:
             network=stage.network,
             timeout=stage.timeout,
             memory=stage.memory,
-            resources=layout.resources,
+            resources=demand.resources,
+            hardware=demand.hardware,
+            disk=int(stage.resources.get("disk", DISK_LIMIT)),
         )
         unused = set(self.layouts.axes) - set(self.layouts.job.axes_of(stage.name))
         values = describe({name: value for name, value in cell.axes if name not in unused})
@@ -112,6 +125,7 @@ class Planner:
             stage=stage.name,
             label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
             spec=spec,
+            demand=demand,
             system=(self.uv.sandbox.kind, system),
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
@@ -129,6 +143,8 @@ class Planner:
         name = self._name(recipe)
         answer = self.store.resolution(name)
         if answer is None:
+            if not self.store.was_resolved(name):
+                self.queue.warm_up()  # A new recipe all but surely means a new attempt.
             try:
                 answer = await self.queue.aside(
                     lambda: resolve(recipe, self.uv, self.index, self.now)

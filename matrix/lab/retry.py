@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from matrix.errors import InfrastructureError, Unplaceable
+from matrix.errors import InfrastructureError, InputsLost, Unplaceable
 
-PAUSES = (1, 3)
+PAUSES = (1, 3, 9)
 T = TypeVar("T")
 
 
@@ -14,7 +14,7 @@ async def retried(work: Callable[[], Awaitable[T]]) -> T:
     for pause in PAUSES:
         try:
             return await work()
-        except Unplaceable:
+        except (Unplaceable, InputsLost):
             raise
         except InfrastructureError:
             await asyncio.sleep(pause)

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from functools import cache, cached_property
 
 from matrix.cache.files import File
+from matrix.devices.device import Demand
 from matrix.digest import digest
 from matrix.verdicts.signature import Fault
 from matrix.verdicts.status import Status
@@ -17,6 +18,7 @@ class Work:
     label: str
     """How progress names it."""
     spec: Spec
+    demand: Demand
     system: tuple[str, str]
     """The kind of sandbox, and the image's recipe or id."""
     is_step: bool
@@ -31,6 +33,7 @@ class Work:
             (spec.command, _digest_of(spec.files), [_digest_of(files) for files in spec.tools]),
             (spec.lock.digest, self.system, spec.variables, spec.network),
             (spec.timeout, spec.memory, spec.resources, self.is_step, self.fail_if_log),
+            (spec.hardware, spec.disk),
             {name: work.key for name, work in self.inputs.items()},
         )
 

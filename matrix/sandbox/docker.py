@@ -1,6 +1,7 @@
 """Containers: the calling user, no network, no capabilities, a read-only root and limits."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,27 +21,41 @@ from matrix.sandbox import images
 from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
 
 OWNER_LABEL = "matrix.run"
-PROCESS_LIMIT = 4096
+THREAD_LIMIT = 8192
+PING_SECONDS = 20
+USB_DEVICES = "c 189:* rw"
 GRACE_SECONDS = 120
 
 
 @cache
-def _client() -> docker.DockerClient:
-    return docker.from_env(environment=host.VARIABLES, timeout=GRACE_SECONDS, max_pool_size=64)
+def _client(patience: int) -> docker.DockerClient:
+    return docker.from_env(environment=host.VARIABLES, timeout=patience, max_pool_size=64)
 
 
 @contextmanager
-def engine() -> Iterator[docker.DockerClient]:
+def engine(patience: int = GRACE_SECONDS) -> Iterator[docker.DockerClient]:
     try:
-        yield _client()
+        yield _client(patience)
     except (DockerException, requests.RequestException) as error:
         raise InfrastructureError(f"the Docker engine failed: {error}") from error
 
 
 def engine_answers() -> bool:
-    with suppress(InfrastructureError), engine() as client:
+    with suppress(InfrastructureError), engine(PING_SECONDS) as client:
         return bool(client.ping())
     return False
+
+
+def _wait(client: docker.DockerClient, container: str, seconds: float) -> None:
+    """In short spells, or an engine that hangs would cost the stage's whole time limit."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(requests.ConnectionError, requests.Timeout):
+            client.api.wait(container, timeout=PING_SECONDS)
+            return
+        with engine(PING_SECONDS) as impatient:
+            impatient.ping()
+    raise InfrastructureError("the container outlived its time limit.")
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,7 @@ class DockerSandbox:
             container = client.containers.create(**self.settings(launch))
             try:
                 container.start()
-                container.wait(timeout=launch.timeout + GRACE_SECONDS)
+                _wait(client, container.id or "", launch.timeout + GRACE_SECONDS)
                 if ending := launch.ending():
                     return ending
                 container.reload()
@@ -71,28 +86,40 @@ class DockerSandbox:
                 said = container.logs(tail=20).decode(errors="replace")
                 raise InfrastructureError(f"the container ended without a result. {said}".strip())
             finally:
-                container.remove(force=True, v=True)
+                # If the engine has gone, the run's clean-up or the next run's will do it.
+                with suppress(DockerException, requests.RequestException):
+                    container.remove(force=True, v=True)
 
-    def clear_up(self, lifeline: Path) -> None:
+    def clear_up(self, lifeline: Path) -> bool:
+        if not engine_answers():
+            return False
         with suppress(InfrastructureError), engine() as client:
             mine = f"{OWNER_LABEL}={lifeline.name}"
             for container in client.api.containers(all=True, filters={"label": mine}):
                 with suppress(APIError):
                     client.api.remove_container(container["Id"], force=True, v=True)
+            return True
+        return False
 
     def settings(self, launch: Launch) -> dict[str, Any]:
         brief = launch.brief(lifeline=self.lifeline, contained=True)
         readable = dict.fromkeys([SUPERVISOR, self.lifeline, *launch.readable])
         gpus = list(launch.devices.gpus)
+        # A bus is mounted, because a device on it gets a new file when it starts.
+        buses = [Path(path) for path in launch.devices.paths if Path(path).is_dir()]
+        files = [Path(path) for path in launch.devices.paths if Path(path) not in buses]
+        groups = {
+            path.stat().st_gid for path in (*files, *(f for b in buses for f in b.glob("*/*")))
+        }
+        writable = (launch.scratch, *launch.writable, *buses)
         return {
             "image": images.tag(launch.image),
             "entrypoint": [str(launch.python), "-I", "-S", str(SUPERVISOR)],
             "command": [str(brief), "--init"],
-            "environment": {"LANG": "C.UTF-8"}
-            | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}),
+            "environment": {"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void"},
             "mounts": [
                 Mount("/tmp", str(launch.scratch / "tmp"), type="bind"),
-                *(Mount(str(p), str(p), type="bind") for p in (launch.scratch, *launch.writable)),
+                *(Mount(str(p), str(p), type="bind") for p in writable),
                 *(Mount(str(p), str(p), type="bind", read_only=True) for p in readable),
             ],
             "user": f"{os.getuid()}:{os.getgid()}",
@@ -103,12 +130,13 @@ class DockerSandbox:
             "mem_limit": launch.memory,
             "memswap_limit": launch.memory,
             "shm_size": launch.memory,
-            "pids_limit": PROCESS_LIMIT,
+            "pids_limit": THREAD_LIMIT,
             "init": True,
             "use_config_proxy": False,
             "labels": {OWNER_LABEL: self.lifeline.name},
-            "devices": list(launch.devices.paths),
-            "group_add": [str(Path(path).stat().st_gid) for path in launch.devices.paths],
+            "devices": list(map(str, files)),
+            "device_cgroup_rules": [USB_DEVICES] * bool(buses),
+            "group_add": list(map(str, groups)),
             "device_requests": [DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])]
             if gpus
             else [],

@@ -13,14 +13,22 @@ from matrix.errors import InfrastructureError, Unplaceable
 if TYPE_CHECKING:
     from docker import DockerClient
 
-BASES = {"cpu": None, "compilers": "cpu", "vulkan": "cpu", "cuda": "compilers", "edgetpu": "cpu"}
+BASES = {
+    "cpu": None,
+    "compilers": "cpu",
+    "vulkan": "cpu",
+    "cuda": "compilers",
+    "libedgetpu": "cpu",
+    "edgetpu": "libedgetpu",
+}
 """Each base and the one that it is built on."""
+CORAL = ("edgetpu", "libedgetpu")
+"""These come from Google's repository, so only on request, and may take a `:VERSION`."""
 DEBIAN = "bookworm"
 
 
 def is_ours(image: str) -> bool:
-    """A base by name, or `edgetpu:VERSION` for one release of that compiler."""
-    return image in BASES or image.startswith("edgetpu:")
+    return image in BASES or image.partition(":")[0] in CORAL
 
 
 @cache
@@ -35,7 +43,7 @@ def tag(image: str) -> str:
 
 def identify(client: "DockerClient", image: str) -> str:
     """A base's recipe, or the id of an image whose contents no recipe fixes."""
-    if is_ours(image) and not image.startswith("edgetpu"):
+    if is_ours(image) and not image.startswith(CORAL):
         return tag(image)
     if found := _find(client, tag(image)):
         return found

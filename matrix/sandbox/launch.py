@@ -10,12 +10,25 @@ from typing import Protocol
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_LIMIT = 32 << 20
+PROCESS_LIMIT = 1024
+DISK_LIMIT = 64 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Devices:
     gpus: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    has_vulkan_hardware: bool = False
+
+    def variables(self, *, contained: bool) -> dict[str, str]:
+        """A container has no other devices. From a plain process they can only be hidden."""
+        told = {"MATRIX_DEVICES": " ".join(self.names)}
+        if self.has_vulkan_hardware:
+            told["MATRIX_VULKAN"] = "hardware"
+        elif not contained:
+            told["VK_LOADER_DRIVERS_SELECT"] = "*lvp*"
+        return told if contained else told | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +38,7 @@ class Ending:
     signal: int | None = None
     timed_out: bool = False
     out_of_memory: bool = False
+    disk_full: bool = False
     seconds: float = 0
     cpu_seconds: float = 0
     peak_mb: float = 0
@@ -42,8 +56,10 @@ class Launch:
     image: str
     timeout: float
     memory: int
+    disk: int = DISK_LIMIT
     variables: Mapping[str, str] = field(default_factory=dict)
     path: tuple[Path, ...] = ()
+    libraries: tuple[Path, ...] = ()
     readable: tuple[Path, ...] = ()
     writable: tuple[Path, ...] = ()
     network: bool = False
@@ -59,12 +75,16 @@ class Launch:
             "LANG": "C.UTF-8",
             "USER": "matrix",
             **self.variables,
+            **self.devices.variables(contained=contained),
         }
         brief = {
             "command": self.command,
             "folder": str(self.scratch / "work"),
             "variables": variables,
             "path": [str(folder) for folder in self.path],
+            "libraries": [str(folder) for folder in self.libraries],
+            "disk": self.disk,
+            "processes": PROCESS_LIMIT,
             "timeout": self.timeout,
             "memory": self.memory,
             "log_limit": LOG_LIMIT,
@@ -96,8 +116,8 @@ class Sandbox(Protocol):
 
     def run(self, launch: Launch) -> Ending: ...
 
-    def clear_up(self, lifeline: Path) -> None:
-        """Remove whatever the run with this lifeline left behind."""
+    def clear_up(self, lifeline: Path) -> bool:
+        """Remove whatever the run with this lifeline left behind. Returns whether it could."""
 
 
 def read_untrusted(path: Path, limit: int) -> str:

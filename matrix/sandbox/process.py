@@ -31,7 +31,7 @@ class ProcessSandbox:
         brief = launch.brief(lifeline=self.lifeline, contained=False)
         done = subprocess.run(
             [sys.executable, "-I", "-S", SUPERVISOR, brief],
-            env={"PATH": SYSTEM_PATH, "CUDA_VISIBLE_DEVICES": ",".join(launch.devices.gpus)},
+            env={"PATH": SYSTEM_PATH},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -41,5 +41,6 @@ class ProcessSandbox:
             return ending
         raise InfrastructureError(f"the supervisor ended with {done.returncode}. {done.stderr}")
 
-    def clear_up(self, lifeline: Path) -> None:
+    def clear_up(self, lifeline: Path) -> bool:
         """Each supervisor clears up after itself when the lifeline goes."""
+        return True

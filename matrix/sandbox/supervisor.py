@@ -19,6 +19,8 @@ from typing import Any, Deque, Dict, List
 
 PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, CAP_DAC_OVERRIDE = 24, 36, 1
 CHUNK = 1 << 16
+DISK_RESERVE = 512 << 20
+Report = Dict[str, Any]
 
 
 def main() -> None:
@@ -26,14 +28,20 @@ def main() -> None:
     brief = json.loads(Path(sys.argv[1]).read_bytes())
     if not brief["contained"]:
         confine()
+    report: Report = {}
     reader, writer = os.pipe()
-    copier = threading.Thread(target=copy_log, args=(reader, control / "log", brief["log_limit"]))
+    copier = threading.Thread(
+        target=keep_log, args=(reader, control / "log", brief["log_limit"], report)
+    )
     copier.start()
     threading.Thread(target=follow_driver, args=(brief["lifeline"],), daemon=True).start()
     try:
-        report = supervise(brief, writer)
+        supervise(brief, writer, report)
     finally:
         end_descendants()
+        if "excess" in report:
+            os.write(writer, f"\n[matrix ended the stage: {report.pop('excess')}]\n".encode())
+            report.update(exit_code=1, signal=None)
         os.close(writer)
     copier.join()
     (control / "report.json").write_text(json.dumps(report))
@@ -48,9 +56,15 @@ def confine() -> None:
     prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
 
 
-def supervise(brief: Dict[str, Any], log: int) -> Dict[str, Any]:
+def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
     variables = {**os.environ, **brief["variables"]}
     variables["PATH"] = os.pathsep.join([*brief["path"], variables.get("PATH", os.defpath)])
+    if brief["libraries"]:
+        libraries = [*brief["libraries"], variables.get("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
+    # Before the stage, which may leave no room for another thread.
+    limits = Limits(brief, report)
+    limits.start()
     start = time.monotonic()
     try:
         child = subprocess.Popen(
@@ -64,15 +78,12 @@ def supervise(brief: Dict[str, Any], log: int) -> Dict[str, Any]:
         )
     except OSError as error:
         os.write(log, os.fsencode(f"error: cannot run {brief['command'][0]}: {error.strerror}\n"))
-        return {"exit_code": 127}
-    report: Dict[str, Any] = {}
-    done = threading.Event()
-    watcher = threading.Thread(target=watch_limits, args=(brief, done, report))
-    watcher.start()
+        report["exit_code"] = 127
+        return
+    limits.group = child.pid
     _, status, usage = os.wait4(child.pid, 0)
     report["seconds"] = time.monotonic() - start
-    done.set()
-    watcher.join()
+    limits.finish()
     if os.WIFSIGNALED(status):
         report["signal"] = os.WTERMSIG(status)
     else:
@@ -82,20 +93,52 @@ def supervise(brief: Dict[str, Any], log: int) -> Dict[str, Any]:
     elif usage.ru_maxrss * 1024 > brief["memory"]:
         report["out_of_memory"] = True
     report.update(cpu_seconds=usage.ru_utime + usage.ru_stime, peak_mb=usage.ru_maxrss / 1024)
-    return report
 
 
-def watch_limits(brief: Dict[str, Any], done: threading.Event, report: Dict[str, Any]) -> None:
-    deadline = time.monotonic() + brief["timeout"]
-    while not done.wait(0.1):
-        if time.monotonic() > deadline:
-            report["timed_out"] = True
-        elif not brief["contained"] and sum(map(resident_bytes, descendants())) > brief["memory"]:
-            report["out_of_memory"] = True
-        else:
-            continue
-        end_descendants()
-        return
+class Limits(threading.Thread):
+    """Ends the stage when it goes over a limit, and says in the report which."""
+
+    def __init__(self, brief: Dict[str, Any], report: Report) -> None:
+        super().__init__(daemon=True)
+        self.brief, self.report, self.done = brief, report, threading.Event()
+        self.scratch = Path(brief["folder"]).parent
+        self.free = free_bytes(self.scratch)
+        self.deadline = time.monotonic() + brief["timeout"]
+        self.group = 0
+
+    def run(self) -> None:
+        while not self.done.wait(0.1):
+            breach = self.group and self.breach()
+            if breach:
+                self.report.update(breach)
+                with suppress(ProcessLookupError):
+                    os.killpg(self.group, signal.SIGKILL)  # All at once, so no storm outruns it.
+                end_descendants()
+                return
+
+    def finish(self) -> None:
+        self.done.set()
+        self.join()
+        self.report.update(self.disk_breach())
+
+    def breach(self) -> Report:
+        brief, family = self.brief, descendants()
+        if time.monotonic() > self.deadline:
+            return {"timed_out": True}
+        if len(family) > brief["processes"]:
+            return {"excess": f"it started more than {brief['processes']:,} processes"}
+        if not brief["contained"] and sum(map(resident_bytes, family)) > brief["memory"]:
+            return {"out_of_memory": True}
+        return self.disk_breach()
+
+    def disk_breach(self) -> Report:
+        """Its files are added up only once the disk's own count gives cause."""
+        free, limit = free_bytes(self.scratch), self.brief["disk"]
+        written = written_bytes(self.scratch) if free < max(self.free - limit, DISK_RESERVE) else 0
+        if written > limit:
+            return {"excess": f"it wrote more than {limit >> 20:,} MB; resources.disk allows more"}
+        # The stage that is filling the disk goes before it is full for the others.
+        return {"disk_full": True} if free < DISK_RESERVE and free < max(written, CHUNK) else {}
 
 
 def follow_driver(lifeline: str) -> None:
@@ -104,6 +147,16 @@ def follow_driver(lifeline: str) -> None:
         fcntl.flock(file, fcntl.LOCK_SH)
     end_descendants()
     os._exit(1)
+
+
+def keep_log(source: int, path: Path, limit: int, report: Report) -> None:
+    try:
+        copy_log(source, path, limit)
+    except OSError:
+        report["disk_full"] = True
+        # Or the stage would block on its output, and be taken for one that hangs.
+        while os.read(source, CHUNK):
+            pass
 
 
 def copy_log(source: int, path: Path, limit: int) -> None:
@@ -147,6 +200,23 @@ def end_descendants() -> None:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.005)
+
+
+def free_bytes(folder: Path) -> int:
+    disk = os.statvfs(folder)
+    return 0 if disk.f_files and not disk.f_favail else disk.f_bavail * disk.f_frsize
+
+
+def written_bytes(scratch: Path) -> int:
+    """Inputs, which are read-only links into the cache, do not count."""
+    sizes = {}
+    for parent, folders, files in os.walk(scratch):
+        for name in folders + files:
+            with suppress(OSError):
+                about = Path(parent, name).lstat()
+                if about.st_nlink == 1 or about.st_mode & 0o200:
+                    sizes[about.st_ino] = about.st_blocks * 512
+    return sum(sizes.values())
 
 
 def resident_bytes(pid: int) -> int:

@@ -13,6 +13,8 @@ from matrix.spec.schema import AxisTable
 
 RESERVED = {"python": Kind.PYTHON, "date": Kind.DATE}
 EDGETPU_COMPILER = "edgetpu-compiler"
+LIBEDGETPU = "libedgetpu"
+CORAL_IMAGES = {EDGETPU_COMPILER: "edgetpu", LIBEDGETPU: "libedgetpu"}
 EXPRESSION = re.compile(r"[<>=!~].*|all|latest(:.*)?|[^/]+\.\.[^/].*")
 
 
@@ -22,8 +24,8 @@ def axis_spec(name: str, table: AxisTable, folder: Path, place: str) -> AxisSpec
         if not (given := table.versions or table.values):
             raise InputError(f"{place}: this name is reserved. Give it a list or a range.")
         return AxisSpec(name=name.lower(), kind=kind, selection=_selection(given, place))
-    if table.versions and canonicalize_name(name) == EDGETPU_COMPILER:
-        return _edgetpu_compiler(_selection(table.versions, place), place)
+    if table.versions and canonicalize_name(name) in CORAL_IMAGES:
+        return _coral(canonicalize_name(name), _selection(table.versions, place), place)
     if table.versions or table.revisions:
         return _package(name, table, folder, place)
     if not re.fullmatch(r"\w[\w.-]*", name):
@@ -60,12 +62,12 @@ def _package(name: str, table: AxisTable, folder: Path, place: str) -> AxisSpec:
     )
 
 
-def _edgetpu_compiler(selection: str | tuple[str, ...], place: str) -> AxisSpec:
+def _coral(name: str, selection: str | tuple[str, ...], place: str) -> AxisSpec:
     """It is no Python package: each version is an image built from Google's apt repository."""
     if isinstance(selection, str):
         raise InputError(f'{place}: list its versions, such as "16.0", or give folders or images.')
-    images = {version: f"edgetpu:{version}" for version in selection}
-    return AxisSpec(name=EDGETPU_COMPILER, kind=Kind.IMAGES, selection=selection, targets=images)
+    images = {version: f"{CORAL_IMAGES[name]}:{version}" for version in selection}
+    return AxisSpec(name=name, kind=Kind.IMAGES, selection=selection, targets=images)
 
 
 def _selection(given: str | list[str], place: str) -> str | tuple[str, ...]:

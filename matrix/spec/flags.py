@@ -60,7 +60,8 @@ def _apply_to_stage(stage: Raw, options: Options) -> None:
         stage["network"] = True
     if "run" in stage:
         stage.update(_given(files=options.files))
-        stage["resources"] = stage.get("resources", {}) | _given(gpu=options.gpu)
+        devices = _given(gpu=options.gpu, device=options.device)
+        stage["resources"] = stage.get("resources", {}) | devices
 
 
 def _apply_step_options(stages: list[Raw], options: Options) -> None:

@@ -75,12 +75,14 @@ class Stage:
     pass_env: tuple[str, ...]
     network: bool
     resources: Mapping[str, float]
+    device: str
+    """Words of the model that it asks for, which may be an `{axis}`."""
     timeout: float
     memory: int
     fail_if_log: str | None
 
     def mentions(self, axis: str) -> bool:
-        texts = (*self.command, *self.options.values(), *self.env.values(), self.image)
+        texts = (*self.command, *self.options.values(), *self.env.values(), self.image, self.device)
         return canonicalize_name(axis) in mentioned(texts)
 
 

@@ -97,6 +97,9 @@ class Options:
     ] = None
     network: Annotated[bool, _flag(STAGE, "--network", None, "Allow the network.")] = False
     gpu: Annotated[float | None, _flag(STAGE, "--gpu", "N", "GPUs for the command.")] = None
+    device: Annotated[
+        str | None, _flag(STAGE, "--device", "MODEL", "Of those GPUs, such as A100 or {axis}.")
+    ] = None
     image: Annotated[
         str | None, _flag(STAGE, "--image", "NAME", "A base such as compilers, or your own image.")
     ] = None

@@ -94,13 +94,19 @@ class AxisTable(Table):
 class Resources(Table):
     cpu: Annotated[float, Field(ge=0.001)] | None = None
     gpu: Annotated[float, Field(ge=0)] | None = None
+    vulkan: Annotated[float, Field(ge=0)] | None = None
     edgetpu: Annotated[int, Field(ge=0)] | None = None
     memory: Size | None = None
+    disk: Size | None = None
+    device: Text | None = None
+    device_memory: Size | None = None
 
     @model_validator(mode="after")
     def _is_whole_above_one(self) -> Self:
-        if any(amount > 1 and amount % 1 for amount in (self.cpu or 0, self.gpu or 0)):
+        if any(n and n > 1 and n % 1 for n in (self.cpu, self.gpu, self.vulkan)):
             raise ValueError("an amount above 1 must be a whole number")
+        if len(list(filter(None, (self.gpu, self.vulkan, self.edgetpu)))) > 1:
+            raise ValueError("give only one of gpu, vulkan and edgetpu")
         return self
 
 

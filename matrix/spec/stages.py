@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from matrix.errors import InputError, way_out
 from matrix.sandbox.images import is_ours
 from matrix.spec import requirements, steps
-from matrix.spec.axes import EDGETPU_COMPILER
+from matrix.spec.axes import EDGETPU_COMPILER, LIBEDGETPU
 from matrix.spec.job import AxisSpec, Kind, Stage, find_axis, mentioned
 from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.spec.schema import StageTable
@@ -70,9 +70,11 @@ class Binder:
             self._fill_places(table, image, named, fixed, place)
         installs = {name: extras for name, extras in named.items() if self.axes[name].kind.installs}
         self._refuse_rivals(installs, place)
-        texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values(), image])
-        implied = {"date", *(() if table.python else ("python",))}
         resources = table.resources.model_dump(exclude_none=True)
+        device = resources.pop("device", "")
+        texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values()])
+        texts |= mentioned([image, device])
+        implied = {"date", *(() if table.python else ("python",))}
         return Stage(
             name=table.name,
             step=table.uses,
@@ -96,6 +98,7 @@ class Binder:
             pass_env=tuple(table.pass_env),
             network=table.network,
             resources=resources,
+            device=device,
             timeout=table.timeout or DEFAULT_TIMEOUT,
             memory=self.memory or resources.get("memory", DEFAULT_MEMORY),
             fail_if_log=table.fail_if_log,
@@ -125,6 +128,8 @@ class Binder:
             return takes_all
         if axis.kind not in (Kind.FOLDERS, Kind.IMAGES) or self._is_claimed(axis):
             return False
+        if axis.name == LIBEDGETPU:
+            return takes_all or table.uses == "edgetpu-run"
         if axis.kind is Kind.FOLDERS or axis.name == EDGETPU_COMPILER:
             return takes_all or table.uses == "edgetpu"
         return table.image is None

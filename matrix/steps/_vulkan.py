@@ -1,17 +1,22 @@
 """The Vulkan devices of this system, asked of the loader itself.
 
 IREE's own list will not do: up to 3.11 it hides software devices, which it opens only by UUID.
+Run as a script, this prints them as JSON.
 """
 
 import ctypes
+import json
 import uuid
 from typing import Any, List, NamedTuple, Tuple
 
+NVIDIA = 0x10DE
 _VULKAN_1_1 = 1 << 22 | 1 << 12
 _APPLICATION_INFO = 0
 _INSTANCE_CREATE_INFO = 1
 _PHYSICAL_DEVICE_PROPERTIES_2 = 1000059001
 _PHYSICAL_DEVICE_ID_PROPERTIES = 1000071004
+_PHYSICAL_DEVICE_DRIVER_PROPERTIES = 1000196000
+_PHYSICAL_DEVICE_DRM_PROPERTIES = 1000353000
 _DEVICE_TYPE_CPU = 4
 _HEADER: List[Tuple[str, Any]] = [("type", ctypes.c_uint32), ("next", ctypes.c_void_p)]
 
@@ -20,6 +25,10 @@ class Device(NamedTuple):
     name: str
     uuid: str
     is_software: bool
+    vendor: int
+    driver: str
+    memory: int
+    render_node: str
 
 
 class _Application(ctypes.Structure):
@@ -37,6 +46,34 @@ class _Instance(ctypes.Structure):
 
 class _Identity(ctypes.Structure):
     _fields_ = (*_HEADER, ("uuid", ctypes.c_ubyte * 16), ("rest", ctypes.c_ubyte * 32))
+
+
+class _Driver(ctypes.Structure):
+    _fields_ = (
+        *_HEADER,
+        ("id", ctypes.c_uint32),
+        ("name", ctypes.c_char * 256),
+        ("info", ctypes.c_char * 256),
+        ("conformance", ctypes.c_uint32),
+    )
+
+
+class _Drm(ctypes.Structure):
+    _fields_ = (
+        *_HEADER,
+        ("has_primary", ctypes.c_uint32),
+        ("has_render", ctypes.c_uint32),
+        ("primary_and_render_major", ctypes.c_int64 * 3),
+        ("render_minor", ctypes.c_int64),
+    )
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (
+        ("types", ctypes.c_uint32 * 65),
+        ("heap_count", ctypes.c_uint32),
+        ("sizes_and_flags", ctypes.c_uint64 * 32),
+    )
 
 
 class _Properties(ctypes.Structure):
@@ -71,11 +108,23 @@ def devices() -> List[Device]:
 
 
 def _describe(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> Device:
-    identity = _Identity(_PHYSICAL_DEVICE_ID_PROPERTIES)
+    drm, memory = _Drm(_PHYSICAL_DEVICE_DRM_PROPERTIES), _Memory()
+    driver = _Driver(_PHYSICAL_DEVICE_DRIVER_PROPERTIES, ctypes.addressof(drm))
+    identity = _Identity(_PHYSICAL_DEVICE_ID_PROPERTIES, ctypes.addressof(driver))
     properties = _Properties(_PHYSICAL_DEVICE_PROPERTIES_2, ctypes.addressof(identity))
     loader.vkGetPhysicalDeviceProperties2(handle, ctypes.byref(properties))
+    loader.vkGetPhysicalDeviceMemoryProperties(handle, ctypes.byref(memory))
+    heaps = zip(memory.sizes_and_flags[::2], memory.sizes_and_flags[1::2])
     return Device(
         name=properties.name.decode(errors="replace"),
         uuid=str(uuid.UUID(bytes=bytes(identity.uuid))),
         is_software=properties.device_type == _DEVICE_TYPE_CPU,
+        vendor=properties.versions_and_ids[2],
+        driver=driver.info.decode(errors="replace"),
+        memory=max((size for size, is_on_device in heaps if is_on_device & 1), default=0),
+        render_node=f"/dev/dri/renderD{drm.render_minor}" if drm.has_render else "",
     )
+
+
+if __name__ == "__main__":
+    print(json.dumps(devices()))

@@ -1,10 +1,11 @@
 """Run a compiled model on an Edge TPU and compare its outputs with the reference."""
 
 import ctypes
-from typing import Any
+from pathlib import Path
+from typing import Any, Dict
 
 from . import _flatbuffer, _interpreter
-from ._step import TENSORFLOW, Package, Step, fail, need, options, unplaceable
+from ._step import TENSORFLOW, Package, Step, fail, granted, need, options, unplaceable
 
 STEP = Step(
     packages=[Package(["tflite-runtime", "ai-edge-litert", *TENSORFLOW.names]), Package(["numpy"])],
@@ -33,10 +34,19 @@ def _delegate() -> Any:
             '`image = "edgetpu"`, or install libedgetpu1-std'
         )
     try:
-        return runtime.load_delegate(LIBRARY)
+        return runtime.load_delegate(LIBRARY, _choice())
     except ValueError:
         pass
     return unplaceable(f"{LIBRARY} could open no Edge TPU at /dev/apex_N or under /dev/bus/usb")
+
+
+def _choice() -> Dict[str, str]:
+    """A plain process sees every device, and must take the one that it holds."""
+    cards = sorted(map(str, Path("/dev").glob("apex_*")))
+    for name in granted():
+        if name.startswith("/dev/"):
+            return {"device": f"pci:{cards.index(name)}" if name in cards else "usb"}
+    return {}
 
 
 if __name__ == "__main__":

@@ -1,12 +1,24 @@
 """Run the `model.vmfb` of the step `iree` on IREE's runtime, and compare its outputs."""
 
 import json
+import os
 from types import SimpleNamespace
 from typing import Any, List
 
 from . import _cuda, _vulkan
 from ._iree import BACKEND, COMPILER, RUNTIME, release
-from ._step import TOLERANCE, Option, Package, Step, need, options, record, skip, unplaceable
+from ._step import (
+    TOLERANCE,
+    Option,
+    Package,
+    Step,
+    granted,
+    need,
+    options,
+    record,
+    skip,
+    unplaceable,
+)
 
 STEP = Step(
     # An axis of compilers dates this environment too, so that with no axis of runtimes each
@@ -68,7 +80,10 @@ def _device_uri(settings: SimpleNamespace) -> str:
     devices = _vulkan.devices()
     if not devices:
         unplaceable("there is no Vulkan device; on Debian, install libvulkan1 mesa-vulkan-drivers")
-    device = min(devices, key=lambda each: each.is_software)
+    held = [name.replace("GPU-", "") for name in granted()]
+    device = min(devices, key=lambda each: (each.uuid not in held, each.is_software))
+    if device.is_software and os.environ.get("MATRIX_VULKAN") == "hardware":
+        unplaceable(f"the stage holds a GPU, but Vulkan shows only {device.name} in this image")
     if device.is_software and settings.require_gpu:
         unplaceable(f"the only Vulkan device is {device.name}, which is no GPU")
     print("Vulkan device:", device.name, flush=True)

@@ -9,6 +9,13 @@ from matrix.verdicts.signature import Fault, fault_of
 from matrix.verdicts.status import Status
 
 STEP_EXITS = {MISMATCH_EXIT: Status.MISMATCH, UNPLACEABLE_EXIT: Status.UNPLACEABLE}
+FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+ENDED = re.compile(r"\n\[matrix (ended the stage: .*)\]\n\Z")
+
+
+def is_disk_full(ending: Ending) -> bool:
+    """If so, the ending has no status: even a pass may have lost part of its outputs."""
+    return ending.disk_full or bool(ending.exit_code != 0 and FULL_DISK.search(ending.log[-4000:]))
 
 
 def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Status:
@@ -24,9 +31,7 @@ def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Stat
         return Status.FAIL
     if ending.exit_code == SKIP_EXIT:
         return Status.SKIP
-    if ending.exit_code == 0:
-        return Status.PASS
-    return Status.ERROR if "No space left on device" in ending.log[-4000:] else Status.FAIL
+    return Status.PASS if ending.exit_code == 0 else Status.FAIL
 
 
 def explain(status: Status, ending: Ending, fail_if_log: str | None) -> Fault | None:
@@ -35,6 +40,8 @@ def explain(status: Status, ending: Ending, fail_if_log: str | None) -> Fault | 
         return None
     if not status.is_reusable:
         return obstacle(ending.log.strip().rpartition("\n")[2].removeprefix(f"{status}: "))
+    if ended := ENDED.search(ending.log[-200:]):
+        return Fault(signature=ended[1], message=ended[1])
     return fault_of(
         status,
         ending.log,

@@ -2,18 +2,18 @@
 
 import json
 import math
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
-from matrix.cache import artefacts
+from matrix.cache import artefacts, nvidia
 from matrix.cache.environments import environment
 from matrix.cache.files import File, lay_out
 from matrix.cache.interpreters import interpreter
 from matrix.cache.lock import Lock
 from matrix.cache.uv import Uv
-from matrix.sandbox.launch import Devices, Ending, Launch, read_untrusted
+from matrix.sandbox.launch import DISK_LIMIT, Devices, Ending, Launch, read_untrusted
 
 METRICS_LIMIT = 1 << 20
 THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS")
@@ -34,13 +34,18 @@ class Spec:
     timeout: float
     memory: int
     resources: Mapping[str, float]
+    """What it holds while it runs: `cpu`, and perhaps `memory` and a kind of device."""
+    hardware: str = ""
+    """The model and driver of its devices."""
+    disk: int = DISK_LIMIT
 
 
 @dataclass(frozen=True)
 class Outcome:
     ending: Ending
     metrics: dict[str, float]
-    node: str
+    started: datetime
+    finished: datetime
 
 
 def prepare(uv: Uv, spec: Spec) -> Path:
@@ -52,13 +57,15 @@ def prepare(uv: Uv, spec: Spec) -> Path:
 
 def execute(uv: Uv, spec: Spec, uid: str, inputs: Mapping[str, str], devices: Devices) -> Outcome:
     """Run the stage on the artefacts of the attempts named in `inputs`."""
+    started = datetime.now(UTC)
     with uv.cache.scratch() as scratch:
         ending = uv.sandbox.run(launch_for(uv, spec, inputs, devices, scratch))
         metrics, remarks = _read_metrics(scratch / "metrics.json")
-        if ending.exit_code == 0 and (dropped := artefacts.keep(uv.cache, uid, scratch / "out")):
+        is_sound = ending.exit_code == 0 and not ending.disk_full
+        if is_sound and (dropped := artefacts.keep(uv.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
     log = "".join(f"[matrix {remark}]\n" for remark in remarks) + ending.log
-    return Outcome(replace(ending, log=log), metrics, socket.gethostname())
+    return Outcome(replace(ending, log=log), metrics, started, datetime.now(UTC))
 
 
 def launch_for(
@@ -92,10 +99,15 @@ def launch_for(
             "MATRIX_METRICS": str(scratch / "metrics.json"),
         },
         path=(packages / "bin", *tools, *(t / "bin" for t in tools if (t / "bin").is_dir())),
+        libraries=(
+            *(f for tool in tools for f in (tool, tool / "lib") if any(f.glob("*.so*"))),
+            *(nvidia.library_path(packages) if devices.gpus else ()),
+        ),
         readable=(python.prefix, packages, scratch / "in", *tools, *shared),
         network=spec.network,
         timeout=spec.timeout,
         memory=spec.memory,
+        disk=spec.disk,
         devices=devices,
     )
 

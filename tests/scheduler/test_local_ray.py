@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -88,11 +89,11 @@ def test_no_stage_or_container_outlives_the_driver(matrix, sandbox, ending):
     driver.send_signal(ending)
     assert driver.wait() == (130 if ending == signal.SIGINT else -9)
     if ending == signal.SIGKILL:
-        # Ray's own processes follow within a minute, once they give up on the driver.
-        wait_until(lambda: not stages())
+        wait_until(lambda: not any(map(is_alive, family)))
         matrix("run", "--", "true")
     else:
         assert not [process for process in family if is_alive(process)]
+    assert not list(Path(matrix.variables["MATRIX_CACHE"], "scratch").iterdir())
     if sandbox == "docker":
         with docker_client() as client:
             assert not client.containers.list(

@@ -1,0 +1,116 @@
+"""Brings the cache under a size, taking nothing that a living run has used."""
+
+import fcntl
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from matrix import lifelines
+from matrix.cache.layout import MADE_IN_PLACE, Cache
+
+OUTPUTS = ("artefacts", "files")
+DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git")
+"""Stores that others link to. They keep no record of use, so they go whole, and between runs."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    before: int
+    after: int
+    is_in_use: bool
+
+
+def collect(cache: Cache, limit: int) -> Collected:
+    """Outputs go first, then downloads, then environments; of each, the least recently used."""
+    cache.clear_up()
+    collector = Collector(cache, Usage(cache))
+    before = collector.usage.total
+    for kind, name in _half_made(cache):
+        collector.take(kind, name)
+    downloads = [(kind, "") for kind in DOWNLOADS]
+    for kind, name in (*_by_age(cache, OUTPUTS), *downloads, *_by_age(cache, MADE_IN_PLACE)):
+        if collector.usage.total > limit:
+            collector.take(kind, name)
+    return Collected(before, collector.usage.total, collector.oldest_lease() is not None)
+
+
+class Usage:
+    """The bytes on disk, where a file with many links counts once, and goes with the last."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._links: Counter[int] = Counter()
+        self.total = 0
+        for kind in (*OUTPUTS, *DOWNLOADS, *MADE_IN_PLACE, "scratch"):
+            for about in _below(cache.root / kind):
+                self.total += about.st_blocks * 512 * (about.st_ino not in self._links)
+                self._links[about.st_ino] += 1
+
+    def forget(self, folder: Path) -> None:
+        for about in _below(folder):
+            self._links[about.st_ino] -= 1
+            self.total -= about.st_blocks * 512 * (self._links[about.st_ino] == 0)
+
+
+@dataclass(frozen=True)
+class Collector:
+    cache: Cache
+    usage: Usage
+
+    def take(self, kind: str, name: str) -> None:
+        """Remove an entry, or with no name a whole store, unless it is in use or being made."""
+        path = self.cache.root / kind / name
+        with self.cache.scratch() as trash, suppress(Timeout, FileNotFoundError):
+            if kind in MADE_IN_PLACE:
+                with FileLock(f"{path}.lock", blocking=False):
+                    self._move(kind, name, trash)
+            else:
+                self._move(kind, name, trash)
+            self.usage.forget(trash)
+
+    def oldest_lease(self) -> float | None:
+        times = []
+        for lease in lifelines.within(self.cache.folder("leases")):
+            with suppress(FileNotFoundError):
+                if lease.name != self.cache.lease() and lifelines.is_held(lease):
+                    times.append(lease.stat().st_mtime)
+        return min(times, default=None)
+
+    def _move(self, kind: str, name: str, trash: Path) -> None:
+        marker = self.cache.marker(kind, name)
+        with self.cache.turnstile(fcntl.LOCK_EX):
+            since = self.oldest_lease()
+            if since and (not name or (marker.exists() and marker.stat().st_mtime >= since)):
+                return
+            if kind in MADE_IN_PLACE:
+                marker.unlink(missing_ok=True)
+            (self.cache.root / kind / name).rename(trash / "entry")
+
+
+def _names(cache: Cache, kind: str) -> list[str]:
+    entries = os.scandir(cache.folder(kind))
+    return [e.name for e in entries if not (e.is_symlink() or e.name.endswith((".whole", ".lock")))]
+
+
+def _half_made(cache: Cache) -> list[tuple[str, str]]:
+    return [(k, name) for k in MADE_IN_PLACE for name in _names(cache, k) if not cache.has(k, name)]
+
+
+def _by_age(cache: Cache, kinds: tuple[str, ...]) -> list[tuple[str, str]]:
+    used = {}
+    for kind in kinds:
+        for name in _names(cache, kind):
+            with suppress(FileNotFoundError):
+                used[kind, name] = cache.marker(kind, name).stat().st_mtime
+    return sorted(used, key=used.__getitem__)
+
+
+def _below(folder: Path) -> Iterator[os.stat_result]:
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with suppress(FileNotFoundError):
+                yield os.lstat(f"{parent}/{name}")

@@ -1,0 +1,163 @@
+"""The nodes of a cluster, each reached through an agent, as they come and go during a run."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from matrix.cache.lock import Indexes
+from matrix.cache.uv import Uv
+from matrix.devices.machine import Machine
+from matrix.errors import InfrastructureError, MatrixError
+from matrix.scheduler import agent
+from matrix.scheduler.head import Head, Member, attach, detach
+from matrix.scheduler.nodes import Remote, explained, on
+from matrix.scheduler.starter import Daemon
+
+INTRODUCTION_SECONDS = 120
+WATCH_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Contact:
+    name: str
+    member: Member
+    actor: Any
+    has_engine: bool
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        return await _answer(getattr(self.actor, method).remote(*arguments), self.name)
+
+
+@contextmanager
+def open_cluster(address: str, notice: Callable[[str], None]) -> Iterator["Cluster"]:
+    head = Head.reach(address)
+    with ExitStack() as stack:
+        if not (home := head.home_here()):
+            guest = Daemon(ip=head.own_ip, cpu=0, token=head.token, head=head.address)
+            stack.callback(guest.stop)
+            guest.address()
+            home = str(guest.home)
+        stack.callback(detach)
+        attach(head.address, home)
+        cluster = Cluster(head, notice)
+        stack.callback(cluster.close)
+        cluster.contacts = asyncio.run(cluster.meet(head.members()))
+        yield cluster
+
+
+@dataclass
+class Cluster:
+    head: Head
+    notice: Callable[[str], None]
+    contacts: list[Contact] = field(default_factory=list)
+    nodes: list[Remote] = field(default_factory=list)
+    _names: dict[str, str] = field(default_factory=dict)
+    _settings: tuple[str, Indexes] = ("", Indexes())
+    _watcher: asyncio.Task[None] | None = None
+
+    async def meet(self, members: list[Member]) -> list[Contact]:
+        """Those that are new, can run attempts, and have the same matrix."""
+        new = [m for m in members if m.is_alive and m.resources.get("CPU")]
+        new = [member for member in new if member.id not in self._names]
+        for member in new:
+            names = (member.host, f"{member.host}/{member.id[:6]}")
+            self._names[member.id] = next(n for n in names if n not in self._names.values())
+        return list(filter(None, await asyncio.gather(*map(self._meet, new))))
+
+    def open(self, uv: Uv) -> None:
+        """Every node uses the driver's kind of sandbox and its indexes."""
+        self._settings = (uv.sandbox.kind, replace(uv.indexes, find_links=tuple(uv.indexes.pages)))
+        asyncio.run(self._enlist(self.contacts))
+        if not self.nodes:
+            raise InfrastructureError(f"no node of the cluster at {self.head.address} can be used.")
+
+    def find_devices(self) -> None:
+        """Each agent did so as it opened."""
+
+    def start(self, on_change: Callable[[], None]) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._watch(on_change))
+
+    async def ready(self) -> None:
+        """It has been since it opened."""
+
+    def close(self) -> None:
+        import ray
+
+        if closing := [node.actor.close.remote() for node in self.nodes if node.is_alive]:
+            ray.wait(closing, num_returns=len(closing), timeout=10)
+
+    async def _meet(self, member: Member) -> Contact | None:
+        import ray
+
+        name = self._names[member.id]
+        options = {"num_cpus": 0, "max_concurrency": 64, "scheduling_strategy": on(member.id)}
+        actor: Any = ray.remote(agent.Agent).options(**options).remote()
+        try:
+            code, has_engine = await _answer(actor.introduce.remote(), name)
+        except MatrixError as error:
+            self.notice(f"{name} is left out. Is matrix installed there? {_last_line(error)}")
+            return None
+        if code != agent.code():
+            self.notice(f"{name} is left out: it has another release of matrix.")
+            return None
+        return Contact(name, member, actor, has_engine)
+
+    async def _enlist(self, contacts: list[Contact]) -> None:
+        self.nodes += filter(None, await asyncio.gather(*map(self._open, contacts)))
+
+    async def _open(self, contact: Contact) -> Remote | None:
+        try:
+            inventory = await contact.ask("open", *self._settings)
+        except MatrixError as error:
+            self.notice(f"{contact.name} is left out: {_last_line(error)}")
+            return None
+        inventory = replace(inventory, machine=as_ray_has_it(inventory.machine, contact))
+        member = contact.member
+        return Remote(
+            contact.actor, inventory, ray_id=member.id, ray_counts_gpus=not member.is_ours
+        )
+
+    async def _watch(self, on_change: Callable[[], None]) -> None:
+        joining: set[asyncio.Task[None]] = set()
+
+        async def join(members: list[Member]) -> None:
+            await self._enlist(await self.meet(members))
+            on_change()
+
+        while True:
+            members = []
+            with suppress(InfrastructureError):  # With no head, no node can be used.
+                members = await asyncio.to_thread(self.head.members)
+            alive = {member.id for member in members if member.is_alive}
+            for node in self.nodes:
+                if node.is_alive and node.ray_id not in alive:
+                    self.notice(f"The node {node.machine.name} died or was cut off.")
+                    node.lose()
+            joining = {asyncio.create_task(join(members)), *(t for t in joining if not t.done())}
+            await asyncio.sleep(WATCH_SECONDS)
+
+
+def as_ray_has_it(machine: Machine, contact: Contact) -> Machine:
+    """On someone else's node Ray hands out the GPUs, blind to their models: they must be alike."""
+    resources, devices = contact.member.resources, machine.devices
+    if not contact.member.is_ours:
+        gpus = [device for device in devices if "gpu" in device.kinds]
+        usable = int(resources.get("GPU", 0)) * (len({gpu.hardware for gpu in gpus}) == 1)
+        devices = tuple(device for device in devices if device not in gpus[usable:])
+    memory = resources.get("memory", 0)
+    return Machine(name=contact.name, cpu=resources["CPU"], memory=memory, devices=devices)
+
+
+async def _answer(reference: Any, node: str) -> Any:
+    from ray.exceptions import RayError
+
+    try:
+        return await asyncio.wait_for(reference, INTRODUCTION_SECONDS)
+    except (RayError, TimeoutError) as error:
+        raise explained(error, node) from None
+
+
+def _last_line(error: MatrixError) -> str:
+    return str(error).rpartition("\n")[2]

@@ -1,0 +1,163 @@
+"""The driver's hold on a node: this machine, or one that it reaches through an agent."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from concurrent.futures import Executor
+from functools import cache
+from typing import Any
+
+from matrix.cache import artefacts
+from matrix.cache.uv import Uv
+from matrix.devices.device import Demand
+from matrix.devices.grant import granting
+from matrix.devices.machine import Machine
+from matrix.errors import InfrastructureError, MatrixError
+from matrix.scheduler import agent
+from matrix.scheduler.pool import Place, Shares
+from matrix.worker.execute import Outcome, Spec
+from matrix.worker.site import Site
+
+
+class Node(Place):
+    def __init__(self, machine: Machine, uv: Uv) -> None:
+        super().__init__(machine)
+        self.uv = uv
+        self.artefacts: set[str] = set()
+        self.locks: set[str] = set()
+        self.builders = asyncio.Semaphore(min(max(int(machine.cpu), 2), 8))
+        self._done: dict[Hashable, asyncio.Future[None]] = {}
+        self._pending: set[asyncio.Future[Any]] = set()
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        """A method of the node's `Site`."""
+        raise NotImplementedError
+
+    async def chunk(self, transfer: str) -> object:
+        """The next chunk of an outlet, in a form that another node's `write` takes."""
+        return await self.call("read", transfer)
+
+    def holds(self, uid: str) -> bool:
+        return self.is_alive and uid in self.artefacts
+
+    async def once(self, key: Hashable, work: Callable[[], Awaitable[None]]) -> None:
+        """Do this once in the run, for all who ask. After a fault, the next to ask tries again."""
+        if key not in self._done:
+            self._done[key] = asyncio.ensure_future(work())
+        doing = self._done[key]
+        try:
+            await asyncio.shield(doing)
+        except InfrastructureError:
+            if self._done.get(key) is doing:
+                del self._done[key]
+            raise
+
+    async def run(
+        self, spec: Spec, uid: str, inputs: Mapping[str, str], demand: Demand, shares: Shares
+    ) -> Outcome:
+        devices = [device for device in self.machine.devices if device.name in shares]
+        gpus = sum(shares[device.name] for device in devices if "gpu" in device.kinds)
+        outcome: Outcome = await self._wait(
+            self._task(demand.cpu, demand.memory, gpus).remote(
+                *(self.uv, spec, uid, inputs, granting(demand.kind, devices)),
+                {device.name: shares[device.name] for device in devices},
+            )
+        )
+        if outcome.ending.exit_code == 0:
+            self.artefacts.add(uid)
+        return outcome
+
+    def lose(self) -> None:
+        """Ray may never answer for a node that is cut off."""
+        self.is_alive = False
+        for answer in self._pending:
+            answer.cancel()
+
+    def _task(self, cpu: float, memory: float, gpus: float) -> Any:
+        return _attempt(cpu, memory, 0, None)
+
+    async def _wait(self, reference: Any) -> Any:
+        from ray.exceptions import RayError
+
+        answer = asyncio.ensure_future(reference)
+        self._pending.add(answer)
+        try:
+            if self.is_alive:
+                return await answer
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        except RayError as error:
+            raise explained(error, self.machine.name) from None
+        finally:
+            self._pending.remove(answer)
+            answer.cancel()
+        raise InfrastructureError(f"the node {self.machine.name} died or was cut off.")
+
+
+class Home(Node):
+    """The driver's own machine."""
+
+    def __init__(self, uv: Uv, threads: Executor) -> None:
+        super().__init__(Machine.here(), uv)
+        self._site, self._threads = Site(uv), threads
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        return await self.aside(lambda: getattr(self._site, method)(*arguments))
+
+    async def aside(self, work: Callable[[], Any]) -> Any:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except OSError as error:
+            raise InfrastructureError(f"the cache cannot be used: {error}") from error
+
+    def holds(self, uid: str) -> bool:
+        return artefacts.is_kept(self.uv.cache, uid)
+
+
+class Remote(Node):
+    def __init__(
+        self, actor: Any, inventory: agent.Inventory, *, ray_id: str, ray_counts_gpus: bool
+    ) -> None:
+        super().__init__(inventory.machine, inventory.uv)
+        self.actor, self.ray_id, self._ray_counts_gpus = actor, ray_id, ray_counts_gpus
+        self.artefacts, self.locks = inventory.artefacts, inventory.locks
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        return await self._wait(getattr(self.actor, method).remote(*arguments))
+
+    async def chunk(self, transfer: str) -> object:
+        """A reference, so that the bytes go from node to node and not through the driver."""
+        chunk, size = self.actor.chunk.options(num_returns=2).remote(transfer)
+        await self._wait(size)
+        return chunk
+
+    def _task(self, cpu: float, memory: float, gpus: float) -> Any:
+        return _attempt(cpu, memory, gpus * self._ray_counts_gpus, self.ray_id)
+
+
+def explained(error: Exception, node: str) -> MatrixError:
+    cause = getattr(error, "cause", None) or error
+    if isinstance(cause, MatrixError):
+        return cause
+    return InfrastructureError(f"on {node}: {str(cause).strip() or type(cause).__name__}")
+
+
+def on(ray_id: str) -> Any:
+    """Hard affinity: if the node is gone the task fails, where otherwise it would wait for ever."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(ray_id, soft=False)
+
+
+@cache
+def _attempt(cpu: float, memory: float, gpus: float, ray_id: str | None) -> Any:
+    import ray
+
+    return ray.remote(
+        max_retries=0,  # Retries are the driver's: a silent one would hide a crash.
+        max_calls=0,
+        num_cpus=cpu,
+        num_gpus=gpus,
+        memory=memory,
+        scheduling_strategy=on(ray_id) if ray_id else "DEFAULT",
+    )(agent.attempt)

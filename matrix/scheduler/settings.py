@@ -1,0 +1,55 @@
+"""The variables that Ray reads. They must be set before it is imported."""
+
+import os
+import secrets
+from functools import cache
+from ipaddress import ip_address
+from pathlib import Path
+
+from matrix import host
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # A stage has its own limit; Ray's monitor would kill whichever worker is newest.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_grpc_enable_http_proxy": "0",
+}
+
+
+def variables(address: str, token: str | None) -> dict[str, str]:
+    """For a process that has this IP address in its cluster."""
+    return {
+        **QUIET,
+        # Despite its name, this is what keeps every socket on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if ip_address(address).is_loopback else "1",
+        "RAY_AUTH_MODE": "token" if token else "disabled",
+        **({"RAY_AUTH_TOKEN": token} if token else {}),
+    }
+
+
+@cache
+def private_token() -> str:
+    """For a Ray of this process's own. Ray reads its token only once."""
+    return secrets.token_hex(32)
+
+
+def token_file() -> Path:
+    return Path(host.VARIABLES.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+
+
+def cluster_token() -> str | None:
+    """From where Ray's own tools take it."""
+    saved = token_file().read_text() if token_file().is_file() else ""
+    return (host.VARIABLES.get("RAY_AUTH_TOKEN") or saved).strip() or None
+
+
+def make_cluster_token() -> str:
+    token_file().parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(token_file(), os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(token := secrets.token_hex(32))
+    return token

@@ -1,0 +1,107 @@
+"""Gets a node what an attempt needs. Nodes share no disk, so all of it travels through Ray."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from packaging.utils import canonicalize_name
+
+from matrix.cache import sources
+from matrix.cache.files import File, snapshot
+from matrix.cache.interpreters import interpreter
+from matrix.cache.parcels import Entry
+from matrix.errors import InfrastructureError, InputsLost
+from matrix.scheduler.nodes import Home, Node
+from matrix.worker.execute import Spec
+from matrix.worker.site import Cargo
+
+
+@dataclass(frozen=True)
+class Supply:
+    home: Home
+    nodes: Sequence[Node]
+
+    def holds(self, uid: str) -> bool:
+        return any(node.holds(uid) for node in (*self.nodes, self.home))
+
+    async def provide(self, node: Node, spec: Spec, inputs: Iterable[str]) -> None:
+        node.locks.add(spec.lock.digest)
+        await node.once((spec.lock.digest, spec.image), partial(self._environment, node, spec))
+        for files in (spec.files, *spec.tools) if node is not self.home else ():
+            await node.once(files, partial(self._send, node, _entries(files)))
+        for uid in inputs:
+            await node.once(uid, partial(self._artefact, node, uid))
+
+    async def _environment(self, node: Node, spec: Spec) -> None:
+        """The node builds it from the lock. Only what no index has comes from the driver."""
+        links: tuple[File, ...] = ()
+        if node is not self.home:
+            if self.home.uv.sandbox.kind == "docker":
+                await node.once(("image", spec.image), partial(self._image, node, spec.image))
+            links, wheels = await self.home.aside(lambda: (self._links(spec), self._wheels(spec)))
+            await self._send(node, [*_entries(links), *wheels])
+        async with node.builders:
+            await node.call("prepare", spec, links)
+
+    async def _image(self, node: Node, image: str) -> None:
+        await self.home.aside(lambda: self.home.uv.sandbox.provide(image))
+        ours, theirs = await asyncio.gather(*(n.call("layers", image) for n in (self.home, node)))
+        if theirs != ours:
+            await _carry(self.home, node, image)
+
+    async def _artefact(self, node: Node, uid: str) -> None:
+        entries = [Entry("artefacts", uid)]
+        for source in (node, *self.nodes, self.home):
+            if source is node or source.holds(uid):
+                if await source.call("missing", entries):
+                    source.artefacts.discard(uid)
+                    continue
+                if source is not node:
+                    await _carry(source, node, entries)
+                node.artefacts.add(uid)
+                return
+        raise InputsLost("the output of an earlier stage was lost.")
+
+    async def _send(self, node: Node, entries: Sequence[Entry]) -> None:
+        if entries and (missing := await node.call("missing", entries)):
+            await _carry(self.home, node, missing)
+
+    def _wheels(self, spec: Spec) -> list[Entry]:
+        """Those built from commits and local projects: every node gets the same build."""
+        uv, urls = self.home.uv, filter(sources.is_source, spec.lock.packages.values())
+        built = (
+            sources.wheel(uv, url, interpreter(uv.cache, spec.lock.python), spec.image)
+            for url in urls
+        )
+        return [Entry("wheels", wheel.parent.name) for wheel in built]
+
+    def _links(self, spec: Spec) -> tuple[File, ...]:
+        """The lock's files in `--find-links` folders, or all if a build may want its tools."""
+        wanted = {
+            file.name: file
+            for file in self.home.uv.indexes.local_files
+            for package in [canonicalize_name(re.split(r"-\d", file.name)[0])]
+            if spec.lock.from_source or spec.lock.packages.get(package, "/") in file.name
+        }
+        return snapshot(self.home.uv.cache, wanted)
+
+
+def _entries(files: Iterable[File]) -> list[Entry]:
+    return sorted({Entry("files", file.content) for file in files})
+
+
+async def _carry(source: Node, target: Node, cargo: Cargo) -> None:
+    transfer = secrets.token_hex(8)
+    try:
+        await source.call("open_outlet", transfer, cargo)
+        await target.call("open_inlet", transfer, cargo)
+        while await target.call("write", transfer, await source.chunk(transfer)):
+            pass
+    finally:
+        for node in (source, target):
+            with suppress(InfrastructureError):
+                await node.call("end", transfer)
