@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from matrix.errors import MatrixError
 
 if TYPE_CHECKING:
-    from matrix.db.frames import findings, results
+    from matrix.db.frames import attempts, findings, pivot, results
 
-__all__ = ["MatrixError", "findings", "results"]
+__all__ = ["MatrixError", "attempts", "findings", "pivot", "results"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,3 +20,7 @@ def __getattr__(name: str) -> Any:
     from matrix.db import frames
 
     return getattr(frames, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

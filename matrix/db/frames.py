@@ -1,17 +1,57 @@
 """The database as pandas DataFrames."""
 
+import json
 import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from pydantic_core import from_json
+from sqlite_utils import Database
 
-from matrix.db import read
-from matrix.db.schema import open_database
-from matrix.errors import InputError
+from matrix.db import order, read
+from matrix.db.schema import read_database
+from matrix.db.version_array import VersionArray, VersionDtype
+from matrix.errors import InputError, way_out
+from matrix.report.words import tally
 from matrix.spec.options import DEFAULT_DB
 
 Location = str | os.PathLike[str] | None
+CHOSEN = "(SELECT value FROM json_each(:ids))"
+CONTENTS = f"""
+    SELECT run, id, printf('%s %Q %Q %Q %Q %Q %Q %Q %Q %Q %s', axes, target, origin, status, stage,
+                           attempt, signature, message, rate, expected, metrics)
+    FROM cells WHERE run IN {CHOSEN}
+"""
+"""Each cell with a text that is equal for cells that differ only in their run."""
+RESULTS = f"""
+    SELECT v.*, (SELECT run FROM attempts WHERE uid = c.attempt) AS measured_by
+    FROM results v JOIN cells c ON c.id = v.cell WHERE cell IN {CHOSEN}
+"""
+RUNS = f"SELECT id, job, started_at FROM runs WHERE id IN {CHOSEN}"
+ATTEMPTS = f"""
+    WITH firsts AS (
+        SELECT a.key, c.run, min(c.id) AS cell, c.origin, c.axes
+        FROM cells c JOIN cell_stages s ON s.cell = c.id JOIN attempts a ON a.uid = s.attempt
+        WHERE c.run IN {CHOSEN} GROUP BY a.key, c.run
+    )
+    SELECT a.run, r.job, f.cell, f.origin, a.stage, a.key, a.number, a.status, a.exit_code,
+           a.signal, a.signature, a.message, a.started_at, a.finished_at, a.alone, a.node,
+           a.device, a.held, coalesce(f.axes, '{{}}') AS axes, a.metrics
+    FROM attempts a JOIN runs r ON r.id = a.run LEFT JOIN firsts f USING (key, run)
+    WHERE a.run IN {CHOSEN} ORDER BY a.started_at
+"""
+TYPES: dict[str, Any] = {
+    **dict.fromkeys(["reused", "alone"], bool),
+    **dict.fromkeys(["rate", "seconds", "confidence"], float),
+    **dict.fromkeys(["exit_code", "signal"], "Int64"),
+    **dict.fromkeys(["before", "after"], VersionDtype()),
+}
+TIMES = {"started_at", "finished_at", "measured_at", "first_seen"}
 
 
 def results(
@@ -23,14 +63,25 @@ def results(
 ) -> pd.DataFrame:
     """A row for each cell, with a column for each axis and each metric.
 
-    `run` is "latest", "all" or a run's number. Probes, whose locks were changed by hand to find
-    a cause, are marked in `origin`. An axis named like a fixed column gets the prefix `axis.`.
+    `run` is "latest", "all" or a run's number. Probes, whose locks were overridden to find a
+    cause, are marked in `origin`. An axis named like a fixed column gets the prefix `axis.`.
+
+    A row is no measurement of its own: where `reused` is true, its metrics are those taken at
+    `measured_at` by an earlier run. `attempts` has each measurement once.
     """
-    frame = _frame("results", db, run, job, since)
-    axes, metrics = (pd.DataFrame(frame.pop(name).tolist()) for name in ("axes", "metrics"))
-    axes = axes.rename(columns=lambda name: f"axis.{name}" if name in frame else name)
-    frame["reused"] = frame["reused"].astype(bool)
-    return pd.concat([frame, axes, metrics], axis="columns")
+    with _chosen(db, run, job, since) as (database, runs):
+        # Most rows repeat last night's, and decoding is what takes the time.
+        cells = _first_alike(database, runs)
+        distinct = _frame(database, RESULTS, cells["first"].unique().tolist())
+        axes = _axes(distinct.pop("axes"), order.parameters(database, runs))
+        heads = _frame(database, RUNS, runs).set_index("id").loc[cells["run"]]
+    measured_by = distinct.pop("measured_by").astype(float)
+    at = pd.Index(distinct["cell"]).get_indexer(pd.Index(cells["first"]))
+    frame = _widened(distinct, axes).take(at).reset_index(drop=True)
+    frame[["run", "cell"]] = cells[["run", "cell"]]
+    frame[["job", "started_at"]] = heads.reset_index(drop=True)
+    frame["reused"] = (cells["run"] - measured_by.to_numpy()[at]).abs() > 0
+    return frame
 
 
 def findings(
@@ -41,24 +92,122 @@ def findings(
     since: str | date | None = None,
 ) -> pd.DataFrame:
     """A row for each finding, with lists and dicts where the JSON has them."""
-    return _frame("findings", db, run, job, since)
+    with _chosen(db, run, job, since) as (database, runs):
+        frame = _frame(database, f"SELECT * FROM findings WHERE run IN {CHOSEN} ORDER BY id", runs)
+    return _decoded(frame, read.JSON_COLUMNS.intersection(frame.columns))
 
 
-def _frame(
-    view: str, db: Location, run: int | str, job: str | None, since: str | date | None
+def attempts(
+    db: Location = None,
+    run: int | str = "all",
+    *,
+    job: str | None = None,
+    since: str | date | None = None,
 ) -> pd.DataFrame:
-    path = Path(db or os.environ.get("MATRIX_DB") or DEFAULT_DB)
-    with open_database(path) as database:
-        runs = read.choose_runs(database, run, job, _utc(since) if since else None)
-        columns = [column.name for column in database.view(view).columns]
-        frame = pd.DataFrame(read.of_runs(database, view, runs), columns=columns)
-    for name in {"started_at", "measured_at", "first_seen"}.intersection(columns):
-        frame[name] = pd.to_datetime(frame[name], utc=True, format="ISO8601")
+    """A row for each execution of a stage, under the run that executed it.
+
+    It has a column for each metric, and for each axis that the stage or its ancestors use.
+    """
+    with _chosen(db, run, job, since) as (database, runs):
+        frame = _decoded(_frame(database, ATTEMPTS, runs), ["held"])
+        axes = _axes(frame.pop("axes"), order.parameters(database, runs))
+        # The cell that gives the values has those of later stages too.
+        places = pd.MultiIndex.from_frame(frame[["run", "stage"]])
+        for name, strangers in _strangers(database, runs).items():
+            if name in axes:
+                axes[name] = axes[name].mask(places.isin(strangers))
+    return _widened(frame.astype({"cell": "Int64"}), axes)
+
+
+def pivot(
+    cells: pd.DataFrame | Location, rows: str, columns: str, values: str = "status"
+) -> pd.DataFrame:
+    """One axis against another, for the swept cells of `results()` or of a database's latest run.
+
+    Where several cells meet, a metric is the median of their distinct measurements, and text
+    that differs is tallied: "3 pass, 1 fail".
+    """
+    frame = cells if isinstance(cells, pd.DataFrame) else results(cells)
+    for name in (rows, columns, values):
+        if name not in frame:
+            raise InputError(f'pivot: there is no column "{name}". {way_out(name, frame.columns)}')
+    if len({rows, columns, values}) < 3:
+        raise InputError(f"pivot: give three different columns, not {rows}, {columns}, {values}.")
+    frame = frame[frame["origin"] == "sweep"] if "origin" in frame else frame
+    if not pd.api.types.is_numeric_dtype(frame[values]):
+        texts = frame[values].astype(object).groupby([frame[rows], frame[columns]])
+        return texts.agg(_summary).unstack()
+    if "measured_at" in frame:
+        frame = frame.drop_duplicates([rows, columns, values, "measured_at"])
+    return frame.groupby([rows, columns])[values].median().unstack()
+
+
+@contextmanager
+def _chosen(
+    db: Location, run: int | str, job: str | None, since: str | date | None
+) -> Iterator[tuple[Database, list[int]]]:
+    path = Path(db or os.environ.get("MATRIX_DB") or DEFAULT_DB).expanduser()
+    with read_database(path) as database:
+        yield database, read.choose_runs(database, run, job, since)
+
+
+def _first_alike(db: Database, runs: Sequence[int]) -> pd.DataFrame:
+    """Each cell of the runs, with the first cell that has the same contents."""
+    firsts: dict[str, int] = {}
+    cells = db.execute(CONTENTS, {"ids": json.dumps(runs)})
+    rows = ((run, cell, firsts.setdefault(text, cell)) for run, cell, text in cells)
+    return pd.DataFrame(np.fromiter(rows, (int, 3)), columns=["run", "cell", "first"])
+
+
+def _frame(db: Database, query: str, ids: Sequence[int]) -> pd.DataFrame:
+    cursor = db.execute(query, {"ids": json.dumps(ids)})
+    frame = pd.DataFrame(cursor.fetchall(), columns=[column[0] for column in cursor.description])
+    for name in TIMES.intersection(frame.columns):
+        codes, texts = frame[name].factorize(use_na_sentinel=False)
+        frame[name] = pd.to_datetime(texts, utc=True, format="ISO8601").take(codes)
+    return frame.astype({name: kind for name, kind in TYPES.items() if name in frame})
+
+
+def _decoded(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    return frame.assign(**{name: frame[name].map(json.loads, "ignore") for name in names})
+
+
+def _spread(objects: "pd.Series[str]") -> tuple[pd.DataFrame, np.ndarray]:
+    """The distinct JSON objects as rows, and each given row's place among them."""
+    codes, texts = objects.factorize()
+    return pd.DataFrame(from_json(f"[{','.join(texts)}]")), codes
+
+
+def _axes(objects: "pd.Series[str]", parameters: Collection[str]) -> pd.DataFrame:
+    axes, codes = _spread(objects)
+    for name in axes.columns:
+        if order.are_versions(axes[name].dropna().unique(), parameter=name in parameters):
+            axes[name] = VersionArray.of(axes[name])
+    return axes.take(codes).reset_index(drop=True)
+
+
+def _widened(frame: pd.DataFrame, axes: pd.DataFrame) -> pd.DataFrame:
+    """The frame with its axes and its metrics as further columns."""
+    metrics, codes = _spread(frame.pop("metrics"))
+    metrics = metrics.astype(float).take(codes).reset_index(drop=True)
+    for prefix, more in (("axis", axes), ("metric", metrics)):
+        names = {name: f"{prefix}.{name}" for name in more.columns if name in frame}
+        frame = pd.concat([frame, more.rename(columns=names)], axis="columns")
     return frame
 
 
-def _utc(since: str | date) -> str:
-    try:
-        return pd.to_datetime(str(since), utc=True).isoformat(timespec="milliseconds")
-    except ValueError:
-        raise InputError(f'since: "{since}" is no date. Write one such as 2024-06-16.') from None
+def _strangers(db: Database, runs: Sequence[int]) -> dict[str, list[tuple[int, str]]]:
+    """For each axis, the runs and stages that it does not reach."""
+    found: dict[str, list[tuple[int, str]]] = {}
+    query = f"SELECT id, spec FROM runs WHERE id IN {CHOSEN}"
+    for run, text in db.execute(query, {"ids": json.dumps(runs)}):
+        spec = json.loads(text)
+        for name, stage in spec["stages"].items():
+            used = {a for s in (name, *stage["ancestors"]) for a in spec["stages"][s]["axes"]}
+            for axis in spec["axes"].keys() - used:
+                found.setdefault(axis, []).append((run, name))
+    return found
+
+
+def _summary(texts: "pd.Series[Any]") -> object:
+    return tally(texts.dropna()) if texts.nunique() > 1 else next(iter(texts.dropna()), None)

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from datetime import UTC, date, datetime
 from typing import Any
 
 from sqlite_utils import Database
 
-from matrix.errors import InputError
+from matrix.errors import InputError, way_out
 
 Row = dict[str, Any]
 JSON_COLUMNS = {
     *("axes", "metrics", "skipped", "requires", "cause", "metric", "works", "notes", "packages"),
+    "held",
 }
 
 
@@ -20,16 +22,38 @@ def rows(db: Database, query: str, values: Sequence[object] = ()) -> Iterator[Ro
 
 
 def choose_runs(
-    db: Database, run: int | str, job: str | None, since: str | None = None
+    db: Database, run: int | str, job: str | None, since: str | date | None = None
 ) -> list[int]:
     """The ids that `latest`, `all` or a number mean, among the runs of a job since a time."""
     query = "SELECT id FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
-    ids = [row["id"] for row in rows(db, query, [job, since or ""])]
+    ids = [row["id"] for row in rows(db, query, [job, _utc(since) if since else ""])]
     if run in ("latest", "all"):
         return ids if run == "all" else ids[-1:]
     if str(run) not in map(str, ids):
-        raise InputError(f'there is no run "{run}". Give latest, all, or one of {ids[-10:]}.')
+        raise InputError(f'there is no run "{run}". Give latest, or one of {ids[-10:]}.')
     return [int(run)]
+
+
+def some_runs(db: Database, run: str, job: str | None, since: str | None = None) -> list[int]:
+    """`choose_runs` for a command, to which no run at all is a mistake."""
+    jobs = [row["job"] for row in rows(db, "SELECT DISTINCT job FROM runs")]
+    if job is not None and job not in jobs:
+        raise InputError(f'--job: there is no run of "{job}". {way_out(job, jobs)}')
+    if runs := choose_runs(db, run, job, since):
+        return runs
+    if since and jobs:
+        raise InputError(f"--since: there is no run since {since}. Give an earlier day.")
+    raise InputError("the database holds no run. Run a job first, or give another --db.")
+
+
+def predecessors(db: Database, number: int, most: int) -> list[Row]:
+    """The latest finished runs of the same job and command before this one, oldest first."""
+    query = """
+        SELECT r.id, r.started_at FROM runs r JOIN runs this USING (job, verb)
+        WHERE this.id = ? AND r.id < this.id AND r.finished_at IS NOT NULL
+        ORDER BY r.id DESC LIMIT ?
+    """
+    return list(rows(db, query, [number, most]))[::-1]
 
 
 def run(db: Database, number: int) -> Row:
@@ -77,3 +101,12 @@ def earlier_results(db: Database, job: str, run: int) -> list[Row]:
         WHERE job = ? AND run < ? AND origin != 'probe' GROUP BY target, axes, status ORDER BY 1
     """
     return list(rows(db, query, [job, run]))
+
+
+def _utc(since: str | date) -> str:
+    try:
+        moment = datetime.fromisoformat(str(since))
+    except ValueError:
+        raise InputError(f'since: "{since}" is no date. Write one such as 2024-06-16.') from None
+    aware = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return aware.isoformat(timespec="milliseconds")

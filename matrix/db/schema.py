@@ -1,8 +1,9 @@
 """Opens a results database, and brings it to the current format."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from sqlite_utils import Database
@@ -17,24 +18,36 @@ BUSY_SECONDS = 120
 
 @contextmanager
 def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
-    if not (create or path.is_file()):
-        raise InputError(f"there is no database at {path}. Run a job first, or give --db.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
-    except (OSError, sqlite3.Error) as error:
-        raise InputError(f"the database {path} cannot be opened: {error}. Give --db.") from error
-    with closing(connection):
-        try:
-            db = Database(connection, execute_plugins=False)
-            if _format(db, path) < FORMAT:
-                _migrate(db, path)
-            db.execute("PRAGMA synchronous = NORMAL")
+    """For reading and writing. A file that may not be written can still be read."""
+    if not (create or _is_writable(path)):
+        with read_database(path) as db:
             yield db
-        except sqlite3.OperationalError as error:
-            raise InfrastructureError(f"the database {path} failed: {error}.") from error
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"{path} is no sound results database: {error}.") from error
+        return
+    with _connected(path, "mode=rwc") as db:
+        if _format(db, path) < FORMAT:
+            _migrate(db, path)
+        db.execute("PRAGMA synchronous = NORMAL")
+        yield db
+
+
+@contextmanager
+def read_database(path: Path) -> Iterator[Database]:
+    """The database as it is at this moment, whatever a run goes on to write.
+
+    Nothing in the file changes: one of an earlier format is migrated in a temporary copy.
+    """
+    if not path.is_file():
+        raise InputError(f"there is no database at {path}. Run a job first, or give --db.")
+    with ExitStack() as stack:
+        db = stack.enter_context(_connected(path, _reading_mode(path)))
+        if _format(db, path) < FORMAT:
+            copy = stack.enter_context(closing(sqlite3.connect("", isolation_level=None)))
+            db.conn.backup(copy)
+            db = Database(copy, execute_plugins=False)
+            _migrate(db, path)
+        db.execute("PRAGMA query_only = ON")
+        db.execute("BEGIN")
+        yield db
 
 
 @contextmanager
@@ -43,6 +56,34 @@ def transaction(db: Database) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
     with db.conn:
         yield
+
+
+@contextmanager
+def _connected(path: Path, mode: str) -> Iterator[Database]:
+    address = f"{path.absolute().as_uri()}?{mode}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(f"the database {path} cannot be opened: {error}. Give --db.") from error
+    with closing(connection):
+        try:
+            yield Database(connection, execute_plugins=False)
+        except sqlite3.OperationalError as error:
+            raise InfrastructureError(f"the database {path} failed: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{path} is no sound results database: {error}.") from error
+
+
+def _is_writable(path: Path) -> bool:
+    return path.is_file() and all(os.access(p, os.W_OK) for p in (path, path.resolve().parent))
+
+
+def _reading_mode(path: Path) -> str:
+    """Not always `mode=ro`, which leaves -wal and -shm files behind, or fails if it cannot."""
+    if _is_writable(path):
+        return "mode=rw"
+    return "mode=ro" if Path(f"{path.resolve()}-wal").exists() else "immutable=1"
 
 
 def _format(db: Database, path: Path) -> int:

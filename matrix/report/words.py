@@ -1,7 +1,8 @@
 """Values and counts as they are written in messages."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 
 def short(value: str) -> str:
@@ -15,6 +16,15 @@ def describe(values: Mapping[str, str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def tally(words: Iterable[str]) -> str:
+    """Such as "32 pass, 8 fail"."""
+    return ", ".join(f"{number:,} {word}" for word, number in Counter(words).most_common())
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def printable(text: str) -> str:
