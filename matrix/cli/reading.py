@@ -5,34 +5,82 @@ from typing import Annotated
 import typer
 
 from matrix.errors import InputError
-from matrix.spec.options import DEFAULT_DB, Database, Json
+from matrix.spec.options import DEFAULT_DB, Database
 
 commands = typer.Typer()
+Job = Annotated[str | None, typer.Option(metavar="NAME", help="Among this job's runs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
 @commands.command()
 def results(
-    run: Annotated[str, typer.Option(metavar="N|latest", help="Which run.")] = "latest",
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Among this job's runs.")] = None,
-    db: Database = DEFAULT_DB,
+    *,
+    run: Annotated[
+        str, typer.Option(metavar="N|latest|all", help="Which run. all goes with --csv.")
+    ] = "latest",
+    job: Job = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Among the runs from this day on.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CONDITION",
+            help="Only cells with this status, stage, target, origin, axis or metric. Repeatable.",
+        ),
+    ] = None,
+    compare: Annotated[
+        str | None, typer.Option(metavar="N|previous", help="Only what changed since this run.")
+    ] = None,
     json: Json = False,
+    csv: Csv = False,
+    db: Database = DEFAULT_DB,
 ) -> None:
-    """Print the grid and the findings of a run.
+    """Print the grid and the findings of a run, some of its cells, or what changed.
 
-    matrix results --job tf-onnx
+    matrix results --where status=fail,crash --where "onnx>=1.15"
+
+    matrix results --job tf-onnx --compare previous
+
+    matrix results --run all --csv > cells.csv
     """
-    from json import dumps
+    from matrix.db import read
+    from matrix.db.schema import read_database
+    from matrix.report import listing
+    from matrix.report.tables import Form
 
-    from matrix.db.read import choose_runs
-    from matrix.db.schema import open_database
-    from matrix.report.document import run_document
-    from matrix.report.terminal import run_report, show
-
-    with open_database(db) as database:
-        runs = choose_runs(database, run, job)
-        if len(runs) != 1:
-            raise InputError(f"{db} has {len(runs)} such runs. Choose one with --run and --job.")
-        if json:
-            print(dumps(run_document(database, runs[0])))
+    form, where = Form.chosen(json=json, csv=csv), where or []
+    if run == "all" and (compare or not csv):
+        raise InputError("--run all goes with --csv, and without --compare. Or give one run.")
+    with read_database(db) as database:
+        runs = read.some_runs(database, run, job, since)
+        if compare:
+            listing.print_comparison(database, runs[0], compare, where, form)
+        elif csv:
+            listing.print_csv(database, runs, where)
         else:
-            show(run_report(database, runs[0]))
+            listing.print_run(database, runs[0], where, form)
+
+
+@commands.command()
+def query(
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="One statement that only reads.")],
+    *,
+    json: Json = False,
+    csv: Csv = False,
+    db: Database = DEFAULT_DB,
+) -> None:
+    """Ask the views results, findings and packages. COLLATE version orders as versions do.
+
+    matrix query "SELECT status, count(*) FROM results GROUP BY 1"
+
+    matrix query "SELECT * FROM results WHERE axes ->> 'onnx' >= '1.9' COLLATE version"
+    """
+    from matrix.db.query import ask
+    from matrix.db.schema import read_database
+    from matrix.report.tables import Form, Table
+
+    form = Form.chosen(json=json, csv=csv)
+    with read_database(db) as database:
+        print(Table(*ask(database, sql)).written(form))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from rich.console import RenderableType
@@ -13,21 +14,33 @@ from matrix.report.words import count, describe, printable, short
 from matrix.verdicts.status import Status
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
-Marks = dict[tuple[str, str], tuple[str, Row]]
+Marks = dict[tuple[str, str], tuple[int, Row]]
+"""For each stage and signature, its number and the first cell that shows it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """One target's cells, with one axis across and the others down."""
+
+    target: str
+    cells: list[Row]
+    held: dict[str, str]
+    """The axes that have one value only."""
+    down: list[str]
+    across: str | None
+    columns: list[str]
+    rows: dict[tuple[str, ...], list[Row | None]]
 
 
 def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[RenderableType]:
-    cells = sorted(cells, key=lambda cell: _place(cell, axes))
-    marks: Marks = {}
-    for cell in cells:
-        if cell["signature"] is not None:
-            marks.setdefault((cell["stage"], cell["signature"]), (f"[{len(marks) + 1}]", cell))
-    for target, group in groupby(cells, key=lambda cell: cell["target"]):
-        yield from _grid(target, list(group), marks)
+    marks = marks_of(cells, axes)
+    for grid in lay_out(cells, axes):
+        yield Text.assemble((grid.target, "bold"), f"  {describe(grid.held)}" if grid.held else "")
+        yield Text(tally_marks(grid, marks)) if len(grid.rows) > MOST_ROWS else _table(grid, marks)
         yield ""
-    for (stage, signature), (mark, cell) in list(marks.items())[:MOST_MARKS]:
+    for (stage, signature), (number, cell) in list(marks.items())[:MOST_MARKS]:
         expected = f" (expected: {cell['expected']})" if cell["expected"] else ""
-        yield Text(printable(f"{mark} at {stage}{expected}: {signature}"))
+        yield Text(printable(f"[{number}] at {stage}{expected}: {signature}"))
         yield Text(f"    more: matrix show --cell {cell['cell']}", "dim")
     if len(marks) > MOST_MARKS:
         yield f"and {count(len(marks) - MOST_MARKS, 'more failure')}: see `matrix results --json`"
@@ -35,50 +48,79 @@ def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Rende
         yield ""
 
 
-def _grid(target: str, cells: list[Row], marks: Marks) -> Iterator[RenderableType]:
+def marks_of(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Marks:
+    """The swept cells' failures come first, so that every report numbers them alike."""
+    marks: Marks = {}
+    for cell in sorted(cells, key=lambda cell: (cell["origin"] != "sweep", _place(cell, axes))):
+        if cell["signature"] is not None:
+            marks.setdefault((cell["stage"], cell["signature"]), (len(marks) + 1, cell))
+    return marks
+
+
+def mark(cell: Row, marks: Marks) -> str:
+    if cell["signature"] is None:
+        return str(cell["status"])
+    rate = f" {cell['rate']:.0%}" if cell["rate"] else ""
+    return f"{cell['status']}{rate} [{marks[cell['stage'], cell['signature']][0]}]"
+
+
+def tally_marks(grid: Grid, marks: Marks) -> str:
+    """What stands in for a grid that is too long to read."""
+    counts = Counter(mark(cell, marks) for cell in grid.cells)
+    return ", ".join(f"{number:,} {text}" for text, number in counts.most_common(MOST_MARKS))
+
+
+def lay_out(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Grid]:
+    ordered = sorted(cells, key=lambda cell: _place(cell, axes))
+    for target, group in groupby(ordered, key=lambda cell: cell["target"]):
+        yield _grid(target, list(group), axes)
+
+
+def _grid(target: str, cells: list[Row], axes: Mapping[str, list[str]]) -> Grid:
     names = list(dict.fromkeys(name for cell in cells for name in cell["axes"]))
-    values = {name: list(dict.fromkeys(cell["axes"][name] for cell in cells)) for name in names}
+    values = {name: list(dict.fromkeys(c["axes"].get(name, "") for c in cells)) for name in names}
     varied = [name for name in names if len(values[name]) > 1]
-    held = describe({name: values[name][0] for name in names if name not in varied})
     narrow = [name for name in varied if len(values[name]) <= MOST_COLUMNS]
     across = max(narrow, key=lambda name: len(values[name])) if narrow and varied[1:] else None
     down = [name for name in varied if name != across]
-    rows: dict[tuple[str, ...], dict[str, Row]] = {}
+    columns = [""]
+    if across:
+        columns = sorted(values[across], key=lambda v: _positions({across: v}, axes))
+    rows: dict[tuple[str, ...], list[Row | None]] = {}
     for cell in cells:
-        rows.setdefault(tuple(cell["axes"][n] for n in down), {})[cell["axes"].get(across, "")] = (
-            cell
-        )
-    yield Text.assemble((target, "bold"), f"  {held}" if held else "")
-    if len(rows) > MOST_ROWS:
-        counts = Counter(_mark(cell, marks).plain for cell in cells)
-        yield Text(
-            ", ".join(f"{number:,} {mark}" for mark, number in counts.most_common(MOST_MARKS))
-        )
-        return
-    columns = values[across] if across else [""]
-    headers = [*down, *(f"{across}\n{short(v)}" if across else "status" for v in columns)]
+        key = tuple(cell["axes"].get(name, "") for name in down)
+        row = rows.setdefault(key, [None] * len(columns))
+        row[columns.index(cell["axes"].get(across, ""))] = cell
+    held = {name: values[name][0] for name in names if name not in varied}
+    return Grid(
+        target=target, cells=cells, held=held, down=down, across=across, columns=columns, rows=rows
+    )
+
+
+def _table(grid: Grid, marks: Marks) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2))
-    for header in headers:
+    titles = (f"{grid.across}\n{short(v)}" if grid.across else "status" for v in grid.columns)
+    for header in (*grid.down, *titles):
         table.add_column(Text(header), overflow="fold")
-    for key, row in rows.items():
-        shown = (_mark(row[column], marks) if column in row else Text("") for column in columns)
+    for key, row in grid.rows.items():
+        shown = (Text(mark(cell, marks), _colour(cell)) if cell else "" for cell in row)
         table.add_row(*(Text(short(value)) for value in key), *shown)
-    yield table
+    return table
 
 
-def _mark(cell: Row, marks: Marks) -> Text:
+def _colour(cell: Row) -> str:
     status = Status(cell["status"])
     if status is Status.PASS:
-        return Text("pass", "green")
-    rate = f" {cell['rate']:.0%}" if cell["rate"] else ""
-    colour = "red" if status.is_failure and not cell["expected"] else "yellow"
-    return Text(f"{status}{rate} {marks[cell['stage'], cell['signature']][0]}", colour)
+        return "green"
+    return "red" if status.is_failure and not cell["expected"] else "yellow"
 
 
 def _place(cell: Row, axes: Mapping[str, list[str]]) -> tuple[str, list[int]]:
-    return cell["target"], [
-        axes[n].index(v) for n, v in cell["axes"].items() if v in axes.get(n, ())
-    ]
+    return cell["target"], _positions(cell["axes"], axes)
+
+
+def _positions(values: Mapping[str, str], axes: Mapping[str, list[str]]) -> list[int]:
+    return [axes[name].index(v) for name, v in values.items() if v in axes.get(name, ())]
 
 
 def newest_passing(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> list[Row]:

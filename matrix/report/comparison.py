@@ -1,0 +1,135 @@
+"""What differs between the swept cells of two runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from rich.text import Text
+
+from matrix.db.read import Row
+from matrix.report.tables import Table
+from matrix.report.words import count, describe, printable, tally
+from matrix.verdicts.status import Status
+
+SIDE = ("status", "stage", "signature")
+SHOWN = 5
+
+
+class Kind(StrEnum):
+    BROKE = "broke"
+    FIXED = "fixed"
+    CHANGED = "changed"
+    """From one failure to another, or to or from a status that is no evidence."""
+    ADDED = "added"
+    DROPPED = "dropped"
+
+
+COLOURS = {Kind.BROKE: "red", Kind.FIXED: "green", Kind.CHANGED: "yellow"}
+
+
+@dataclass(frozen=True)
+class Change:
+    before: Row | None
+    after: Row | None
+
+    @property
+    def cell(self) -> Row:
+        return self.after or self.before or {}
+
+    @property
+    def kind(self) -> Kind:
+        if not (self.before and self.after):
+            return Kind.ADDED if self.after else Kind.DROPPED
+        was, now = Status(self.before["status"]), Status(self.after["status"])
+        if was is Status.PASS and now.is_failure:
+            return Kind.BROKE
+        return Kind.FIXED if was.is_failure and now is Status.PASS else Kind.CHANGED
+
+    @property
+    def story(self) -> str:
+        return " -> ".join(_outcome(side) for side in (self.before, self.after) if side)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: int
+    after: int
+    changes: list[Change]
+    unchanged: int
+
+    @classmethod
+    def of(cls, runs: tuple[int, int], cells: Sequence[Row], kept: Sequence[Row]) -> Self:
+        """Of the two runs' cells, those with a side among the `kept` ones."""
+        old, new = (
+            {_place(c): c for c in cells if c["run"] == run and c["origin"] == "sweep"}
+            for run in runs
+        )
+        wanted = set(map(_place, kept))
+        pairs = [Change(old.get(place), new.get(place)) for place in new | old if place in wanted]
+        changes = [pair for pair in pairs if _side(pair.before) != _side(pair.after)]
+        changes.sort(key=lambda change: list(Kind).index(change.kind))
+        return cls(*runs, changes, len(pairs) - len(changes))
+
+    @property
+    def groups(self) -> dict[tuple[Kind, str], list[Row]]:
+        """The cells that changed alike."""
+        groups: dict[tuple[Kind, str], list[Row]] = {}
+        for change in self.changes:
+            groups.setdefault((change.kind, change.story), []).append(change.cell)
+        return groups
+
+    @property
+    def summary(self) -> str:
+        kinds = tally(change.kind for change in self.changes) or "nothing changed"
+        return f"{kinds}; {count(self.unchanged, 'cell')} as before"
+
+    def text(self) -> Iterator[Text]:
+        for (kind, story), cells in self.groups.items():
+            title = (f"{kind.upper():<8}", f"bold {COLOURS.get(kind, '')}")
+            yield Text.assemble(title, f"{count(len(cells), 'cell')}: {printable(story)}")
+            for cell in cells[:SHOWN]:
+                place = printable(f"{cell['target']} {describe(cell['axes'])}")
+                yield Text.assemble(f"{'':8}{place}", (f"  (cell {cell['cell']})", "dim"))
+            if cells[SHOWN:]:
+                yield Text(f"{'':8}and {len(cells) - SHOWN:,} more, which --csv lists")
+            yield Text()
+        yield Text(f"From run {self.before} to run {self.after}: {self.summary}.")
+
+    def document(self) -> Row:
+        changes = [
+            _head(change) | {"before": _shown(change.before), "after": _shown(change.after)}
+            for change in self.changes
+        ]
+        runs = {"run": self.after, "compared_with": self.before}
+        return runs | {"changes": changes, "unchanged": self.unchanged}
+
+    def table(self) -> Table:
+        fields = {f"{s}.{name}": (s, name) for s in ("before", "after") for name in ("id", *SIDE)}
+        rows = [
+            row | {column: row[side] and row[side][name] for column, (side, name) in fields.items()}
+            for row in self.document()["changes"]
+        ]
+        return Table.flattened(rows, ["change", "target", *fields])
+
+
+def _place(cell: Row) -> object:
+    return cell["target"], frozenset(cell["axes"].items())
+
+
+def _side(cell: Row | None) -> Row | None:
+    return cell and {name: cell[name] for name in SIDE}
+
+
+def _shown(cell: Row | None) -> Row | None:
+    return cell and {"id": cell["cell"], **(_side(cell) or {})}
+
+
+def _head(change: Change) -> Row:
+    return {"change": change.kind, "target": change.cell["target"], "axes": change.cell["axes"]}
+
+
+def _outcome(cell: Row) -> str:
+    if cell["signature"] is None:
+        return str(cell["status"])
+    return f"{cell['status']} at {cell['stage']} ({cell['signature']})"

@@ -1,0 +1,40 @@
+"""What every format says of a run, read once."""
+
+from functools import cached_property
+
+from sqlite_utils import Database
+
+from matrix.db import read
+from matrix.db.order import axis_values
+from matrix.report.comparison import Comparison
+from matrix.report.grid import marks_of, newest_passing
+from matrix.report.words import count, tally
+
+
+class Contents:
+    def __init__(self, db: Database, number: int) -> None:
+        self.db = db
+        self.run = read.run(db, number)
+        self.findings = read.of_runs(db, "findings", [number])
+        self.cells = read.of_runs(db, "results", [number])
+        self.swept = [cell for cell in self.cells if cell["origin"] == "sweep"]
+        self.axes = axis_values(db, self.run, self.cells)
+        self.marks = marks_of(self.cells, self.axes)
+
+    @property
+    def summary(self) -> str:
+        statuses = f" ({tally(cell['status'] for cell in self.swept)})" if self.swept else ""
+        return f"{count(len(self.swept), 'cell')}{statuses}, {count(len(self.findings), 'finding')}"
+
+    @property
+    def newest_passing(self) -> list[read.Row]:
+        """A bisection sweeps its ends only, which tell nothing of what is newest."""
+        cells = [] if self.run["verb"] == "bisect" else newest_passing(self.swept, self.axes)
+        return [cell for cell in cells if cell["axes"]]
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        for earlier in read.predecessors(self.db, self.run["id"], 1):
+            cells = read.of_runs(self.db, "results", [earlier["id"]]) + self.cells
+            return Comparison.of((earlier["id"], self.run["id"]), cells, cells)
+        return None

@@ -1,0 +1,35 @@
+"""How many swept cells ended in each way, in this run and those before it."""
+
+import json
+from dataclasses import dataclass
+
+from matrix.db import read
+from matrix.db.read import Row
+from matrix.report.files.contents import Contents
+
+MOST_RUNS, MOST_OUTCOMES = 30, 20
+
+
+@dataclass(frozen=True)
+class History:
+    runs: list[Row]
+    outcomes: list[Row]
+    """Each with `status`, `stage`, `signature`, and `counts` by run. Passing comes first."""
+    left_out: int
+
+
+def history(contents: Contents) -> History | None:
+    if not (earlier := read.predecessors(contents.db, contents.run["id"], MOST_RUNS - 1)):
+        return None
+    runs = [*earlier, contents.run]
+    query = """
+        SELECT run, status, iif(signature IS NULL, NULL, stage) AS stage, signature, count(*) AS n
+        FROM results WHERE origin = 'sweep' AND run IN (SELECT value FROM json_each(?))
+        GROUP BY 1, 2, 3, 4 ORDER BY status != 'pass', run DESC, n DESC
+    """
+    outcomes: dict[object, Row] = {}
+    for row in read.rows(contents.db, query, [json.dumps([run["id"] for run in runs])]):
+        key = (row["status"], row["stage"], row["signature"])
+        outcomes.setdefault(key, row | {"counts": {}})["counts"][row["run"]] = row["n"]
+    shown = list(outcomes.values())[:MOST_OUTCOMES]
+    return History(runs, shown, len(outcomes) - len(shown))

@@ -1,0 +1,152 @@
+// A metric along an axis. A dot is one attempt, however many cells share it.
+
+const CHART = { width: 1040, height: 280, left: 64, right: 24, top: 14, bottom: 34 };
+const USAGE = ["seconds", "cpu_seconds", "peak_mb"];
+const DASHES = ["", "7 4", "2 4", "10 3 2 3", "14 5", "4 2"];
+const MOST_DOTS = 2000;
+const MOST_LABELS = 12;
+
+class MetricChart {
+  constructor(section) {
+    this.section = section;
+    this.readings = groupBy(readings(), (reading) => reading.metric);
+    for (const [metric, found] of this.readings) {
+      if (!variedAxes(found.map(({ cell }) => cell)).length) this.readings.delete(metric);
+    }
+    section.hidden = !this.readings.size;
+    if (this.readings.size) this.choose({ metric: firstMetric([...this.readings.keys()]) });
+  }
+
+  choose(choice) {
+    Object.assign(this, choice);
+    const found = this.readings.get(this.metric);
+    const cells = found.map(({ cell }) => cell);
+    const axes = variedAxes(cells);
+    if (!axes.includes(this.along)) this.along = axes[0];
+    const few = (axis) => axis !== this.along && valuesOf(cells, axis).length <= DASHES.length;
+    const splits = axes.filter(few);
+    if (!splits.includes(this.split)) this.split = undefined;
+    setControls(this.section, [
+      menu("Metric", [...this.readings.keys()], this.metric, (metric) => this.choose({ metric })),
+      menu("Along", axes, this.along, (along) => this.choose({ along })),
+      splits.length > 0 &&
+        menu("A line for each", splits, this.split, (split) => this.choose({ split }), "none"),
+    ]);
+    this.draw(found.filter(({ cell }) => cell.axes.has(this.along)));
+  }
+
+  draw(found) {
+    const cells = found.map(({ cell }) => cell);
+    const values = valuesOf(cells, this.along);
+    const names = this.split ? valuesOf(cells, this.split) : [undefined];
+    const series = names.map((name) =>
+      measurements(found.filter(({ cell }) => cell.axes.get(this.split) === name), this.along),
+    );
+    const dots = series.flat();
+    const scale = scaleOf(values, dots.map((dot) => dot.number));
+    const lines = series.map((points, at) => line(points, at, scale, dots.length <= MOST_DOTS));
+    const label = `${this.metric} along ${this.along}`;
+    const box = { viewBox: `0 0 ${CHART.width} ${CHART.height}`, role: "img", "aria-label": label };
+    const measured = count(distinct(dots.map((dot) => dot.attempt)).length, "passing attempt");
+    this.section.querySelector("figure").replaceChildren(
+      svg("svg", box, frame(scale), lines),
+      html(
+        "figcaption",
+        {},
+        this.split && names.map((name, at) => key(`${this.split}=${short(name)}`, at)),
+        `The medians of ${measured}. Times that were taken beside other attempts are noisy.`,
+      ),
+    );
+  }
+}
+
+/** Each number that a passing stage gave a cell. A failure's time says nothing about speed. */
+function readings() {
+  return data.cells
+    .filter((cell) => cell.origin !== "probe")
+    .flatMap((cell) =>
+      cell.stages.flatMap(([stage, , attempt]) =>
+        data.attempts[attempt]?.status === "pass"
+          ? Object.entries(data.attempts[attempt].metrics).map(([name, number]) => ({
+              metric: `${stage}.${name}`,
+              cell,
+              attempt,
+              number,
+            }))
+          : [],
+      ),
+    );
+}
+
+/** A finding's metric, or else a latency, or else the last that a stage reported by itself. */
+function firstMetric(names) {
+  const own = names.filter((name) => !USAGE.includes(name.split(".").pop()));
+  const found = data.findings.map((finding) => finding.metric).filter((m) => names.includes(m));
+  const time = names.findLast((name) => name.endsWith(".seconds"));
+  return found[0] ?? own.find((name) => name.includes("latency")) ?? own.at(-1) ?? time;
+}
+
+function measurements(found, axis) {
+  const dots = found.map((reading) => ({ ...reading, value: reading.cell.axes.get(axis) }));
+  return [...groupBy(dots, (dot) => `${dot.attempt} ${dot.value}`).values()].map(([dot]) => dot);
+}
+
+function median(numbers) {
+  const sorted = [...numbers].sort((a, b) => a - b);
+  return (sorted[sorted.length >> 1] + sorted[(sorted.length - 1) >> 1]) / 2;
+}
+
+/** It includes zero, so that noise does not look like a step. */
+function scaleOf(values, numbers) {
+  const [least, most] = [Math.min, Math.max].map((f) => numbers.reduce((a, b) => f(a, b), 0));
+  const rough = (most - least || 1) / 4;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.floor(least / step);
+  const steps = Math.max(Math.ceil(most / step) - first, 1);
+  const { width, height, left, right, top, bottom } = CHART;
+  const places = new Map(values.map((value, at) => [value, (at + 0.5) / values.length]));
+  return {
+    values,
+    ticks: Array.from({ length: steps + 1 }, (_, at) => (first + at) * step),
+    x: (value) => left + places.get(value) * (width - left - right),
+    y: (number) => height - bottom - ((number / step - first) / steps) * (height - top - bottom),
+  };
+}
+
+function frame({ values, ticks, x, y }) {
+  const every = Math.ceil(values.length / MOST_LABELS);
+  const rule = (tick) => [
+    svg("line", { x1: CHART.left, x2: CHART.width - CHART.right, y1: y(tick), y2: y(tick) }),
+    svg("text", { x: CHART.left - 8, y: y(tick) + 4, "text-anchor": "end" }, rounded(tick)),
+  ];
+  const label = (value) =>
+    svg("text", { x: x(value), y: CHART.height - 10, "text-anchor": "middle" }, short(value));
+  const labelled = values.filter((_, at) => at % every === 0);
+  return svg("g", { class: "frame" }, ticks.flatMap(rule), labelled.map(label));
+}
+
+function line(dots, at, { values, x, y }, withDots) {
+  const byValue = groupBy(dots, (dot) => dot.value);
+  const middles = values
+    .filter((value) => byValue.has(value))
+    .map((value) => [value, median(byValue.get(value).map((dot) => dot.number))]);
+  const points = middles.map(([value, number]) => `${x(value)},${y(number)}`).join(" ");
+  const circle = (value, number, attributes, title) =>
+    svg("circle", { cx: x(value), cy: y(number), ...attributes }, svg("title", {}, title));
+  const dot = ({ value, number, cell }) =>
+    circle(value, number, { class: "dot", r: 3.5, "data-cell": cell.id }, rounded(number));
+  return svg(
+    "g",
+    { class: `series-${at}` },
+    svg("polyline", { points, "stroke-dasharray": DASHES[at] }),
+    middles.map(([value, n]) => circle(value, n, { class: "median", r: 5 }, `median ${rounded(n)}`)),
+    withDots && dots.map(dot),
+  );
+}
+
+function key(label, at) {
+  const sample = svg("polyline", { points: "0,5 30,5", "stroke-dasharray": DASHES[at] });
+  const picture = svg("svg", { class: `series-${at}`, width: 30, height: 10 }, sample);
+  return html("span", { class: "key" }, picture, label);
+}

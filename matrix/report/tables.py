@@ -1,0 +1,98 @@
+"""Rows and columns as CSV, as JSON and as aligned text."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Self
+
+from rich.cells import cell_len
+from sqlite_utils.utils import dedupe_keys
+
+from matrix.db.order import is_number
+from matrix.db.read import Row
+from matrix.errors import InputError
+from matrix.report.words import printable
+
+FORMULA = tuple("=+-@")
+"""What a spreadsheet takes for the start of a formula."""
+WIDEST_PADDED = 80
+
+
+class Form(Enum):
+    TEXT = auto()
+    JSON = auto()
+    CSV = auto()
+
+    @classmethod
+    def chosen(cls, *, json: bool, csv: bool) -> "Form":
+        if json and csv:
+            raise InputError("give --json or --csv, not both.")
+        return cls.JSON if json else cls.CSV if csv else cls.TEXT
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    @classmethod
+    def flattened(cls, rows: Sequence[Row], columns: Iterable[str]) -> Self:
+        """A column for each axis and each metric, as `matrix.results()` has them."""
+        fixed = [name for name in columns if name not in ("axes", "metrics")]
+        inner = [
+            (group, name)
+            for group in ("axes", "metrics")
+            for name in dict.fromkeys(name for row in rows for name in row.get(group, ()))
+        ]
+        return cls(
+            [*fixed, *(f"axis.{name}" if name in fixed else name for _, name in inner)],
+            [[*map(row.get, fixed), *(row[group].get(n) for group, n in inner)] for row in rows],
+        )
+
+    def written(self, form: Form) -> str:
+        return {Form.TEXT: self.text, Form.JSON: self.json, Form.CSV: self.csv}[form]()
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        # Quoted throughout, or a spreadsheet that splits at semicolons could still find a formula.
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerows(map(_inert, row) for row in (self.columns, *self.rows))
+        return text.getvalue().removesuffix("\n")
+
+    def json(self) -> str:
+        names = dedupe_keys(self.columns)
+        return json.dumps([dict(zip(names, map(_plain, row), strict=True)) for row in self.rows])
+
+    def text(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        header, *rows = ([_one_line(value) for value in row] for row in (self.columns, *self.rows))
+        widths = [
+            min(max(map(cell_len, c)), WIDEST_PADDED) for c in zip(header, *rows, strict=True)
+        ]
+        for row in (header, ["-" * width for width in widths], *rows):
+            padded = (t + " " * (width - cell_len(t)) for t, width in zip(row, widths, strict=True))
+            yield "  ".join(padded).rstrip()
+
+
+def _plain(value: object) -> object:
+    """What JSON cannot hold becomes text."""
+    if isinstance(value, bytes):
+        return value.hex()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _inert(value: object) -> object:
+    if not isinstance(value, str):
+        return _plain(value)
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(FORMULA) and not is_number(text) else text
+
+
+def _one_line(value: object) -> str:
+    return "" if value is None else printable(str(_plain(value))).expandtabs().replace("\n", "\\n")
