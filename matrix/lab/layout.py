@@ -16,8 +16,10 @@ from matrix.cache.files import File, snapshot
 from matrix.devices.device import KINDS, Demand
 from matrix.errors import InputError
 from matrix.lab.workspace import Files, Workspace
+from matrix.releases import cuda
 from matrix.releases.axis import Axis
 from matrix.releases.recipe import Recipe
+from matrix.sandbox.images import is_ours
 from matrix.spec import steps
 from matrix.spec.job import Job, Kind, Scalar, Stage, fill
 
@@ -59,12 +61,16 @@ class Layouts:
         as_of = self.job.as_of
         if "date" in values:
             as_of = f"{values['date']}T23:59:59.999999+00:00"
+        layout, requirements = self.layout(stage, values), self.requirements(stage, values)
+        on_gpu = layout.demand.kind == "gpu"
+        if on_gpu and stage.step:
+            requirements = tuple(sorted(map(cuda.gpu_build, requirements)))
         return Recipe(
             python=self.pythons.get(stage.name) or values["python"],
-            requirements=self.requirements(stage, values),
-            image=self.layout(stage, values).image,
+            requirements=requirements,
+            image=layout.image,
             as_of=as_of,
-            cuda=self.layout(stage, values).demand.kind == "gpu",
+            cuda=on_gpu and is_ours(layout.image),  # A user's image brings its own.
         )
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:

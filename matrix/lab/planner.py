@@ -43,7 +43,7 @@ def compares(stage: Stage) -> bool:
 
 def _check_driver(lock: Lock, gpu: Device) -> None:
     if reason := cuda.unsuited(lock.packages, gpu.driver, gpu.capability):
-        raise Unplaceable(f"{reason.rstrip('.')}. The newest driver that suits it: {gpu}.")
+        raise Unplaceable(f"{reason}. The GPU that suits it best is {gpu}.")
 
 
 @dataclass(kw_only=True)

@@ -136,4 +136,5 @@ def _to_host(array: Any, device: Any) -> Any:
 
 
 if __name__ == "__main__":
-    main()
+    with _cuda.sparing_the_release():
+        main()
