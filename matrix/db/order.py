@@ -35,7 +35,7 @@ def are_versions(values: Collection[str], *, parameter: bool) -> bool:
     """A parameter's 0.25 lies before its 0.5, so only its whole numbers order as versions do."""
     if parameter:
         return all(value.isdigit() for value in values)
-    return all(is_version(value) or value == ABSENT for value in values)
+    return any(map(is_version, values))
 
 
 def parameters(db: Database, runs: Sequence[int]) -> set[str]:
@@ -50,7 +50,7 @@ def parameters(db: Database, runs: Sequence[int]) -> set[str]:
 def has_own_order(values: Collection[str], *, parameter: bool) -> bool:
     """Whether the text alone tells the order, as it does for versions and dates."""
     are_dates = all(re.fullmatch(r"\d{4}-\d\d-\d\d", value) for value in values)
-    return not parameter and (are_dates or are_versions(values, parameter=False))
+    return not parameter and (are_dates or all(is_version(v) or v == ABSENT for v in values))
 
 
 def axis_values(db: Database, run: Row, cells: Iterable[Row]) -> dict[str, list[str]]:

@@ -5,12 +5,13 @@ An ordered Categorical would refuse `>= "1.15"` unless 1.15 were among its value
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.extensions import ExtensionArray, ExtensionDtype, register_extension_dtype, take
+from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
 from pandas.api.types import is_list_like
 
@@ -37,7 +38,6 @@ class VersionText(str):
     __gt__, __ge__ = _by_version(operator.gt), _by_version(operator.ge)
 
 
-@register_extension_dtype
 class VersionDtype(ExtensionDtype):
     name = "version"
     type = str
@@ -48,6 +48,10 @@ class VersionDtype(ExtensionDtype):
 
     def __repr__(self) -> str:
         return self.name
+
+    def __str__(self) -> str:
+        """Parquet records this as the column's type, and must open where matrix is unknown."""
+        return "object"
 
 
 def _columnwise(compare: Comparison) -> Callable[["VersionArray", Any], Any]:
@@ -77,13 +81,13 @@ class VersionArray(ExtensionArray):
     @classmethod
     def of(cls, texts: Iterable[object]) -> Self:
         codes, values = pd.factorize(np.asarray(texts, dtype=object))
+        if not all(isinstance(value, str) for value in values):
+            raise TypeError("a version column holds strings only")
         return cls(np.array([*map(VersionText, values), np.nan], dtype=object)[codes])
 
     @classmethod
     def _from_sequence(cls, scalars: Any, *, dtype: object = None, copy: bool = False) -> Self:
         return cls.of(scalars)
-
-    _from_sequence_of_strings = _from_sequence
 
     @classmethod
     def _from_factorized(cls, values: Any, original: object) -> Self:
@@ -106,6 +110,9 @@ class VersionArray(ExtensionArray):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.items, dtype=dtype, copy=bool(copy))
+
+    def __arrow_array__(self, type: object = None) -> Any:
+        return import_module("pyarrow").array(self.items, type or "string", from_pandas=True)
 
     def __eq__(self, other: Any) -> Any:
         if isinstance(other, pd.Series | pd.Index | pd.DataFrame):
@@ -138,6 +145,10 @@ class VersionArray(ExtensionArray):
         filler = self.of([fill_value]).items[0]
         taken = take(self.items, indexer, allow_fill=allow_fill, fill_value=filler)
         return type(self)(np.asarray(taken))
+
+    def value_counts(self, dropna: bool = True) -> "pd.Series[int]":
+        counts = pd.Series(self.items, dtype=object).value_counts(sort=False, dropna=dropna)
+        return counts.set_axis(pd.Index(self.of(counts.index)))
 
     def _values_for_argsort(self) -> NDArray[np.intp]:
         codes, values = pd.factorize(self.items)

@@ -87,6 +87,7 @@ def test_a_version_column_sorts_groups_and_pivots_in_version_order(cells):
 def test_a_version_column_is_otherwise_a_column_of_strings(cells):
     assert cells.onnx.str.startswith("1.1").sum() == 6
     assert ("v" + cells.onnx + "!").max() == "v1.9.0!"
+    assert cells.onnx.map({"1.9.0": 1}).sum() == 2
     assert len(cells.merge(pd.DataFrame({"onnx": ["1.9.0"], "old": [True]}))) == 2
     assert pd.concat([cells, cells]).onnx.max() == "1.16.0"
     assert pickle.loads(pickle.dumps(cells)).onnx.equals(cells.onnx)

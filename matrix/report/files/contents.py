@@ -10,6 +10,8 @@ from matrix.report.comparison import Comparison
 from matrix.report.grid import marks_of, newest_passing
 from matrix.report.words import count, tally
 
+MOST_EARLIER = 29
+
 
 class Contents:
     def __init__(self, db: Database, number: int) -> None:
@@ -20,6 +22,9 @@ class Contents:
         self.swept = [cell for cell in self.cells if cell["origin"] == "sweep"]
         self.axes = axis_values(db, self.run, self.cells)
         self.marks = marks_of(self.cells, self.axes)
+        # A bisection sweeps its two ends only, which make no history and name nothing newest.
+        self._is_sweep = self.run["verb"] != "bisect"
+        self.earlier = read.predecessors(db, number, MOST_EARLIER) if self._is_sweep else []
 
     @property
     def summary(self) -> str:
@@ -28,13 +33,12 @@ class Contents:
 
     @property
     def newest_passing(self) -> list[read.Row]:
-        """A bisection sweeps its ends only, which tell nothing of what is newest."""
-        cells = [] if self.run["verb"] == "bisect" else newest_passing(self.swept, self.axes)
+        cells = newest_passing(self.swept, self.axes) if self._is_sweep else []
         return [cell for cell in cells if cell["axes"]]
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        for earlier in read.predecessors(self.db, self.run["id"], 1):
+        for earlier in self.earlier[-1:]:
             cells = read.of_runs(self.db, "results", [earlier["id"]]) + self.cells
             return Comparison.of((earlier["id"], self.run["id"]), cells, cells)
         return None

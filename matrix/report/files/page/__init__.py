@@ -44,14 +44,20 @@ def _environment() -> Environment:
         loader=FileSystemLoader(FOLDER),
         autoescape=True,
         undefined=StrictUndefined,
+        finalize=_printable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    helpers = (words.short, words.describe, words.printable, words.clip)
+    helpers = (words.short, words.describe, words.clip)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"counted": words.count, "by_change": _by_change}
     return environment
+
+
+def _printable(value: object) -> object:
+    """Markup is a subclass of str, and stays as it is."""
+    return words.printable(value) if type(value) is str else value
 
 
 def _by_change(cause: list[Row]) -> list[tuple[str, list[str]]]:

@@ -7,7 +7,7 @@ from matrix.db import read
 from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 
-MOST_RUNS, MOST_OUTCOMES = 30, 20
+MOST_OUTCOMES = 20
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class History:
 
 
 def history(contents: Contents) -> History | None:
-    if not (earlier := read.predecessors(contents.db, contents.run["id"], MOST_RUNS - 1)):
+    if not contents.earlier:
         return None
-    runs = [*earlier, contents.run]
+    runs = [*contents.earlier, contents.run]
     query = """
         SELECT run, status, iif(signature IS NULL, NULL, stage) AS stage, signature, count(*) AS n
         FROM results WHERE origin = 'sweep' AND run IN (SELECT value FROM json_each(?))

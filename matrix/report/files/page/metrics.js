@@ -5,6 +5,7 @@ const USAGE = ["seconds", "cpu_seconds", "peak_mb"];
 const DASHES = ["", "7 4", "2 4", "10 3 2 3", "14 5", "4 2"];
 const MOST_DOTS = 2000;
 const MOST_LABELS = 12;
+const LABEL_CHARACTERS = 130;
 
 class MetricChart {
   constructor(section) {
@@ -116,13 +117,15 @@ function scaleOf(values, numbers) {
 
 function frame({ values, ticks, x, y }) {
   const every = Math.ceil(values.length / MOST_LABELS);
+  const labelled = values.filter((_, at) => at % every === 0);
+  const room = Math.floor(LABEL_CHARACTERS / labelled.length);
+  const fitted = (value) => short(value).replace(new RegExp(`^.+(?=.{${room}}$)`, "s"), "…");
   const rule = (tick) => [
     svg("line", { x1: CHART.left, x2: CHART.width - CHART.right, y1: y(tick), y2: y(tick) }),
     svg("text", { x: CHART.left - 8, y: y(tick) + 4, "text-anchor": "end" }, rounded(tick)),
   ];
   const label = (value) =>
-    svg("text", { x: x(value), y: CHART.height - 10, "text-anchor": "middle" }, short(value));
-  const labelled = values.filter((_, at) => at % every === 0);
+    svg("text", { x: x(value), y: CHART.height - 10, "text-anchor": "middle" }, fitted(value));
   return svg("g", { class: "frame" }, ticks.flatMap(rule), labelled.map(label));
 }
 
