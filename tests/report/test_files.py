@@ -4,16 +4,10 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from matrix import host
 from matrix.cache import written
 from matrix.cache.layout import Cache
 from matrix.errors import InputError
 from tests.db import planted
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setitem(host.VARIABLES, "MATRIX_CACHE", str(tmp_path / "cache"))
 
 
 def report(db, name, *words):

@@ -24,4 +24,4 @@ def write_report(db: Database, run: int, path: Path) -> None:
         path.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"--output {path}: {error.strerror}. Give another path.") from error
-    written.remember(Cache.default(), [path.resolve()])
+    written.remember(Cache.default(), [path])

@@ -14,6 +14,7 @@ from matrix.report.files.page.data import page_data
 from matrix.report.files.page.history import history
 from matrix.report.files.page.strips import strip
 from matrix.report.files.page.tones import GLYPHS, tone
+from matrix.report.finding import shift_text
 
 FOLDER = Path(__file__).parent
 SCRIPTS = ("common.js", "cell.js", "heatmap.js", "metrics.js", "main.js")
@@ -49,7 +50,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    helpers = (words.short, words.describe, words.clip)
+    helpers = (words.short, words.describe, words.clip, shift_text)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"counted": words.count, "by_change": _by_change}
     return environment

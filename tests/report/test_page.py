@@ -1,0 +1,138 @@
+"""The HTML report, in a real browser."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from tests.db import planted
+from tests.report.browser import EXECUTABLE, chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not EXECUTABLE:
+        reason = "there is no chromium"
+        pytest.fail(f"{reason}, and CI must test it") if os.getenv("CI") else pytest.skip(reason)
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a database's report, and checks in the end that it had no error and no request."""
+    output, complaints, requests = tmp_path / "report.html", [], set()
+    with closing(browser.new_page()) as page:
+        page.on("pageerror", complaints.append)
+        page.on("console", complaints.append)
+        page.on("request", lambda request: requests.add(request.url))
+
+        def open_report(db, *words):
+            planted.printed(db, "report", "--output", output, *words)
+            page.goto(output.as_uri())
+            return page
+
+        yield open_report
+    assert (complaints, requests) == ([], {output.as_uri()})
+
+
+def texts(page, selector):
+    return [" ".join(text.split()) for text in page.locator(selector).all_inner_texts()]
+
+
+def test_a_night_shows_its_history_and_what_changed(show, tmp_path):
+    page = show(planted.nights(tmp_path / "nights.db"))
+    assert texts(page, ".age") == ["new in this run"]
+    assert texts(page, ".history tbody tr") == [
+        "✓ pass 5 5 6",
+        "✕ fail at check OSError: moved 1",
+        "✕ fail at check TypeError: new 1",
+        "✕ fail at check KeyError: old 1 1",
+    ]
+    fills = page.locator(".heat button > span").evaluate_all(
+        "spans => spans.map(span => getComputedStyle(span).backgroundColor)"
+    )
+    assert len(set(fills)) == 3, "a pass, and a colour for each signature"
+    page.locator("#history li", has_text="fixed").get_by_role("button").click()
+    assert "onnx=1.9.0opset=13" in page.inner_text("#panel")
+    page.locator("#panel summary", has_text="build").click()
+    assert "in run 1, and was reused" in texts(page, "#panel details")[0]
+
+
+def test_the_chart_has_a_dot_for_each_passing_attempt_and_none_for_a_probe(show, tmp_path):
+    page = show(planted.nights(tmp_path / "nights.db"))
+    dots = sorted(map(float, page.locator(".dot title").all_text_contents()))
+    assert dots == [0.09, 0.13, 1.13, 2.09, 2.13, 2.5, 3.09]
+    page.get_by_label("A line for each").select_option("opset")
+    assert texts(page, ".key") == ["opset=9", "opset=13"]
+    page.get_by_label("A line for each").select_option("")
+    page.get_by_label("Metric", exact=True).select_option("build.seconds")
+    assert page.locator(".dot").count() == 5, "nine cells share five builds"
+
+
+def test_users_text_stays_text_all_over_the_page(show, tmp_path):
+    page = show(planted.hostile(tmp_path / "hostile.db"))
+    page.locator(".after .tile").click()
+    for place in ("h1", ".finding", ".notes", ".heat", ".legend", ".history", "[open] > .log"):
+        assert "</script><img src=x onerror=" in page.inner_text(place), place
+    assert "{{ 7 * 7 }}" in page.inner_text("h1")
+    assert page.locator("img, a").count() == 0
+    assert page.locator("script").count() == 3
+
+
+def test_commits_are_shown_in_the_order_of_probing_and_a_metric_as_its_number(show, tmp_path):
+    world, commits = planted.Planted(tmp_path / "git.db"), [letter * 40 for letter in "fcea"]
+    world.begin({"tvm": commits[:2]}, verb="bisect")
+    origins, sizes = ("sweep", "sweep", "search", "search"), (1.0, 3.0, 3.0, 1.0)
+    cells = [
+        (commit, world.cell({"tvm": commit}, origin=origin, size=size))
+        for commit, origin, size in zip(commits, origins, sizes, strict=True)
+    ]
+    shift = {"name": "check.size", "before": 1, "after": 3, "direction": "up", "ratio": 3}
+    world.finding("tvm", cells[3], cells[2], kind="metric", metric=shift)
+    page = show(world.done())
+    assert texts(page, ".tile") == [
+        "ffffffffff ✓ 1 swept",
+        "cccccccccc ✓ 3 swept",
+        "eeeeeeeeee ✓ 3 probe 1",
+        "aaaaaaaaaa ✓ 1 probe 2",
+    ]
+    assert "in the order of probing" in page.inner_text(".finding")
+    assert "check.size goes up" in page.inner_text(".finding")
+
+
+def test_a_finding_on_dates_that_no_cell_records_shows_its_two_sides(show, tmp_path):
+    world = planted.Planted(tmp_path / "drift.db")
+    world.begin({"lib": ["1.0"]})
+    tonight = world.cell({"lib": "1.0"}, "fail", "ImportError: moved")
+    replayed = world.cell({"lib": "1.0"}, origin="probe")
+    world.finding("date", ("last night", replayed), ("tonight", tonight))
+    page = show(world.done())
+    assert texts(page, ".strip li") == ["last night ✓ pass before", "→ tonight ✕ fail 1 after"]
+
+
+def test_a_wide_map_is_still_readable_without_colour_and_a_long_log_keeps_its_ends(show, tmp_path):
+    world, versions = planted.Planted(tmp_path / "wide.db"), [f"1.{n}" for n in range(20)]
+    world.begin({"lib": versions})
+    for version in versions[:-2]:
+        world.cell({"lib": version})
+    world.cell({"lib": "1.18"}, "unresolvable", "no wheel")
+    world.cell({"lib": "1.19"}, "fail", f"first {'x' * 1_000_000} last")
+    page = show(world.done())
+    assert texts(page, ".heat button") == [*"✓" * 18, "1", "2"]
+    page.locator(".heat button").last.click()
+    log = page.inner_text("[open] > .log")
+    assert log.startswith("the log of check\nfirst") and log.endswith("x last")
+    assert "characters are left out here" in log
+
+
+@pytest.mark.parametrize("cells", [0, 1])
+def test_a_run_that_has_only_begun_says_so(show, tmp_path, cells):
+    world = planted.Planted(tmp_path / "begun.db")
+    world.begin({}, finished=False)
+    if cells:
+        world.cell({})
+    page = show(world.done())
+    assert "did not finish" in page.inner_text("header")
+    assert texts(page, ".heat button") == ["✓ pass"] * cells
+    assert page.locator("#metrics").is_hidden()
