@@ -4,14 +4,15 @@ python -m benchmarks.reading
 """
 
 import json
-import os
 import random
 import sqlite3
 import tempfile
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import product
+from math import prod
 from pathlib import Path
 from statistics import median
 
@@ -109,57 +110,65 @@ class Nightly:
         return self.db.execute(statement, values).lastrowid
 
 
-def timed(action):
-    """The median of several runs, in seconds."""
-    seconds = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return median(seconds)
+def timed(action, cpu_clock=time.process_time):
+    """Seconds by the wall and of CPU. On a busy machine only the second means much."""
+    wall, cpu = time.perf_counter(), cpu_clock()
+    action()
+    return time.perf_counter() - wall, cpu_clock() - cpu
 
 
-def year_of_nights(folder, renewed=0.1):
-    """Seconds for `matrix.results()` on 365 runs of 1,000 cells, and on the latest alone."""
+def medians(measure):
+    wall, cpu = map(median, zip(*(measure() for _ in range(REPEATS)), strict=True))
+    return f"{wall:.2f} s ({cpu:.2f} s of CPU)"
+
+
+def year_of_nights(folder, renewed):
+    """`matrix.results()` on 365 runs of 1,000 cells, and on the latest alone."""
     path = folder / f"year-{renewed}.db"
     build(path, nights=365, sizes=(10, 10, 10), renewed=renewed)
     assert len(results(path, "all")) == 365_000
-    return timed(lambda: results(path, "all")), timed(lambda: results(path))
+    year, latest = (
+        medians(partial(timed, partial(results, path, run))) for run in ("all", "latest")
+    )
+    return f"{renewed:.0%} of cells run again each night: a year {year}, the latest run {latest}"
 
 
-def large_report(folder, sizes=(100, 1, 100)):
-    """Seconds to write the report of 10,000 cells and to see it drawn, and its size in bytes."""
+def large_report(folder, sizes):
+    """Writing the report of a run with axes of these sizes, and opening it until it is drawn."""
     path, page = folder / f"large-{sizes[0]}.db", folder / "large.html"
     build(path, nights=1, sizes=sizes, renewed=0)
     with read_database(path) as db:
-        writing = timed(lambda: write_report(db, 1, page))
+        writing = medians(lambda: timed(lambda: write_report(db, 1, page)))
+    squares = prod(sorted(sizes)[1:])
     with chromium() as browser:
+        opening = medians(lambda: opened(browser, page, squares))
+    what = f"{prod(sizes):,} cells in {squares:,} squares, {page.stat().st_size / 1e6:.0f} MB"
+    return f"{what}: written in {writing}, opened in {opening}"
 
-        def open_page():
-            with closing(browser.new_page()) as tab:
-                tab.goto(page.as_uri())
-                assert tab.evaluate(PAINTED) == sizes[0] * max(sizes[1:])
 
-        return writing, timed(open_page), page.stat().st_size
+def opened(browser, page, squares):
+    """In a new tab. The CPU time is that of the page's main thread."""
+    with closing(browser.new_page()) as tab:
+        tools = tab.context.new_cdp_session(tab)
+        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def busy():
+            metrics = tools.send("Performance.getMetrics")["metrics"]
+            return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+        def load():
+            tab.goto(page.as_uri())
+            assert tab.evaluate(PAINTED) == squares
+
+        return timed(load, busy)
 
 
 def main():
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ["MATRIX_CACHE"] = name
-        for sizes in ((100, 1, 100), (25, 20, 20)):
-            writing, opening, size = large_report(folder, sizes)
-            squares = sizes[0] * max(sizes[1:])
-            print(
-                f"a report of 10,000 cells, {squares:,} squares, {size / 1e6:.1f} MB: "
-                f"written in {writing:.2f} s, opened in {opening:.2f} s"
-            )
+        for sizes in ((25, 20, 20), (100, 1, 100)):
+            print(large_report(Path(name), sizes), flush=True)
         for renewed in (0.1, 1):
-            year, latest = year_of_nights(folder, renewed)
-            print(
-                f"matrix.results(), {renewed:.0%} of cells run again each night: "
-                f"a year in {year:.2f} s, the latest run in {latest:.3f} s"
-            )
+            print(year_of_nights(Path(name), renewed), flush=True)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,8 @@ def results(
             listing.print_run(database, runs[0], where, form)
 
 
-@commands.command()
+# A query may start with a comment, which looks like an option.
+@commands.command(context_settings={"ignore_unknown_options": True})
 def query(
     sql: Annotated[str, typer.Argument(metavar="SQL", help="One statement that only reads.")],
     *,

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic_core import from_json
 from sqlite_utils import Database
 
 from matrix.db import order, read
@@ -29,7 +28,7 @@ CONTENTS = f"""
 """
 """Each cell with a text that is equal for cells that differ only in their run."""
 RESULTS = f"""
-    SELECT v.*, (SELECT run FROM attempts WHERE uid = c.attempt) AS measured_by
+    SELECT v.*, (SELECT run FROM attempts WHERE uid = c.attempt) AS "measured by"
     FROM results v JOIN cells c ON c.id = v.cell WHERE cell IN {CHOSEN}
 """
 RUNS = f"SELECT id, job, started_at FROM runs WHERE id IN {CHOSEN}"
@@ -70,17 +69,16 @@ def results(
     `measured_at` by an earlier run. `attempts` has each measurement once.
     """
     with _chosen(db, run, job, since) as (database, runs):
-        # Most rows repeat last night's, and decoding is what takes the time.
+        # Most rows repeat last night's, so only the first of those alike is fetched and decoded.
         cells = _first_alike(database, runs)
-        distinct = _frame(database, RESULTS, cells["first"].unique().tolist())
-        axes = _axes(distinct.pop("axes"), order.parameters(database, runs))
-        heads = _frame(database, RUNS, runs).set_index("id").loc[cells["run"]]
-    measured_by = distinct.pop("measured_by").astype(float)
-    at = pd.Index(distinct["cell"]).get_indexer(pd.Index(cells["first"]))
-    frame = _widened(distinct, axes).take(at).reset_index(drop=True)
+        firsts = _frame(database, RESULTS, cells["first"].unique().tolist())
+        axes = _axes(firsts.pop("axes"), order.parameters(database, runs))
+        heads = _frame(database, RUNS, runs)
+    frame = _rows_at(_widened(firsts, axes), "cell", cells["first"])
     frame[["run", "cell"]] = cells[["run", "cell"]]
-    frame[["job", "started_at"]] = heads.reset_index(drop=True)
-    frame["reused"] = (cells["run"] - measured_by.to_numpy()[at]).abs() > 0
+    frame[["job", "started_at"]] = _rows_at(heads, "id", cells["run"])[["job", "started_at"]]
+    measured_by = frame.pop("measured by")
+    frame["reused"] = measured_by.notna() & (measured_by != frame["run"])
     return frame
 
 
@@ -159,6 +157,10 @@ def _first_alike(db: Database, runs: Sequence[int]) -> pd.DataFrame:
     return pd.DataFrame(np.fromiter(rows, (int, 3)), columns=["run", "cell", "first"])
 
 
+def _rows_at(frame: pd.DataFrame, key: str, wanted: "pd.Series[int]") -> pd.DataFrame:
+    return frame.take(pd.Index(frame[key]).get_indexer(pd.Index(wanted))).reset_index(drop=True)
+
+
 def _frame(db: Database, query: str, ids: Sequence[int]) -> pd.DataFrame:
     cursor = db.execute(query, {"ids": json.dumps(ids)})
     frame = pd.DataFrame(cursor.fetchall(), columns=[column[0] for column in cursor.description])
@@ -175,7 +177,7 @@ def _decoded(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
 def _spread(objects: "pd.Series[str]") -> tuple[pd.DataFrame, np.ndarray]:
     """The distinct JSON objects as rows, and each given row's place among them."""
     codes, texts = objects.factorize()
-    return pd.DataFrame(from_json(f"[{','.join(texts)}]")), codes
+    return pd.DataFrame(json.loads(f"[{','.join(texts)}]")), codes
 
 
 def _axes(objects: "pd.Series[str]", parameters: Collection[str]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from matrix.report.files.contents import Contents
 from matrix.report.files.page.tones import GLYPHS, tone
 from matrix.report.words import clip, printable
 
-ALL_LOGS = 12_000_000
+ALL_LOGS = 8_000_000
 """The characters that the logs may take together: half for passes, and half for the rest."""
 LEAST_LOG, MOST_LOG, MOST_MESSAGE = 400, 200_000, 2000
 OF_THE_RUN = "cell_stages s JOIN cells c ON c.id = s.cell WHERE c.run = ?"
