@@ -15,14 +15,15 @@ from matrix.cache.lock import Indexes
 from matrix.cache.uv import Uv
 from matrix.db.read import Row
 from matrix.db.works import StoredWork, lineage_of
+from matrix.devices.grant import local_devices
 from matrix.digest import digest
 from matrix.errors import InfrastructureError
 from matrix.handover.case import Case
 from matrix.handover.originals import Originals
 from matrix.report.words import printable
 from matrix.sandbox.choice import open_sandbox
-from matrix.sandbox.launch import Devices, Launch
-from matrix.verdicts.judge import explain, status_of
+from matrix.sandbox.launch import Launch
+from matrix.verdicts.judge import explain, is_disk_full, status_of
 from matrix.worker.execute import Spec, execute, launch_for, prepare
 
 Lineage = Mapping[str, str]
@@ -70,7 +71,8 @@ class Bench:
 
     def launch(self, uv: Uv, work: StoredWork, lineage: Lineage, scratch: Path) -> Launch:
         spec = self._prepared(uv, work)
-        return launch_for(uv, spec, _inputs(work, lineage), _devices(uv, spec), scratch)
+        devices = local_devices(spec, uv.sandbox.kind)
+        return launch_for(uv, spec, _inputs(work, lineage), devices, scratch)
 
     def _holds(self, uid: str) -> bool:
         """Whether the artefact is here. A stage that its log failed has left one too."""
@@ -86,7 +88,10 @@ class Bench:
         uid = secrets.token_hex(8)
         with self.opened(work) as uv:
             spec = self._prepared(uv, work)
-            ending = execute(uv, spec, uid, _inputs(work, read), _devices(uv, spec)).ending
+            devices = local_devices(spec, uv.sandbox.kind)
+            ending = execute(uv, spec, uid, _inputs(work, read), devices).ending
+        if is_disk_full(ending):
+            raise InfrastructureError(f"the disk is full at {self.cache.root}. Try `matrix gc`.")
         status = status_of(ending, is_step=work.is_step, fail_if_log=work.fail_if_log)
         if fault := explain(status, ending, work.fail_if_log):
             raise InfrastructureError(
@@ -109,7 +114,3 @@ class Bench:
 
 def _inputs(work: StoredWork, lineage: Lineage) -> dict[str, str]:
     return {name: lineage[read.key] for name, read in work.inputs.items()}
-
-
-def _devices(uv: Uv, spec: Spec) -> Devices:
-    return Devices()

@@ -14,6 +14,9 @@ def main() -> None:
     brief = json.loads(Path(sys.argv[1]).read_bytes())
     variables = {**os.environ, **brief["variables"]}
     variables["PATH"] = os.pathsep.join([*brief["path"], variables.get("PATH", os.defpath)])
+    if brief["libraries"]:
+        libraries = [*brief["libraries"], variables.get("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     os.chdir(brief["folder"])
     # Python ignores it, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

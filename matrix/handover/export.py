@@ -8,6 +8,7 @@ from matrix.handover.bench import Bench
 from matrix.handover.case import Side
 from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user, new_folder
+from matrix.handover.privacy import SECRET_FILE
 from matrix.handover.requirements import requirements
 
 
@@ -21,7 +22,8 @@ def export(bench: Bench, side: Side, path: Path) -> None:
             lock = requirements(work.spec.lock, originals)
             (folder / f"requirements-{stage}.txt").write_text(lock.text)
             for file in lock.files:
-                copy_for_user(originals.stored(file), folder / file.path)
+                if not SECRET_FILE.fullmatch(Path(file.path).name):
+                    copy_for_user(originals.stored(file), folder / file.path)
         wanted = {key: work for stage in passed for key, work in side.works[stage].route.items()}
         lineage = bench.artefacts(wanted, side.attempts.values())
         for stage in passed:

@@ -1,6 +1,5 @@
 """A bug report, and a repro's README. Whatever came from a user or a stage is set as code."""
 
-import re
 import shlex
 from collections.abc import Iterator
 from functools import cache
@@ -15,10 +14,11 @@ from matrix.handover.case import Case, Side
 from matrix.handover.originals import Originals
 from matrix.handover.packing import Packer, models_of, named_files
 from matrix.handover.privacy import SECRET_NAME, Privacy
+from matrix.report import markup
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import shift_text
 from matrix.report.terminal import log_end
-from matrix.report.words import printable, short
+from matrix.report.words import short
 
 SHORT_SCRIPT = 6000
 
@@ -44,13 +44,10 @@ def readme(case: Case, packer: Packer, plan: Row, dockerfiles: list[str]) -> str
 
 def _render(template: str, case: Case, privacy: Privacy, **more: object) -> str:
     def code(text: object) -> str:
-        line = " ".join(printable(privacy.scrub(str(text))).split())
-        ticks = _fence(line, 1)
-        return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
+        return markup.code(privacy.scrub(str(text)))
 
     def block(text: str, language: str = "text") -> str:
-        lines = printable(privacy.scrub(text)).rstrip()
-        return f"{_fence(lines, 3)}{language}\n{lines}\n{_fence(lines, 3)}"
+        return markup.block(privacy.scrub(text), language)
 
     cells = [side.cell for side in case.sides]
     return (
@@ -81,10 +78,6 @@ def _templates() -> Environment:
     templates.globals |= {"is_cause": is_cause, "shift_text": shift_text}
     templates.filters |= {"pins": _pins, "commands": _commands, "log": _log}
     return templates
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
 
 
 def _pins(stage: Row) -> str:

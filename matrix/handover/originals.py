@@ -35,7 +35,7 @@ class Originals:
     def stored(self, file: File) -> Path:
         """The cache's copy of a file."""
         path = self.cache.root / "files" / file.content
-        if path.exists():
+        if self.cache.use("files", file.content):
             return path
         found = [place for place in self._places(file.path) if place.is_file()]
         if any(snapshot(self.cache, {file.path: place}) == (file,) for place in found):
@@ -48,12 +48,12 @@ class Originals:
     def source(self, package: str, url: str) -> Path:
         """The cache's copy of a local project or wheel."""
         name = url.removeprefix(sources.LOCAL)
-        if not self.cache.has("sources", name) and url not in self._local_packages():
+        if not self.cache.use("sources", name) and url not in self._local_packages():
             raise InputError(
                 f"the local package {package} has changed since the run, "
                 f"and the cache no longer holds it. {AGAIN}"
             )
-        return self.cache.root / "sources" / name
+        return sources.folder(self.cache, url)
 
     @property
     def _folder(self) -> Path:

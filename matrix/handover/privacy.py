@@ -1,14 +1,16 @@
 """Keeps the user's credentials, and the paths of their machine, out of what strangers will read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
 from matrix import host
 from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
+from matrix.cache.lock import SHORTEST_SECRET
 from matrix.handover.case import Case
 
 SECRET_NAME = re.compile(
@@ -18,15 +20,18 @@ SECRET_FILE = re.compile(
     r"\.env(rc|\..+)?|.+\.(env|pem|key|p12|pfx)|[._](netrc|pypirc|npmrc|git-credentials)"
     r"|id_(rsa|ecdsa|ed25519)|pip\.(conf|ini)|\.?(credentials|secrets?)(\.\w+)?"
 )
+TOKEN = (
+    r"\b(gh[pousr]_|github_pat_|hf_|pypi-|xox[bp]-|sk-)(?=[\w-]*[\dA-Z])[\w-]{30,}|\bAKIA\w{16}\b"
+)
 SECRET_TEXT = re.compile(
-    r"://[^/\s:@]+:[^/\s@${}]+@|-----BEGIN [A-Z ]*PRIVATE KEY"
-    r"|\b(gh[pousr]_|github_pat_|hf_|pypi-|xox[bp]-|sk-)[\w-]{30,}|\bAKIA[A-Z0-9]{16}\b"
+    rf"{TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY|://([^/\s:@]+:[^/\s@${{}}]+|[\w-]{{16,}})@"
 )
-SHORTEST_SECRET = 6
-"""A shorter value, such as `1`, would be found everywhere."""
+EVERYONES = ("/", "/tmp", "/usr", "/usr/local")
 IN_CACHE = re.compile(
-    r"(?<![\w.-])(?:/[^/\s\"':]+)+?/(?:(environment)s/[0-9a-f]{32}|(python)s/[\d.]+|scratch/tmp\w{8})"
+    r"(?<![\w.-])(?:/[^/\s\"':]+)+?/"
+    r"(?:(environment)s/[0-9a-f-]{32,}|(python)s/[\d.]+|(scratch)/[0-9a-f-]{16,})"
 )
+"""The folders of a stage, in the cache of whichever node ran it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Privacy:
     def of(cls, case: Case, cache: Cache) -> Self:
         given = [(n, host.VARIABLES.get(n, "")) for work in case.works for n in work.passed]
         for work in case.works:
-            given += [item for item in work.spec.variables.items() if SECRET_NAME.search(item[0])]
+            named = [*work.spec.variables.items(), *_flags(work.spec.command)]
+            given += [(name, value) for name, value in named if SECRET_NAME.search(name)]
         requests = [work.spec.lock.python for work in case.works]
         paths = {
             **{str(Path(python).parent.parent): "<python>" for python in filter(is_path, requests)},
@@ -51,14 +57,14 @@ class Privacy:
         }
         return cls(
             {value: name for name, value in given if len(value) >= SHORTEST_SECRET},
-            {path: name for path, name in paths.items() if path.startswith("/") and path[1:]},
+            {p: name for p, name in paths.items() if p.startswith("/") and p not in EVERYONES},
         )
 
     def scrub(self, text: str) -> str:
-        text = host.redact(text)
+        text = re.sub(TOKEN, "<secret>", host.redact(text))
         for value, name in self.secrets.items():
             text = text.replace(value, f"${name}")
-        text = IN_CACHE.sub(lambda match: f"<{match[1] or match[2] or 'scratch'}>", text)
+        text = IN_CACHE.sub(lambda match: f"<{match[1] or match[2] or match[3]}>", text)
         text = re.sub(r"file://(/[^/\s]+)+(?=/[^/\s])", "file://...", text)
         for path in sorted(self.paths, key=len, reverse=True):
             text = _whole(path).sub(self.paths[path], text)
@@ -68,7 +74,7 @@ class Privacy:
         """With a placeholder, like those of its noise, for each secret."""
         for value in self.secrets:
             signature = signature.replace(value, "<secret>")
-        return host.redact(signature)
+        return re.sub(TOKEN, "<secret>", host.redact(signature))
 
     def holds_secret(self, name: str, text: str) -> bool:
         if SECRET_FILE.fullmatch(Path(name).name) or SECRET_TEXT.search(text):
@@ -76,8 +82,17 @@ class Privacy:
         return any(value in text for value in self.secrets)
 
     def holds_path(self, text: str) -> bool:
-        own = (path for path, name in self.paths.items() if name != "<python>")
-        return any(_whole(path).search(text) for path in own)
+        return any(_whole(path).search(text) for path in self.paths)
+
+
+def _flags(command: Sequence[str]) -> list[tuple[str, str]]:
+    """Each `--a-flag value` and `--a-flag=value`, named as a variable would be."""
+    words = [part for word in command for part in word.split("=", word.startswith("--"))]
+    return [
+        (flag[2:].replace("-", "_").upper(), value)
+        for flag, value in pairwise(words)
+        if flag.startswith("--") and not value.startswith("--")
+    ]
 
 
 def _whole(path: str) -> re.Pattern[str]:

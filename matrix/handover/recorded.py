@@ -4,18 +4,24 @@ import re
 from collections.abc import Iterator, Sequence
 
 from matrix.db.read import Row
+from matrix.errors import InputError
 from matrix.handover import script
 from matrix.handover.case import Side
 from matrix.handover.privacy import Privacy
+from matrix.verdicts.judge import ENDED
 from matrix.verdicts.status import Status
 
 LIMITS = {Status.TIMEOUT: script.TIMEOUT, Status.OOM: script.OUT_OF_MEMORY}
+LOG_END = 1 << 20
 GLUE = re.compile(r"\W*(from|in|after|exit|code|\d+)?\W*")
 """What a signature adds to the words of a log, and which the log can only have by chance."""
 
 
-def recorded(side: Side, privacy: Privacy) -> Row:
-    """The ending, the words that every log of that failure has, and its last exception."""
+def recorded(side: Side, privacy: Privacy, *, varies: bool) -> Row:
+    """The ending, the words that every log of that failure has, and its last exception.
+
+    Of a failure that `varies` from run to run, only the ending is known.
+    """
     if not side.failures:
         if side.name == "cell" and side.cell["status"] != Status.PASS:
             raise side.untested()
@@ -24,9 +30,15 @@ def recorded(side: Side, privacy: Privacy) -> Row:
     status = Status(attempt["status"])
     if not status.is_reusable:
         raise side.untested()
-    if status in LIMITS:
-        return {"ending": LIMITS[status], "phrases": [], "exception": None}
-    logs = [failure["log"] for failure in side.failures]
+    if ENDED.search(attempt["log"]):
+        raise InputError(
+            f"in cell {side.cell['cell']} matrix {attempt['signature']}. "
+            "A repro's script has no such limit, and would let it loose on another machine."
+        )
+    if status in LIMITS or varies:
+        return {"ending": LIMITS.get(status) or _ending(attempt), "phrases": [], "exception": None}
+    start = 0 if _ending(attempt) == script.MATCH else -LOG_END
+    logs = [failure["log"][start:] for failure in side.failures]
     exception = script.last_exception(logs[0])
     return {
         "ending": _ending(attempt),

@@ -13,6 +13,7 @@ from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
+from matrix.devices.device import KINDS
 from matrix.handover import markdown, script
 from matrix.handover.case import Case, Side
 from matrix.handover.dockerfile import dockerfile, is_fixed
@@ -22,7 +23,9 @@ from matrix.handover.packing import Packer, models_of, named_files
 from matrix.handover.privacy import SECRET_NAME, Privacy
 from matrix.handover.recorded import recorded
 from matrix.handover.requirements import python_of, requirements
+from matrix.sandbox.launch import Devices
 from matrix.search.boundaries import passes_needed
+from matrix.search.observations import VARYING
 from matrix.worker.execute import THREAD_COUNTS
 
 METRIC_RUNS = 5
@@ -104,11 +107,13 @@ class Repro:
         }
 
     def _side(self, side: Side) -> Row:
-        rate = (self.case.finding or {}).get("rate") or side.cell["rate"]
+        finding = self.case.finding or {}
+        rate = finding.get("rate") or side.cell["rate"]
+        varies = VARYING.signature in finding.get("notes", ())
         return {
             "label": self.packer.privacy.scrub(side.label),
             "stages": [self._names[key] for key in self._routes[side.name]],
-            "recorded": recorded(side, self.packer.privacy),
+            "recorded": recorded(side, self.packer.privacy, varies=varies),
             "tries": passes_needed(rate) if side.failures else 1,
         }
 
@@ -129,10 +134,11 @@ class Repro:
         tools = [self.packer.lay_out(folder, "tools") for folder in spec.tools]
         self._needed.update(files[file.path] for file in named_files(work))
         secret = [name for name in spec.variables if SECRET_NAME.search(name)]
+        has_device = any(kind in spec.resources for kind in KINDS)
         variables = {
             **VARIABLES,
             **dict.fromkeys(THREAD_COUNTS, str(math.ceil(spec.resources["cpu"]))),
-            **({} if spec.resources.get("gpu") else {"CUDA_VISIBLE_DEVICES": ""}),
+            **({} if has_device else Devices().variables(contained=False)),
             **{name: scrub(value) for name, value in spec.variables.items() if name not in secret},
         }
         is_read = [work.key in list(route)[:-1] for route in self._routes.values()]
@@ -145,6 +151,7 @@ class Repro:
             "files": files,
             "tools": tools,
             "variables": variables,
+            "gpu": "gpu" in spec.resources,
             "passed": [*work.passed, *secret],
             "timeout": spec.timeout,
             "memory": spec.memory,

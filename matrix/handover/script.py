@@ -91,11 +91,10 @@ class Machine:
             shutil.copytree(earlier[source].outputs, scratch / "in" / folder, symlinks=True)
         lay_out(stage["files"], scratch / "work")
         tools = [lay_out(files, scratch / f"tools-{n}") for n, files in enumerate(stage["tools"])]
-        path = [environment / "bin", *tools, *(folder / "bin" for folder in tools)]
         variables = {
             **{n: os.environ[n] for n in (*INHERITED, *stage["passed"]) if n in os.environ},
             **{"HOME": scratch / "home", "TMPDIR": scratch / "tmp", **stage["variables"]},
-            "PATH": os.pathsep.join([*map(str, path), os.environ.get("PATH", os.defpath)]),
+            **search_paths(stage, environment, tools),
             "VIRTUAL_ENV": environment,
             "MATRIX_IN": scratch / "in",
             "MATRIX_OUT": scratch / "out",
@@ -166,10 +165,10 @@ def main() -> int:
         if plan["metric"]:
             same = compare_metric(machine, sides, plan["metric"])
         else:
-            same = [check_side(machine, *item) for item in sides.items()].count(None) == 0
-    say("\nREPRODUCED" if same else "\nNOT REPRODUCED")
-    if absent and not same:
-        say(f"That may be for want of {', '.join(absent)}.")
+            same = None not in [check_side(machine, *item) for item in sides.items()]
+        say("\nREPRODUCED" if same else "\nNOT REPRODUCED")
+        if absent and not same:
+            say(f"That may be for want of {', '.join(absent)}.")
     return 0 if same else 1
 
 
@@ -261,6 +260,20 @@ def execute(
         "peak_mb": usage.ru_maxrss / 1024,
     }
     return limit or (f"signal {-code}" if code < 0 else f"exit code {code}"), used
+
+
+def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) -> dict[str, str]:
+    """The stage's own programs and libraries come first. CUDA's are wheels of the environment."""
+    libraries = [f for tool in tools for f in (tool, tool / "lib") if any(f.glob("*.so*"))]
+    if stage["gpu"]:
+        libraries += sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
+    programs = [environment / "bin", *tools, *(tool / "bin" for tool in tools)]
+    given = {"PATH": os.defpath, **os.environ, **stage["variables"]}
+    return {
+        name: os.pathsep.join(filter(None, [*map(str, folders), given.get(name)]))
+        for name, folders in (("PATH", programs), ("LD_LIBRARY_PATH", libraries))
+        if folders
+    }
 
 
 def resident_bytes(session: int) -> int:

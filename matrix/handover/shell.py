@@ -75,8 +75,7 @@ def _in_container(sandbox: DockerSandbox, launch: Launch, entry: Path) -> int:
 
 def _as_process(sandbox: ProcessSandbox, launch: Launch, entry: Path) -> int:
     brief = launch.brief(lifeline=sandbox.lifeline, contained=False)
-    variables = {"PATH": SYSTEM_PATH, "CUDA_VISIBLE_DEVICES": ",".join(launch.devices.gpus)}
-    return _wait([sys.executable, "-I", "-S", str(entry), str(brief)], variables)
+    return _wait([sys.executable, "-I", "-S", str(entry), str(brief)], {"PATH": SYSTEM_PATH})
 
 
 def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:

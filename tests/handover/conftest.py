@@ -19,7 +19,7 @@ lib = ["1.0", "1.1"]
 
 [[stages]]
 name = "make"
-run = "python make.py weights.bin"
+run = "python make.py weights.bin --api-key=typed-key"
 packages = []
 pass_env = ["SESAME"]
 

@@ -41,7 +41,7 @@ def test_a_repro_lists_what_it_holds_and_that_is_nothing_private(packed, project
         sys.prefix,
         sys.base_prefix + "/lib",
     )
-    for private in ("open-sesame", "index-password", *map(str, paths)):
+    for private in ("open-sesame", "index-password", "typed-key", *map(str, paths)):
         assert private not in everything
 
 
