@@ -1,107 +1,97 @@
 """What a finished run has to own up to: its exit code, and the reasons for it."""
 
-from collections.abc import Mapping, Sequence
-
-from packaging.version import InvalidVersion, Version
-
+from matrix.baseline import Baseline, Precedents, outcome_of
 from matrix.db.read import Row
 from matrix.lab.lab import Lab
 from matrix.lab.planner import compares
-from matrix.plan.cells import Cell, Origin
 from matrix.records import Result
 from matrix.report.words import count, describe
-from matrix.search.observations import Failure, Outcome
-from matrix.spec.job import Kind
+from matrix.search.observations import Outcome
 from matrix.spec.options import FailOn
 from matrix.verdicts.status import Status
 
 
-def faults(lab: Lab, earlier: Sequence[Row]) -> list[str]:
+def exit_code(*, is_faulty: bool, has_failed: bool) -> int:
+    return 3 if is_faulty else 1 if has_failed else 0
+
+
+def faults(lab: Lab, baseline: Baseline) -> list[str]:
     """The reasons to exit 3."""
-    results, swept = list(lab.results.values()), _swept(lab)
-    placed = {
-        _cell(row): row["status"] != Status.UNPLACEABLE
-        for row in earlier
-        if row["status"] != Status.ERROR
-    }
-    errors = [r for r in results if r.status is Status.ERROR and r.fault]
-    lost = [r for r in swept if r.status is Status.UNPLACEABLE and placed.get(r.cell)]
+    swept = lab.swept_results()
+    errors = [r for r in lab.results.values() if r.status is Status.ERROR and r.fault]
+    lost = [
+        result
+        for result in swept
+        if result.status is Status.UNPLACEABLE
+        and any(_was_placed(lab, row, result.stage) for row in baseline.latest.of(result.cell))
+    ]
     found = []
     if errors and errors[0].fault:
         found.append(
             f"A fault left {count(len(errors), 'cell')} without a result: {errors[0].fault.message}"
         )
-    if lost:
-        found.append(f"{count(len(lost), 'cell')} that could be placed last time no longer can.")
+    if lost and lost[0].fault:
+        found.append(
+            f"{count(len(lost), 'cell')} that could be placed last time no longer can: "
+            f"{lost[0].fault.message}"
+        )
     if not any(result.status.is_evidence for result in swept):
         found.append("No cell could be tested.")
     return found
 
 
-def failures(lab: Lab, earlier: Sequence[Row], rule: FailOn | None) -> list[str]:
+def failures(lab: Lab, baseline: Baseline, rule: FailOn | None) -> list[str]:
     """The reasons to exit 1."""
-    failed = [r for r in _swept(lab) if r.status.is_failure and not r.expected]
-    if rule is FailOn.NEW:
-        before = {_cell(row): _outcome(row) for row in earlier if Status(row["status"]).is_evidence}
-        known = {r.cell: r.outcome for r in _swept(lab) if r.status.is_evidence} | before
-        failed = [result for result in failed if _is_new(result, before, known, lab)]
+    failed = new_failures(lab, baseline) if rule is FailOn.NEW else unexpected_failures(lab)
     if not (rule and failed):
         return []
     kind = "new failure" if rule is FailOn.NEW else "failure"
-    return [f"{count(len(failed), kind)}, such as {_name(failed[0])}."]
+    return [f"{count(len(failed), kind)}, such as {name(failed[0])}."]
 
 
-def remarks(lab: Lab) -> list[str]:
-    """Passes that are not what they seem."""
-    passed = [result for result in _swept(lab) if result.status is Status.PASS]
-    notes = [
-        f"Expected to fail ({r.expected}), but passes: {_name(r)}" for r in passed if r.expected
+def unexpected_failures(lab: Lab) -> list[Result]:
+    return [r for r in lab.swept_results() if r.status.is_failure and not r.expected]
+
+
+def new_failures(lab: Lab, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
+    """`in_doubt` is whether a failure that has nothing to be compared with is new."""
+    precedents: Precedents[Outcome] = Precedents(
+        lab.axes,
+        {cell: outcome_of(row) for cell, row in baseline.evidence.earlier.items()},
+        {r.cell: r.outcome for r in lab.swept_results() if r.status.is_evidence},
+    )
+    return [
+        result
+        for result in unexpected_failures(lab)
+        for outcomes in [precedents.of(result.cell)]
+        if (outcomes or in_doubt) and result.outcome not in outcomes
     ]
-    for r in passed:
-        if compares(lab.job.stages[r.stage]) and f"{r.stage}.max_error" not in r.metrics:
-            notes.append(f"Compared with nothing, for want of a reference: {_name(r)}")
-    return notes
 
 
-def _is_new(
-    result: Result, before: Mapping[Cell, Outcome], known: Mapping[Cell, Outcome], lab: Lab
-) -> bool:
-    if result.cell in before:
-        return before[result.cell] != result.outcome
-    neighbours = []
-    for axis, value in result.cell.axes:
-        if lab.axes[axis].spec.kind is not Kind.PARAMETER:
-            line = {
-                c.values[axis]: c
-                for c in known
-                if axis in c.values and c.at({axis: value}) == result.cell
-            }
-            order = _in_order({value, *line}, lab.axes[axis].position)
-            neighbours += [known[line[older]] for older in order[: order.index(value)][-1:]]
-    return bool(neighbours) and result.outcome not in neighbours
+def unexpected_passes(lab: Lab) -> list[str]:
+    return [
+        f"Expected to fail ({result.expected}), but passes: {name(result)}"
+        for result in lab.swept_results()
+        if result.status is Status.PASS and result.expected
+    ]
 
 
-def _in_order(values: set[str], position: Mapping[str, int]) -> list[str]:
-    """An earlier run may have swept values that this run's axis does not list."""
-    if not values <= position.keys():
-        try:
-            return sorted(values, key=Version)
-        except InvalidVersion:
-            pass
-    return sorted(values & position.keys(), key=position.__getitem__)
+def hollow_passes(lab: Lab) -> list[str]:
+    return [
+        f"Compared with nothing, for want of a reference: {name(r)}"
+        for r in lab.swept_results()
+        if r.status is Status.PASS
+        and compares(lab.job.stages[r.stage])
+        and f"{r.stage}.max_error" not in r.metrics
+    ]
 
 
-def _name(result: Result) -> str:
+def name(result: Result) -> str:
     return f"{result.cell.target} {describe(result.cell.values)}".strip()
 
 
-def _swept(lab: Lab) -> list[Result]:
-    return [result for result in lab.results.values() if result.origin is Origin.SWEEP]
-
-
-def _cell(row: Row) -> Cell:
-    return Cell(row["target"], tuple(row["axes"].items()))
-
-
-def _outcome(row: Row) -> Outcome:
-    return None if row["signature"] is None else Failure(row["stage"], row["signature"])
+def _was_placed(lab: Lab, earlier: Row, stage: str) -> bool:
+    """A cell that ended before the stage says nothing of whether there was a node for it."""
+    stages = list(lab.job.stages)
+    beyond = stages[stages.index(stage) + (earlier["status"] == Status.UNPLACEABLE) :]
+    return earlier["stage"] in beyond

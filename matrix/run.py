@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sqlite_utils import Database
 
 from matrix import alarms
+from matrix.baseline import Baseline
 from matrix.db import read
 from matrix.inquiry.bisect import bisect, pairs_of
 from matrix.inquiry.claims import NoAnswer
@@ -32,6 +33,10 @@ class Summary:
     reused: int
     exit_code: int
 
+    @classmethod
+    def of(cls, lab: Lab, exit_code: int) -> "Summary":
+        return cls(lab.store.run, lab.attempts.executed, len(lab.history.reused), exit_code)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -51,9 +56,9 @@ class Run:
         with open_lab(self.setup, self.options, self.db, self.progress, "run") as lab:
             findings, notes = self._inquire(lab, investigate)
             notes += innocent_axes(lab, findings)
-            return self._finish(
-                lab, findings, notes, alarms.failures(lab, self._earlier(lab), fail_on)
-            )
+            baseline = self._baseline(lab)
+            failures = alarms.failures(lab, baseline, fail_on)
+            return _finish(lab, baseline, findings, notes, failures)
 
     def bisect(self, ends: Pins | Freezes) -> Summary:
         setup = self.setup
@@ -79,7 +84,7 @@ class Run:
                     *(reasons or ["No answer: no boundary could be shown."]),
                     _not_varied(lab),
                 ]
-            return self._finish(lab, findings, notes, reasons)
+            return _finish(lab, self._baseline(lab), findings, notes, reasons)
 
     def _inquire(
         self, lab: Lab, investigate: Callable[[Inquiry], Awaitable[None]]
@@ -94,18 +99,18 @@ class Run:
         with self.progress.live():
             return asyncio.run(inquire())
 
-    def _finish(
-        self, lab: Lab, findings: list[Finding], notes: list[str], failures: list[str]
-    ) -> Summary:
-        faults = alarms.faults(lab, self._earlier(lab))
-        lab.store.finish(
-            findings, list(dict.fromkeys([*notes, *alarms.remarks(lab), *failures, *faults]))
-        )
-        exit_code = 3 if faults else 1 if failures else 0
-        return Summary(lab.store.run, lab.attempts.executed, len(lab.history.reused), exit_code)
+    def _baseline(self, lab: Lab) -> Baseline:
+        rows = read.earlier_results(self.db, lab.job.name, lab.store.run)
+        return Baseline(lab.job, lab.axes, rows)
 
-    def _earlier(self, lab: Lab) -> list[read.Row]:
-        return read.earlier_results(self.db, lab.job.name, lab.store.run)
+
+def _finish(
+    lab: Lab, baseline: Baseline, findings: list[Finding], notes: list[str], failures: list[str]
+) -> Summary:
+    faults = alarms.faults(lab, baseline)
+    remarks = [*alarms.unexpected_passes(lab), *alarms.hollow_passes(lab)]
+    lab.store.finish(findings, list(dict.fromkeys([*notes, *remarks, *failures, *faults])))
+    return Summary.of(lab, alarms.exit_code(is_faulty=bool(faults), has_failed=bool(failures)))
 
 
 def _not_varied(lab: Lab) -> str:

@@ -1,8 +1,8 @@
 """Lets several commands share the flags that are the fields of `Options`."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
 from functools import wraps
 from typing import Annotated, Any
 
@@ -11,30 +11,65 @@ import typer
 from matrix.errors import InputError
 from matrix.spec.options import Options
 
-Target = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[JOB | MODEL | -- COMMAND...]", show_default=False, help="What to run."
-    ),
-]
+Command = Callable[..., None]
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_options(command: Command) -> Command:
     """Give Typer the fields of `Options` in place of the command's first parameter."""
+
+    def one(options: Options, jobs: list[str]) -> Options:
+        if jobs[1:]:
+            raise InputError(f'"{" ".join(jobs)}": give one job, or put -- before a command.')
+        return replace(options, job=jobs[0] if jobs else None)
+
+    return _with_flags(command, "[JOB | MODEL | -- COMMAND...]", one, without=())
+
+
+def with_jobs(*, without: Collection[str]) -> Callable[[Command], Command]:
+    """The same for a command of several jobs, which gets a list with the `Options` of each."""
+
+    def each(options: Options, jobs: list[str]) -> list[Options]:
+        return [replace(options, job=job) for job in dict.fromkeys(jobs)] or [options]
+
+    return lambda command: _with_flags(command, "[JOB... | -- COMMAND...]", each, without=without)
+
+
+def typed_flags(context: typer.Context, *, without: Collection[str]) -> list[str]:
+    """The flags of the command line, as words for another command."""
+    words = []
+    for flag in context.command.params:
+        source = context.get_parameter_source(flag.name or "")
+        if source and source.name == "COMMANDLINE" and flag.name not in (*without, "target"):
+            given = context.params[flag.name or ""]
+            for value in given if isinstance(given, list | tuple) else [given]:
+                words += [flag.opts[0]] if value is True else [flag.opts[0], str(value)]
+    return words
+
+
+def _with_flags(
+    command: Command,
+    usage: str,
+    choose: Callable[[Options, list[str]], object],
+    *,
+    without: Collection[str],
+) -> Command:
     keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = [field for field in fields(Options) if field.name not in ("job", "command")]
+    shared = [field for field in fields(Options) if field.name not in ("job", "command", *without)]
+    own = dict(list(inspect.signature(command).parameters.items())[1:])
 
     @wraps(command)
     def wrapper(context: typer.Context, target: list[str] | None, **given: Any) -> None:
-        if target and target[1:]:
-            raise InputError(f'"{" ".join(target)}": give one job, or put -- before a command.')
-        chosen = {field.name: given.pop(field.name) for field in shared}
-        command(Options(job=target[0] if target else None, command=context.obj, **chosen), **given)
+        options = Options(command=context.obj, **{f.name: given.pop(f.name) for f in shared})
+        if "context" in own:
+            given["context"] = context
+        command(choose(options, target or []), **given)
 
+    argument = typer.Argument(metavar=usage, show_default=False, help="What to run.")
+    target = Annotated[list[str] | None, argument]
     parameters = [
         inspect.Parameter("context", keyword, annotation=typer.Context),
-        inspect.Parameter("target", keyword, annotation=Target, default=None),
-        *list(inspect.signature(command).parameters.values())[1:],
+        inspect.Parameter("target", keyword, annotation=target, default=None),
+        *(parameter for name, parameter in own.items() if name != "context"),
         *(inspect.Parameter(f.name, keyword, annotation=f.type, default=f.default) for f in shared),
     ]
     vars(wrapper)["__signature__"] = inspect.Signature(parameters)

@@ -1,7 +1,9 @@
-"""What `run` and `bisect` share: set the job up, then print its plan or carry it out."""
+"""What the commands that run jobs share: print a job's plan, or carry it out and print that."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import typer
 
@@ -9,10 +11,13 @@ from matrix.cache import written
 from matrix.db.schema import open_database
 from matrix.errors import InfrastructureError
 from matrix.inquiry.gauge import check_metric
-from matrix.lab.setup import Setup, set_up
+from matrix.lab.setup import set_up
+from matrix.nightly import entry
+from matrix.nightly.shift import open_shift
+from matrix.nightly.webhook import Webhook
 from matrix.plan.cells import distinct_attempts
 from matrix.report import terminal
-from matrix.report.document import run_document
+from matrix.report.document import counted_document, empty_document
 from matrix.report.progress import Progress
 from matrix.report.words import count
 from matrix.run import Run, Summary
@@ -23,40 +28,59 @@ from matrix.spec.options import Options
 def carry_out(
     job: Job, options: Options, act: Callable[[Run], Summary], frozen: Sequence[str] = ()
 ) -> None:
+    check_metric(job, options.metric or "")
     try:
-        _carry_out(job, options, act, frozen)
+        if options.dry_run:
+            print_plan(job, options, frozen)
+        else:
+            _carry_out(job, options, act, frozen)
     except InfrastructureError as error:
         if options.json:
-            nothing: dict[str, object] = {
-                "run": None,
-                "executed": 0,
-                "reused": 0,
-                "cells": [],
-                "findings": [],
-            }
-            print(json.dumps({**nothing, "notes": [str(error)]}))
+            print(json.dumps(empty_document(str(error))))
         raise
+
+
+def carry_out_nights(
+    jobs: Sequence[Options], budget: float | None, webhook: Webhook | None
+) -> NoReturn:
+    as_json = jobs[0].json
+    with open_shift(jobs[0].db) as shift:
+        for done in shift.work(jobs, budget):
+            if not done.night:
+                print("error:", *done.document["notes"], file=sys.stderr)
+            elif not as_json:
+                terminal.show([*done.lines(), ""])
+        code = entry.exit_code(shift.entries)
+        problems = shift.notify(webhook) if webhook else []
+        for problem in problems:
+            print(problem, file=sys.stderr)
+        if as_json and code != 2:
+            print(json.dumps(entry.document(shift.entries, problems)), flush=True)
+        shift.complete()
+    raise typer.Exit(code)
+
+
+def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
+    setup = set_up(job, options.db.resolve(), Progress().notice, frozen)
+    cells = [{"target": cell.target, "axes": cell.values} for cell in setup.cells]
+    attempts = distinct_attempts(job, setup.cells)
+    if options.json:
+        print(json.dumps({"cells": cells, "attempts": sum(attempts.values()), "stages": attempts}))
+    else:
+        unshared = sum(len(job.stages[cell.target].ancestors) + 1 for cell in setup.cells)
+        terminal.show(terminal.plan_report(cells, attempts, unshared))
 
 
 def _carry_out(
     job: Job, options: Options, act: Callable[[Run], Summary], frozen: Sequence[str]
 ) -> None:
     progress, path = Progress(), options.db.resolve()
-    check_metric(job, options.metric or "")
     setup = set_up(job, path, progress.notice, frozen)
-    if options.dry_run:
-        _print_plan(setup, as_json=options.json)
-        return
     try:
         with open_database(path, create=True) as db:
             summary = act(Run(setup, options, db, progress))
             if options.json:
-                counts = {
-                    "run": summary.run,
-                    "executed": summary.executed,
-                    "reused": summary.reused,
-                }
-                print(json.dumps(counts | run_document(db, summary.run)))
+                print(json.dumps(counted_document(db, summary)))
             else:
                 counted = (
                     f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."
@@ -65,14 +89,3 @@ def _carry_out(
     finally:
         written.remember(setup.cache, [path])
     raise typer.Exit(summary.exit_code)
-
-
-def _print_plan(setup: Setup, *, as_json: bool) -> None:
-    job = setup.job
-    cells = [{"target": cell.target, "axes": cell.values} for cell in setup.cells]
-    attempts = distinct_attempts(job, setup.cells)
-    if as_json:
-        print(json.dumps({"cells": cells, "attempts": sum(attempts.values()), "stages": attempts}))
-    else:
-        unshared = sum(len(job.stages[cell.target].ancestors) + 1 for cell in setup.cells)
-        terminal.show(terminal.plan_report(cells, attempts, unshared))

@@ -117,11 +117,12 @@ class Sides:
         # A stage is told its axis's value, which must go on naming the release that it has.
         takes_value = self._own() and set(self._changes(self._own())) <= set(changes)
         chosen = _by_stage(changes)
-        overrides = tuple(
-            (stage, swap.taking(chosen[stage]) if stage in chosen else swap.recipe)
+        side = self.lead.good if takes_value else self.lead.bad
+        overrides = dict(side.overrides) | {
+            stage: swap.taking(chosen[stage]) if stage in chosen else swap.recipe
             for stage, swap in self.swaps.items()
-        )
-        return replace(self.lead.good if takes_value else self.lead.bad, overrides=overrides)
+        }
+        return replace(side, overrides=tuple(overrides.items()))
 
 
 def _by_stage(changes: Collection[Change]) -> dict[str, list[str]]:

@@ -44,7 +44,7 @@ async def _with_requires(lab: Lab, leads: Sequence[Lead]) -> Finding:
         pairs = {
             value: cells
             for value in axis.swept
-            for cells in [(lead.good.at({name: value}), lead.bad.at({name: value}))]
+            for cells in [lead.sides_at({name: value})]
             if value not in holds and not any(is_excluded(lab.job, cell) for cell in cells)
         }
         answers = await asyncio.gather(*(lead.symptom.parts(*cells) for cells in pairs.values()))

@@ -1,6 +1,6 @@
 """A line of cells that differ in one axis, and a lead: a finding on it, not yet explained."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +23,8 @@ class Line:
     start: Sequence[int]
     packages: frozenset[str]
     """Those that the axis itself sets."""
+    beside: Callable[[str, Mapping[str, str]], Cell] | None = None
+    """The cell of a value where other axes differ, if `Cell.at` would not give it."""
 
     def cell(self, position: int) -> Cell:
         return self.cell_at(self.values[position])
@@ -73,6 +75,17 @@ class Lead:
     bad: Cell
     good: Cell
     good_passes: bool
+
+    def sides_at(self, changes: Mapping[str, str]) -> tuple[Cell, Cell]:
+        """The good side and the bad one, with other values for other axes."""
+        if not self.line.beside:
+            return self.good.at(changes), self.bad.at(changes)
+        values = dict(
+            zip(self.finding.cells, (self.finding.before, self.finding.after), strict=True)
+        )
+        return self.line.beside(values[self.good], changes), self.line.beside(
+            values[self.bad], changes
+        )
 
 
 def origin_of(cell: Cell) -> Origin:

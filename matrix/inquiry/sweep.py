@@ -43,7 +43,7 @@ class Inquiry:
             if not self.leads:
                 await self.search([row for row in rows_of(cells) if self._is_parameter(row[0])])
             return
-        await self._try_limits_alone(cells)
+        await self.try_limits_alone(cells)
         rows = rows_of(await self._reachable(cells))
         # Repeats can turn a cell flaky, and so make further neighbours disagree.
         while disputed := [row for row in rows if len(self._outcomes(row)) > 1]:
@@ -125,7 +125,7 @@ class Inquiry:
         else:
             await self._narrow(survey)
 
-    async def _try_limits_alone(self, cells: Sequence[Cell]) -> None:
+    async def try_limits_alone(self, cells: Sequence[Cell]) -> None:
         """A crowd can put a whole row over a limit. Once one cell is over it alone, believe it."""
         confirmed = set()
         for cell in cells:

@@ -4,10 +4,12 @@ import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
+from matrix.lab.budget import Budget, OutOfTime
 from matrix.lab.history import History, Trial
 from matrix.lab.planner import Planner, compares
 from matrix.plan.cells import Cell, Origin
@@ -16,7 +18,7 @@ from matrix.records import Result
 from matrix.releases.axis import Axis
 from matrix.report.progress import Progress
 from matrix.spec import steps
-from matrix.spec.job import Job
+from matrix.spec.job import Job, Kind
 from matrix.spec.patterns import matches
 from matrix.verdicts.judge import obstacle
 from matrix.verdicts.status import Status
@@ -35,24 +37,37 @@ class Lab:
     progress: Progress
     alone: bool
     """Whether every attempt has the machine to itself."""
+    budget: Budget | None = None
     swept: Sequence[Cell] = ()
     results: dict[Cell, Result] = field(default_factory=dict)
     chains: dict[Cell, Chain] = field(default_factory=dict)
     _taken: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
+        """Under a budget the newest go first, and those that it does not reach have no result."""
         self.swept = cells
         self.progress.cells(0, len(cells))
-        waiting, done = iter(cells), 0
+        waiting, done = iter(sorted(cells, key=self._age) if self.budget else cells), 0
 
         async def work() -> None:
             nonlocal done
             for cell in waiting:
-                await self.ensure(cell, Origin.SWEEP)
+                with suppress(OutOfTime):
+                    await self.ensure(cell, Origin.SWEEP)
                 done += 1
                 self.progress.cells(done, len(cells))
 
-        await asyncio.gather(*(work() for _ in range(CELLS_AT_ONCE)))
+        at_once = self.budget.width if self.budget else CELLS_AT_ONCE
+        await asyncio.gather(*(work() for _ in range(at_once)))
+
+    def swept_results(self) -> list[Result]:
+        results = filter(None, map(self.results.get, dict.fromkeys(self.swept)))
+        return [result for result in results if result.origin is Origin.SWEEP]
+
+    @property
+    def left(self) -> int:
+        """How many cells of the sweep the budget did not reach."""
+        return len(set(self.swept)) - len(self.swept_results())
 
     async def ensure(self, cell: Cell, origin: Origin) -> Result:
         """The cell's result, running only what has no attempt yet."""
@@ -61,7 +76,9 @@ class Lab:
         # A flaky stage has passed too, and must not hide what the stages after it do.
         is_cut_short = known and known.status is Status.FLAKY and known.stage != cell.target
         if self.attempts.rerun or not known or is_cut_short:
-            await self.attempts.walk(chain, fresh=(), taken=set(), alone=self.alone)
+            # What the run has already taken up stands, however late it is.
+            with suppress(OutOfTime) if cell in self.results else nullcontext():
+                await self._walk(chain, fresh=(), taken=set(), alone=self.alone)
         return self._record(cell, origin)
 
     async def recall(self, cell: Cell, origin: Origin) -> bool:
@@ -78,7 +95,7 @@ class Lab:
         taken = self._taken[cell, fresh]
         taken.update(uid for trial in before for uid in trial.own)
         alone = self.alone or any(trial.attempt.status.is_limit for trial in before)
-        await self.attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
+        await self._walk(chain, fresh=fresh, taken=taken, alone=alone)
         self._record(cell, self.results[cell].origin)
         return self.trials(cell, fresh) != before
 
@@ -100,6 +117,20 @@ class Lab:
         if cell not in self.chains:
             self.chains[cell] = await self.planner.chain(cell, await self._baseline(cell))
         return self.chains[cell]
+
+    async def _walk(
+        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
+    ) -> None:
+        async with self.budget.turn() if self.budget else nullcontext():
+            await self.attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
+
+    def _age(self, cell: Cell) -> int:
+        """How many swept values are newer than the cell's, over all axes that have an order."""
+        return sum(
+            self.axes[name].swept[::-1].index(value)
+            for name, value in cell.axes
+            if self.axes[name].spec.kind is not Kind.PARAMETER
+        )
 
     async def _baseline(self, cell: Cell) -> Work | None:
         """For a model that comes with no reference, the oldest passing cell's last stage."""

@@ -1,0 +1,66 @@
+"""The completed nights of a job."""
+
+import json
+from collections.abc import Collection, Iterable
+
+from sqlite_utils import Database
+
+from matrix.db.read import Row, rows
+from matrix.db.schema import transaction
+from matrix.search.observations import Failure
+
+
+def results(db: Database, job: str, *, only_searched: bool = False) -> list[Row]:
+    """The latest row of each swept cell and status, oldest first."""
+    query = """
+        SELECT max(cell) AS cell, run, target, axes, status, stage, signature, expected
+        FROM results JOIN nights USING (run)
+        WHERE job = ? AND origin = 'sweep' AND searched >= ?
+        GROUP BY target, axes, status ORDER BY 1
+    """
+    return list(rows(db, query, [job, only_searched]))
+
+
+def alarms(db: Database, job: str) -> list[Row]:
+    """Each night that raised something: its run, the values that it was to sweep, and what."""
+    query = """
+        SELECT run, axes, raised FROM nights JOIN runs ON id = run
+        WHERE job = ? AND raised != '[]'
+    """
+    return [
+        row | {"raised": {Failure(*pair) for pair in json.loads(row["raised"])}}
+        for row in rows(db, query, [job])
+    ]
+
+
+def dates(db: Database, run: int) -> Row:
+    """When the run started, and its job's `as_of`."""
+    query = "SELECT started_at, json_extract(spec, '$.as_of') AS as_of FROM runs WHERE id = ?"
+    return next(rows(db, query, [run]))
+
+
+def packages(db: Database, cell: int) -> dict[str, dict[str, str]]:
+    """The locked versions of each stage of a cell."""
+    query = "SELECT stage, packages FROM cell_stages JOIN locks ON digest = lock WHERE cell = ?"
+    return {row["stage"]: row["packages"] for row in rows(db, query, [cell])}
+
+
+def unsent(db: Database, jobs: Collection[str]) -> dict[int, str]:
+    query = """
+        SELECT run, unsent FROM nights JOIN runs ON id = run
+        WHERE unsent IS NOT NULL AND job IN (SELECT value FROM json_each(?)) ORDER BY run
+    """
+    return dict(db.execute(query, [json.dumps(list(jobs))]).fetchall())
+
+
+def mark_sent(db: Database, run: int) -> None:
+    with transaction(db):
+        db.execute("UPDATE nights SET unsent = NULL WHERE run = ?", [run])
+
+
+def complete(
+    db: Database, run: int, *, searched: bool, raised: Iterable[Failure], unsent: str | None
+) -> None:
+    with transaction(db):
+        values = [run, searched, json.dumps(sorted(raised)), unsent]
+        db.execute("INSERT INTO nights VALUES (?, ?, ?, ?)", values)

@@ -1,0 +1,1 @@
+"""Unattended runs: each night is compared with the completed nights before it."""

@@ -1,0 +1,125 @@
+"""A routine as one line of a crontab."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_config_path
+
+from matrix import host
+from matrix.digest import digest
+from matrix.errors import InfrastructureError, InputError
+from matrix.nightly.routine import INDEX, Routine
+
+CARRIED = (
+    *("HOME", "XDG_CACHE_HOME", "MATRIX_CACHE", "MATRIX_RESOURCES", "DOCKER_HOST", *INDEX),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
+    *(case(f"{kind}_proxy") for kind in ("http", "https", "no") for case in (str.lower, str.upper)),
+)
+"""The variables that a run depends on, and that cron would not set."""
+PROGRAMS = ("git", "docker", "nvidia-smi", "mmdebstrap")
+LONGEST_LINE = 1000
+
+
+@dataclass(frozen=True)
+class Crontab:
+    routine: Routine
+    db: Path
+
+    def text(self) -> str:
+        at = self.routine.at
+        return f"{at.minute} {at.hour} * * * {self._command()} {self._mark()}\n"
+
+    def install(self) -> str:
+        """Replace the line of these very jobs, and leave every other as it is."""
+        lines = _listed().split("\n")
+        others = "\n".join(line for line in lines if not line.endswith(self._mark())).rstrip("\n")
+        done = subprocess.run(
+            ["crontab", "-"],
+            input=os.fsencode(f"{others}\n" * bool(others) + self.text()),
+            capture_output=True,
+        )
+        if done.returncode:
+            raise InfrastructureError(
+                f"crontab refused the line: {os.fsdecode(done.stderr).strip()}"
+            )
+        return "Installed in your crontab."
+
+    def advice(self) -> list[str]:
+        _, secrets = self.routine.variables(CARRIED)
+        too_long = f"Some crons refuse a line over {LONGEST_LINE} bytes: move flags into the job."
+        lines = ", ".join(f"{name}='...'" for name in secrets)
+        return [
+            f"It runs at {self.routine.at:%H:%M} local time, and logs to {self._log}.",
+            *[too_long] * (len(os.fsencode(self.text())) > LONGEST_LINE),
+            *[f"Write {lines} into {_secrets_file()}, readable by you alone."] * bool(secrets),
+        ]
+
+    @property
+    def _log(self) -> Path:
+        return self.db.with_name("nightly.log")
+
+    def _command(self) -> str:
+        variables, secrets = self.routine.variables(CARRIED)
+        variables |= {"PATH": self._path()}
+        # -P, or a matrix.py in the user's folder would be run instead.
+        program = [sys.executable, "-P", "-m", "matrix"]
+        words = self.routine.words(list(self.routine.jobs), "--db", str(self.db))
+        steps = [
+            *[f'f={_quoted(_secrets_file())}; set -a; [ ! -f "$f" ] || . "$f"'] * bool(secrets),
+            f"cd {_quoted(Path.cwd())}",
+            f"mkdir -p {_quoted(self.db.parent)}",
+            " ".join(f"{name}={_quoted(value)}" for name, value in variables.items())
+            + f" {' '.join(map(_quoted, [*program, *words]))} >>{_quoted(self._log)} 2>&1",
+        ]
+        return " && ".join(steps)
+
+    def _path(self) -> str:
+        """Not the whole of the user's PATH, which alone may be more than cron takes."""
+        jobs = self.routine.jobs.values()
+        pythons = [
+            *(job.python for job in jobs),
+            *(stage.python for job in jobs for stage in job.stages.values()),
+            *(
+                name
+                for job in jobs
+                if "python" in job.axes
+                for name in job.axes["python"].selection
+            ),
+        ]
+        names = [*(name for name in pythons if name and "/" not in name), *PROGRAMS]
+        found = [str(Path(path).absolute().parent) for path in map(shutil.which, names) if path]
+        return ":".join(dict.fromkeys([*found, "/usr/bin", "/bin"]))
+
+    def _mark(self) -> str:
+        jobs = sorted(str(job.file or job.name) for job in self.routine.jobs.values())
+        return f"# matrix {digest(str(self.db.resolve()), jobs)[:12]}"
+
+
+def _quoted(word: str | Path) -> str:
+    """Cron ends a command at a bare `%`, and some crons make one backslash of two."""
+    if "\n" in str(word):
+        raise InputError(f"{str(word)!r}: a crontab cannot hold a line break. Use a job file.")
+    pieces = re.split(r"(%)|(?<=\\)(?=\\)", str(word))
+    return "".join("\\%" if p == "%" else shlex.quote(p) for p in pieces if p) or "''"
+
+
+def _secrets_file() -> Path:
+    return user_config_path("matrix") / "secrets"
+
+
+def _listed() -> str:
+    if not shutil.which("crontab"):
+        raise InputError("--install: there is no crontab program. Install cron, or use --github.")
+    done = host.call(["crontab", "-l"])
+    # Any other failure must not pass for an empty table, which would then replace the user's.
+    if done.returncode and not re.search(r"no crontab|No such file", done.stderr):
+        raise InfrastructureError(
+            f"crontab -l failed, so nothing was changed: {done.stderr.strip()}"
+        )
+    return done.stdout

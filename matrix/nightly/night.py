@@ -1,0 +1,85 @@
+"""One night of one job: sweep, search for what changed, and judge it."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+
+from matrix import alarms
+from matrix.lab.budget import Budget, OutOfTime
+from matrix.lab.opening import open_lab
+from matrix.nightly.changes import Change, change_lines, changes, first_night
+from matrix.nightly.past import Past
+from matrix.nightly.search import Found, Search
+from matrix.report.words import count
+from matrix.run import Run, Summary
+from matrix.search.observations import Failure
+
+SWEEP_SHARE = 0.75
+"""Of a budget. A sweep that never fits would otherwise leave the search no time on any night."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Night:
+    summary: Summary
+    changes: list[Change]
+    left: int
+    """How many cells the budget did not reach."""
+    searched: bool
+
+    @property
+    def raised(self) -> set[Failure]:
+        return {c.result.outcome for c in self.changes if c.is_alarm and c.result.outcome}
+
+
+def run_night(run: Run, deadline: float | None) -> Night:
+    with open_lab(run.setup, run.options, run.db, run.progress, "nightly") as lab:
+        past = Past.of(lab, run.db)
+        with run.progress.live():
+            found = asyncio.run(_work(run, Search(lab, run.db, past), deadline))
+        changed, faults = changes(lab, past), alarms.faults(lab, past.reported)
+        notes = [
+            *faults,
+            *change_lines(changed),
+            *found.notes,
+            *[f"The budget left {count(lab.left, 'cell')} for the next night."] * bool(lab.left),
+            *["The budget ran out in the search; the next night goes on."] * found.is_cut,
+            *([] if past.reported.rows else first_night(lab, changed)),
+            *alarms.hollow_passes(lab),
+        ]
+        lab.store.finish(found.findings, list(dict.fromkeys(notes)))
+        code = alarms.exit_code(is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed))
+        return Night(
+            summary=Summary.of(lab, code), changes=changed, left=lab.left, searched=not found.is_cut
+        )
+
+
+async def _work(run: Run, search: Search, deadline: float | None) -> Found:
+    if deadline is None:
+        await search.lab.sweep(run.setup.cells)
+        found = await search.run()
+    else:
+        found = await _work_until(run, search, deadline)
+    await search.lab.refresh()
+    return found
+
+
+async def _work_until(run: Run, search: Search, deadline: float) -> Found:
+    lab, start = search.lab, time.monotonic()
+    budget = lab.budget = Budget(
+        deadline=start + SWEEP_SHARE * (deadline - start),
+        width=max(1, lab.planner.queue.cores),
+        has_progressed=lambda: lab.attempts.executed > 0,
+    )
+
+    async def sweep_and_search(so_far: Found) -> Found:
+        await lab.sweep(run.setup.cells)
+        budget.deadline = deadline
+        try:
+            return await search.run()
+        except OutOfTime:
+            await budget.settle()
+            return replace(so_far, is_cut=True)
+
+    found = await sweep_and_search(Found([], []))
+    # The time that the search did not need goes to the rest of the sweep.
+    return await sweep_and_search(found) if lab.left else found

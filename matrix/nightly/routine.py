@@ -1,0 +1,70 @@
+"""The nightly command that a schedule runs, and what it needs from its surroundings."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import time
+from typing import Self
+
+from matrix import host
+from matrix.errors import InputError
+from matrix.nightly import webhook
+from matrix.spec.job import Job
+
+NOTIFY = "MATRIX_NOTIFY"
+INDEX = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routine:
+    jobs: Mapping[str, Job]
+    """By the word that names each on the command line; none does for a command after `--`."""
+    flags: Sequence[str]
+    command: Sequence[str]
+    at: time
+    secrets: Sequence[str]
+    """The variables that it needs, and whose values must not be written anywhere."""
+
+    @classmethod
+    def of(
+        cls,
+        jobs: Mapping[str, Job],
+        flags: Sequence[str],
+        command: Sequence[str],
+        *,
+        at: str,
+        notify: str | None,
+    ) -> Self:
+        for word in (*jobs, *flags, *command):
+            _check(word)
+        secrets = [n for job in jobs.values() for s in job.stages.values() for n in s.pass_env]
+        if notify is not None:
+            secrets.append(webhook.variable_in(notify) or NOTIFY)
+            flags = [*flags, "--notify", secrets[-1]]
+        return cls(jobs=jobs, flags=flags, command=command, at=_time(at), secrets=secrets)
+
+    def words(self, jobs: Sequence[str], *more: str) -> list[str]:
+        """What follows `matrix`."""
+        command = ["--", *self.command] if self.command else []
+        return ["nightly", *filter(None, jobs), *self.flags, *more, *command]
+
+    def variables(self, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+        """Those of these that are set and may be written down, and the names of all secrets."""
+        found = {name: host.VARIABLES[name] for name in names if host.VARIABLES.get(name)}
+        # Not `redact`, since a proxy may be written without a scheme.
+        secrets = sorted({*self.secrets, *(name for name, value in found.items() if "@" in value)})
+        return {name: value for name, value in found.items() if name not in secrets}, secrets
+
+
+def _time(text: str) -> time:
+    if not (match := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", text)):
+        raise InputError(f'--at "{text}": write a time from 00:00 to 23:59, such as 02:00.')
+    return time(int(match[1]), int(match[2]))
+
+
+def _check(word: str) -> None:
+    if re.search(r"https?://[^/\s]+@", word):
+        raise InputError(
+            f'"{host.redact(word)}" holds credentials, which a schedule must not. '
+            f"Put them in ~/.netrc, or the default index's URL in {INDEX[0]}."
+        )
