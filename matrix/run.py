@@ -20,6 +20,7 @@ from matrix.lab.lab import Lab
 from matrix.lab.opening import open_lab
 from matrix.lab.setup import Setup
 from matrix.records import Finding
+from matrix.report.document import run_document
 from matrix.report.progress import Progress
 from matrix.report.words import describe
 from matrix.spec.ends import Freezes, Pins
@@ -36,6 +37,10 @@ class Summary:
     @classmethod
     def of(cls, lab: Lab, exit_code: int) -> "Summary":
         return cls(lab.store.run, lab.attempts.executed, len(lab.history.reused), exit_code)
+
+    def document(self, db: Database) -> read.Row:
+        counts = {"run": self.run, "executed": self.executed, "reused": self.reused}
+        return counts | run_document(db, self.run)
 
 
 @dataclass(frozen=True)

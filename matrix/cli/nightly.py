@@ -40,10 +40,11 @@ def nightly(jobs: list[Options], *, budget: Budget = None, notify: Notify = None
 
     limit = None if budget is None else seconds(budget)
     webhook = None if notify is None else Webhook.of(notify)
-    if not jobs[0].dry_run:
+    if jobs[0].dry_run:
+        for options in jobs:
+            print_plan(load_nightly(options), options)
+    else:
         carry_out_nights(jobs, limit, webhook)
-    for options in jobs:
-        print_plan(load_nightly(options), options)
 
 
 @commands.command()

@@ -17,7 +17,7 @@ from matrix.nightly.shift import open_shift
 from matrix.nightly.webhook import Webhook
 from matrix.plan.cells import distinct_attempts
 from matrix.report import terminal
-from matrix.report.document import counted_document, empty_document
+from matrix.report.document import empty_document
 from matrix.report.progress import Progress
 from matrix.report.words import count
 from matrix.run import Run, Summary
@@ -80,7 +80,7 @@ def _carry_out(
         with open_database(path, create=True) as db:
             summary = act(Run(setup, options, db, progress))
             if options.json:
-                print(json.dumps(counted_document(db, summary)))
+                print(json.dumps(summary.document(db)))
             else:
                 counted = (
                     f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."

@@ -79,7 +79,8 @@ def first_night(lab: Lab, changed: Sequence[Change]) -> list[str]:
     said = {change.result.cell for change in changed}
     groups: dict[str, list[Result]] = {}
     for result in lab.swept_results():
-        if result.fault and not result.expected and result.cell not in said:
+        is_said = result.cell in said or result.status is Status.ERROR
+        if result.fault and not (result.expected or is_said):
             groups.setdefault(_detail(result), []).append(result)
     lines = [f"From the start: {_example(results)}{detail}" for detail, results in groups.items()]
     return ["No earlier night of this job was completed.", *_few(lines)]

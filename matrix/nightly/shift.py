@@ -18,7 +18,7 @@ from matrix.lab.setup import set_up
 from matrix.nightly.entry import Entry
 from matrix.nightly.night import run_night
 from matrix.nightly.webhook import Webhook
-from matrix.report.document import counted_document, empty_document
+from matrix.report.document import empty_document
 from matrix.report.progress import Progress
 from matrix.run import Run
 from matrix.spec.job import Job
@@ -99,7 +99,7 @@ class Shift:
             return Entry(
                 job=job.name,
                 exit_code=night.summary.exit_code,
-                document=counted_document(db, night.summary),
+                document=night.summary.document(db),
                 night=night,
                 findings=read.of_runs(db, "findings", [night.summary.run]),
             )

@@ -1,14 +1,9 @@
 """A run as JSON. Its fields are public: add to them, and never change one."""
 
-from typing import TYPE_CHECKING
-
 from sqlite_utils import Database
 
 from matrix.db import read
 from matrix.db.read import Row
-
-if TYPE_CHECKING:
-    from matrix.run import Summary
 
 CELL = (
     "target",
@@ -41,12 +36,6 @@ def run_document(db: Database, number: int) -> Row:
         ],
         "notes": read.run(db, number)["notes"],
     }
-
-
-def counted_document(db: Database, summary: "Summary") -> Row:
-    """A run that has just ended, and so knows how many attempts it executed and reused."""
-    counts = {"run": summary.run, "executed": summary.executed, "reused": summary.reused}
-    return counts | run_document(db, summary.run)
 
 
 def empty_document(why: str) -> Row:
