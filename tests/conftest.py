@@ -75,6 +75,12 @@ class Finished:
         return {cell["axes"][axis]: cell["status"] for cell in self.swept}
 
 
+def finish(process):
+    stdout, stderr = process.communicate(timeout=1500)
+    assert "matrix/cli/" not in stderr, stderr
+    return Finished(process.returncode, stdout, stderr)
+
+
 @dataclass
 class Command:
     folder: Path
@@ -89,10 +95,7 @@ class Command:
 
     def plain(self, *arguments, **variables):
         """Without the flags that the other calls are given."""
-        process = self.start(*arguments, **variables)
-        stdout, stderr = process.communicate(timeout=1500)
-        assert "matrix/cli/" not in stderr, stderr
-        return Finished(process.returncode, stdout, stderr)
+        return finish(self.start(*arguments, **variables))
 
     def start(self, *arguments, stdout=subprocess.PIPE, **variables):
         return subprocess.Popen(

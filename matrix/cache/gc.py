@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from matrix import lifelines
 from matrix.cache.layout import MADE_IN_PLACE, Cache
+from matrix.errors import InputError
 
 OUTPUTS = ("artefacts", "files")
 DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git")
@@ -25,8 +27,15 @@ class Collected:
     is_in_use: bool
 
 
-def collect(cache: Cache, limit: int) -> Collected:
+def size_of(text: str) -> int:
+    if not (match := re.fullmatch(r"(?i)\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text)):
+        raise InputError(f'--max-size "{text}": write a size such as 20GB.')
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def collect(limit: int, cache: Cache | None = None) -> Collected:
     """Outputs go first, then downloads, then environments; of each, the least recently used."""
+    cache = cache or Cache.default()
     cache.clear_up()
     collector = Collector(cache, Usage(cache))
     before = collector.usage.total

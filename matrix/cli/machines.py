@@ -4,18 +4,76 @@ from typing import Annotated
 
 import typer
 
-from matrix.errors import InputError
+from matrix.cli import cluster
+from matrix.errors import InfrastructureError, InputError
+from matrix.spec.options import Json
 
 commands = typer.Typer()
 images = typer.Typer(help="The base images of the containers.", no_args_is_help=True)
 commands.add_typer(images, name="images")
+commands.add_typer(cluster.commands, name="cluster")
+Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Each node of a cluster.")]
+
+
+@commands.command()
+def doctor(
+    address: Address = None,
+    index_url: Annotated[
+        str,
+        typer.Option(metavar="URL", envvar=["UV_DEFAULT_INDEX", "UV_INDEX_URL"], help="To try."),
+    ] = "https://pypi.org/simple",
+    json: Json = False,
+) -> None:
+    """Say what this machine or a cluster can run, and what is missing. Exits 3 if one is broken.
+
+    matrix doctor --address 10.0.0.5:6379
+    """
+    from dataclasses import asdict
+    from functools import partial
+    from json import dumps
+
+    from matrix.cache.lock import Indexes
+    from matrix.doctor import Health, examine
+    from matrix.report import machines, terminal
+    from matrix.scheduler.errands import on_each_node
+
+    nodes, problems = on_each_node(address, partial(examine, Indexes(default=index_url)))
+    if json:
+        checks = [{"node": name, **asdict(check)} for name in nodes for check in nodes[name]]
+        print(dumps({"checks": checks, "notes": problems}))
+    else:
+        terminal.show([*machines.doctor_report(nodes), *problems])
+    is_broken = any(check.health is Health.BROKEN for found in nodes.values() for check in found)
+    raise typer.Exit(3 if problems or is_broken else 0)
+
+
+@commands.command()
+def gc(
+    max_size: Annotated[str, typer.Option(metavar="SIZE", help="What may stay.")] = "20GB",
+    address: Address = None,
+) -> None:
+    """Bring the cache under a size. What a run in progress has used stays.
+
+    matrix gc --max-size 5GB
+    """
+    from functools import partial
+
+    from matrix.cache.gc import collect, size_of
+    from matrix.report import machines, terminal
+    from matrix.scheduler.errands import on_each_node
+
+    limit = size_of(max_size)
+    nodes, problems = on_each_node(address, partial(collect, limit))
+    terminal.show(machines.gc_report(nodes, limit))
+    if problems:
+        raise InfrastructureError("\n".join(problems))
 
 
 @images.command()
 def build(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help="cpu, compilers, vulkan, cuda or edgetpu. Default: all but edgetpu."),
+        typer.Argument(help="Default: cpu, compilers, vulkan and cuda. Or edgetpu, libedgetpu."),
     ] = None,
 ) -> None:
     """Build base images now, rather than on first use.

@@ -38,7 +38,7 @@ class Device:
 
     def __str__(self) -> str:
         facts = [str(self.hardware)]
-        facts += [gigabytes(self.memory)] * bool(self.memory)
+        facts += [in_bytes(self.memory)] * bool(self.memory)
         facts += [f"compute capability {self.capability}"] * bool(self.capability)
         return ", ".join(facts)
 
@@ -81,15 +81,15 @@ class Demand:
         return ceil(round(100 * max(min(self.amount, 1), for_memory), 6)) / 100
 
     def __str__(self) -> str:
-        parts = [f"{self.cpu:g} cpu", *[f"{gigabytes(self.memory)} of memory"] * bool(self.memory)]
+        parts = [f"{self.cpu:g} cpu", *[f"{in_bytes(self.memory)} of memory"] * bool(self.memory)]
         if self.kind:
             parts.append(
                 f"{self.amount:g} {self.kind}"
                 + f' of the model "{self.model}"' * bool(self.model)
-                + f" with {gigabytes(self.device_memory)}" * bool(self.device_memory)
+                + f" with {in_bytes(self.device_memory)}" * bool(self.device_memory)
             )
         return " and ".join(parts)
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / (1 << 30):,.1f} GB"
+def in_bytes(size: float) -> str:
+    return f"{size / (1 << 30):,.1f} GB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MB"

@@ -10,7 +10,7 @@ from typing import Self
 import psutil
 
 from matrix import host
-from matrix.devices.device import KINDS, Demand, Device, gigabytes
+from matrix.devices.device import KINDS, Demand, Device, in_bytes
 from matrix.devices.discovery import discover
 from matrix.errors import InputError
 
@@ -46,7 +46,7 @@ class Machine:
         devices = [str(device) for device in self.devices if kind in device.kinds]
         listed = "; ".join(f"{devices.count(text)} {text}" for text in dict.fromkeys(devices))
         accelerators = f" and {listed or f'no {kind}'}" * bool(kind)
-        return f"{self.name} has {self.cpu:g} cpu, {gigabytes(self.memory)} of memory{accelerators}"
+        return f"{self.name} has {self.cpu:g} cpu, {in_bytes(self.memory)} of memory{accelerators}"
 
 
 def declared() -> Mapping[str, int]:

@@ -1,7 +1,7 @@
 """What Ray runs on a node: one agent for each run on a cluster, and one task for each attempt."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +61,9 @@ class Agent(Site):
         """Two results, so that the driver can wait for a chunk without fetching it."""
         chunk = self.read(transfer)
         return chunk, len(chunk)
+
+    def do(self, errand: Callable[[], object]) -> object:
+        return errand()
 
     def close(self) -> None:
         self._stack.close()

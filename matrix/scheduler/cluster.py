@@ -15,7 +15,7 @@ from matrix.scheduler.head import Head, Member, attach, detach
 from matrix.scheduler.nodes import Remote, explained, on
 from matrix.scheduler.starter import Daemon
 
-INTRODUCTION_SECONDS = 120
+PATIENCE = 120
 WATCH_SECONDS = 1
 
 
@@ -26,8 +26,8 @@ class Contact:
     actor: Any
     has_engine: bool
 
-    async def ask(self, method: str, *arguments: object) -> Any:
-        return await _answer(getattr(self.actor, method).remote(*arguments), self.name)
+    async def ask(self, method: str, *arguments: object, patience: int | None = PATIENCE) -> Any:
+        return await _answer(getattr(self.actor, method).remote(*arguments), self.name, patience)
 
 
 @contextmanager
@@ -150,11 +150,11 @@ def as_ray_has_it(machine: Machine, contact: Contact) -> Machine:
     return Machine(name=contact.name, cpu=resources["CPU"], memory=memory, devices=devices)
 
 
-async def _answer(reference: Any, node: str) -> Any:
+async def _answer(reference: Any, node: str, patience: int | None = PATIENCE) -> Any:
     from ray.exceptions import RayError
 
     try:
-        return await asyncio.wait_for(reference, INTRODUCTION_SECONDS)
+        return await asyncio.wait_for(reference, patience)
     except (RayError, TimeoutError) as error:
         raise explained(error, node) from None
 

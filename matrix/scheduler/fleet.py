@@ -45,7 +45,7 @@ class Solo:
     def start(self, on_change: Callable[[], None]) -> None:
         if not self._daemon:
             token = settings.private_token()
-            os.environ.update(settings.variables(LOOPBACK, token))
+            os.environ.update(settings.variables(token))
             self._daemon = Daemon(ip=LOOPBACK, cpu=int(self.nodes[0].machine.cpu), token=token)
             self._attached = ThreadPoolExecutor(1).submit(_attach, self._daemon)
 

@@ -45,7 +45,7 @@ class Head:
     def reach(cls, given: str) -> Self:
         address, own_ip = _locate(given)
         token = settings.cluster_token()
-        os.environ.update(settings.variables(own_ip, token))
+        os.environ.update(settings.variables(token))
         from ray._raylet import GcsClient
         from ray.exceptions import AuthenticationError
 
@@ -85,18 +85,23 @@ class Head:
 
     def home_here(self) -> str | None:
         """That of a node on this machine. Ray lets a driver in through no other."""
-        here = (m for m in self.members() if m.is_alive and os.access(m.socket, os.W_OK))
-        return next((member.home for member in here), None)
+        from ray._private.services import find_node_ids
+
+        ids = find_node_ids()
+        here = (member for member in self.members() if member.is_alive and member.id in ids)
+        return next((member.home for member in here if os.access(member.socket, os.W_OK)), None)
 
 
 def attach(address: str, home: str | Path) -> None:
     """Become a driver, through the node that has this home."""
     import ray
-    from ray._private import utils
+    from ray._private import utils, worker
     from ray.job_config import JobConfig
 
     # Ray would store and log our command line, with any index's credentials.
     utils.get_entrypoint_name = lambda: "matrix"
+    # It would also print its remarks on lost nodes to stdout, amid our JSON.
+    worker.print_to_stdstream = lambda *_, **__: None
     try:
         ray.init(
             address,

@@ -3,12 +3,11 @@
 import os
 import secrets
 from functools import cache
-from ipaddress import ip_address
 from pathlib import Path
 
 from matrix import host
 
-QUIET = {
+SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -17,15 +16,16 @@ QUIET = {
     # A stage has its own limit; Ray's monitor would kill whichever worker is newest.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_grpc_enable_http_proxy": "0",
+    "RAY_worker_niceness": "0",
+    # Despite its name, this makes Ray keep to the address that it is given, such as loopback.
+    # Otherwise it finds one itself, by opening a socket towards Google.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 
 
-def variables(address: str, token: str | None) -> dict[str, str]:
-    """For a process that has this IP address in its cluster."""
+def variables(token: str | None) -> dict[str, str]:
     return {
-        **QUIET,
-        # Despite its name, this is what keeps every socket on loopback.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if ip_address(address).is_loopback else "1",
+        **SETTINGS,
         "RAY_AUTH_MODE": "token" if token else "disabled",
         **({"RAY_AUTH_TOKEN": token} if token else {}),
     }

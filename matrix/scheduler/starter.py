@@ -35,7 +35,7 @@ class Daemon:
         with (self.home / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-Pm", "matrix.scheduler.daemon", self.home, json.dumps(brief)],
-                env=host.VARIABLES | settings.variables(ip, token),
+                env=host.VARIABLES | settings.variables(token),
                 cwd="/",
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

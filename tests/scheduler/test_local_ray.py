@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -15,13 +14,7 @@ import pytest
 from matrix.sandbox.docker import OWNER_LABEL
 from matrix.sandbox.docker import engine as docker_client
 from tests.conftest import EXECUTABLE
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+from tests.watching import require, wait_until
 
 
 def is_alive(process):
@@ -33,9 +26,10 @@ def is_alive(process):
 def test_ray_talks_and_listens_on_loopback_only(matrix, tmp_path_factory):
     """In a namespace with no way out, but with an outer address for Ray to be tempted by."""
     namespace = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
-    if not shutil.which("strace") or subprocess.run([*namespace, "ip", "link"]).returncode:
-        reason = "needs strace, ip and a network namespace"
-        pytest.fail(reason) if os.getenv("CI") else pytest.skip(reason)
+    is_possible = (
+        shutil.which("strace") and not subprocess.run([*namespace, "ip", "link"]).returncode
+    )
+    require(is_possible, "strace, ip and a network namespace")
     trace, wheels = tmp_path_factory.mktemp("trace") / "calls", tmp_path_factory.mktemp("simple")
     script = f"""
         ip link set lo up && ip address add 192.0.2.7/24 dev lo
