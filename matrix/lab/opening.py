@@ -29,41 +29,53 @@ def open_lab(
 ) -> Iterator[Lab]:
     with ExitStack() as stack:
         uv, queue = _open_queue(stack, setup, options, progress)
-        store = Store(db)
-        store.begin(
-            setup.job,
-            verb=verb,
-            started=setup.now,
-            sandbox=uv.sandbox.kind,
-            python=setup.default_python,
-            axes={name: axis.swept for name, axis in setup.axes.items()},
-            files=setup.files,
-        )
-        history = History(store)
-        yield Lab(
-            job=setup.job,
-            axes=setup.axes,
-            planner=Planner(
-                layouts=setup.layouts,
-                uv=uv,
-                index=setup.index,
-                queue=queue,
-                store=store,
-                progress=progress,
-                now=setup.now,
-            ),
-            attempts=Attempts(
-                queue=queue,
-                store=store,
-                history=history,
-                progress=progress,
-                rerun=options.rerun,
-            ),
-            history=history,
+        yield assemble(setup, options, db, progress, verb, uv, queue)
+
+
+def assemble(
+    setup: Setup,
+    options: Options,
+    db: Database,
+    progress: Progress,
+    verb: str,
+    uv: Uv,
+    queue: Queue,
+) -> Lab:
+    store = Store(db)
+    store.begin(
+        setup.job,
+        verb=verb,
+        started=setup.now,
+        sandbox=uv.sandbox.kind,
+        python=setup.default_python,
+        axes={name: axis.swept for name, axis in setup.axes.items()},
+        files=setup.files,
+    )
+    history = History(store)
+    return Lab(
+        job=setup.job,
+        axes=setup.axes,
+        planner=Planner(
+            layouts=setup.layouts,
+            uv=uv,
+            index=setup.index,
+            queue=queue,
             store=store,
             progress=progress,
-            alone=options.metric is not None,
-        )
+            now=setup.now,
+        ),
+        attempts=Attempts(
+            queue=queue,
+            store=store,
+            history=history,
+            progress=progress,
+            rerun=options.rerun,
+        ),
+        history=history,
+        store=store,
+        progress=progress,
+        alone=options.metric is not None,
+    )
 
 
 def _open_queue(

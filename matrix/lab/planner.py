@@ -1,6 +1,9 @@
 """From a cell to its chain of keyed work, resolving each distinct lock once."""
 
 import asyncio
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
 
@@ -56,20 +59,27 @@ class Planner:
     progress: Progress
     now: datetime
     _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
+    _works: dict[Hashable, Work | Obstacle] = field(default_factory=dict)
     _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
 
     async def chain(self, cell: Cell, baseline: Work | None = None) -> Chain:
         """`baseline` is the work whose outputs stand in for a missing reference."""
-        stages = self.layouts.job.chain(cell.target)
-        planned = await asyncio.gather(*(self._alone(stage, cell) for stage in stages))
+        stages = self._chains[cell.target]
+        names = [self._name_of(stage, cell, baseline) for stage in stages]
+        new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._works]
+        for stage in new[1:]:  # So that they resolve side by side.
+            with suppress(InfrastructureError):
+                self.queue.hardware(self.layouts.layout(stage, cell.values).demand)
+                self._locking(self.recipe(stage, cell))
         works: dict[str, Work] = {}
-        for stage, work in zip(stages, planned, strict=True):
-            if isinstance(work, Obstacle):
+        for stage, name in zip(stages, names, strict=True):
+            if name not in self._works:
+                inputs = {ancestor: works[ancestor] for ancestor in stage.ancestors}
+                inputs |= {BASELINE: baseline} if baseline and compares(stage) else {}
+                self._works.setdefault(name, await self._work(stage, cell, inputs))
+            if isinstance(work := self._works[name], Obstacle):
                 return Chain(tuple(works.values()), work)
-            inputs = {name: works[name] for name in stage.ancestors}
-            if baseline and compares(stage):
-                inputs[BASELINE] = baseline
-            works[stage.name] = replace(work, inputs=inputs)
+            works[stage.name] = work
         return Chain(tuple(works.values()))
 
     def recipe(self, stage: Stage, cell: Cell) -> Recipe:
@@ -88,13 +98,36 @@ class Planner:
         )
 
     async def lock(self, recipe: Recipe) -> Lock:
+        if (locking := self._locking(recipe)).done():
+            return locking.result()
+        with self.progress.waiting("Getting interpreters and resolving locks."):
+            return await locking
+
+    def _locking(self, recipe: Recipe) -> asyncio.Task[Lock]:
         if recipe not in self._locks:
             self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
-        with self.progress.waiting("Getting interpreters and resolving locks."):
-            return await self._locks[recipe]
+            # It is no fault if a stage before it has an obstacle, and nobody asks how it ended.
+            self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._locks[recipe]
 
-    async def _alone(self, stage: Stage, cell: Cell) -> Work | Obstacle:
-        """The stage's work, not yet joined to its inputs."""
+    @cached_property
+    def _chains(self) -> dict[str, list[Stage]]:
+        return {name: self.layouts.job.chain(name) for name in self.layouts.job.stages}
+
+    @cached_property
+    def _unused(self) -> dict[str, set[str]]:
+        job = self.layouts.job
+        return {name: set(job.axes).difference(job.axes_of(name)) for name in job.stages}
+
+    def _name_of(self, stage: Stage, cell: Cell, baseline: Work | None) -> Hashable:
+        """Equal for all the cells that share this stage's work."""
+        return stage.name, self._used(stage, cell), cell.overrides, baseline
+
+    def _used(self, stage: Stage, cell: Cell) -> tuple[tuple[str, str], ...]:
+        unused = self._unused[stage.name]
+        return tuple(axis for axis in cell.axes if axis[0] not in unused) if unused else cell.axes
+
+    async def _work(self, stage: Stage, cell: Cell, inputs: dict[str, Work]) -> Work | Obstacle:
         layout = self.layouts.layout(stage, cell.values)
         try:
             device = self.queue.hardware(layout.demand)
@@ -119,8 +152,7 @@ class Planner:
             hardware=demand.hardware,
             disk=int(stage.resources.get("disk", DISK_LIMIT)),
         )
-        unused = set(self.layouts.axes) - set(self.layouts.job.axes_of(stage.name))
-        values = describe({name: value for name, value in cell.axes if name not in unused})
+        values = describe(dict(self._used(stage, cell)))
         return Work(
             stage=stage.name,
             label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
@@ -129,7 +161,7 @@ class Planner:
             system=(self.uv.sandbox.kind, system),
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
-            inputs={},
+            inputs=inputs,
         )
 
     async def _system(self, image: str) -> str:

@@ -59,7 +59,11 @@ def sweep(job: Job, swept: Mapping[str, Sequence[str]]) -> list[Cell]:
             "Sweep fewer values: a search finds the releases between them."
         )
     every = (Cell(target, axes) for target in choices for axes in product(*choices[target]))
-    if cells := [cell for cell in every if not is_excluded(job, cell)]:
+    return refuse_none(job, [cell for cell in every if not is_excluded(job, cell)])
+
+
+def refuse_none(job: Job, cells: list[Cell]) -> list[Cell]:
+    if cells:
         return cells
     raise InputError(f"{job.place}: every cell is excluded. Loosen an [[exclude]].")
 

@@ -17,6 +17,13 @@ import psutil
 from matrix import lifelines
 
 PR_SET_CHILD_SUBREAPER = 36
+NO_AGENTS = [
+    *(f"--{agent}_agent_command=sh -c cat" for agent in ("dashboard", "runtime_env")),
+    *(f"--{port}_port=1" for port in ("metrics_agent", "metrics_export", "runtime_env_agent")),
+    "--dashboard_agent_listen_port=1",
+]
+"""The agents serve dashboards and `runtime_env`. A raylet insists only that something runs in
+their place, and that it need not wait to hear their ports."""
 LABEL = "matrix"
 """Marks the nodes whose GPUs Ray knows nothing of."""
 
@@ -47,7 +54,8 @@ def main() -> NoReturn:
 
 
 def _start(home: Path, brief: dict[str, Any]) -> Any:
-    """Not `ray start`, which adds three Python processes that cost more than the rest."""
+    """Not `ray start`, whose five further Python processes cost several times the rest."""
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
@@ -56,6 +64,11 @@ def _start(home: Path, brief: dict[str, Any]) -> Any:
         def start_api_server(self, **_: object) -> None:
             """Even with no dashboard, this asks cloud metadata addresses where it is running."""
 
+    def without_agents(command: list[str], *more: object, **options: object) -> object:
+        is_raylet = command[0] == services.RAYLET_EXECUTABLE
+        return start_process(command + NO_AGENTS * is_raylet, *more, **options)
+
+    start_process, services.start_ray_process = services.start_ray_process, without_agents
     parameters = RayParams(
         node_ip_address=brief["ip"],
         gcs_address=brief["head"],

@@ -45,7 +45,7 @@ class Node(Place):
             self._done[key] = asyncio.ensure_future(work())
         doing = self._done[key]
         try:
-            await asyncio.shield(doing)
+            await (doing if doing.done() else asyncio.shield(doing))
         except InfrastructureError:
             if self._done.get(key) is doing:
                 del self._done[key]

@@ -18,7 +18,7 @@ from matrix.devices.machine import Machine
 from matrix.errors import InfrastructureError
 
 OVERBOOKING = 2
-LOOK_AHEAD = 32
+LOOK_AHEAD = 16
 """How far down a line a node looks for an attempt whose environment it has."""
 SHUN_SECONDS = 30
 Shares = dict[str, float]
@@ -33,8 +33,11 @@ class Lines(Generic[T]):
     def __init__(self) -> None:
         self._lines: dict[tuple[int, Demand], deque[T]] = {}
 
-    def join(self, demand: Demand, rank: int, waiter: T) -> None:
-        self._lines.setdefault((rank, demand), deque()).append(waiter)
+    def join(self, demand: Demand, rank: int, waiter: T) -> bool:
+        """Returns whether it is the first. Behind others that wait, it need not try."""
+        line = self._lines.setdefault((rank, demand), deque())
+        line.append(waiter)
+        return len(line) == 1
 
     def __iter__(self) -> Iterator[tuple[Demand, deque[T]]]:
         """The scarce devices first, then the highest rank."""
@@ -56,14 +59,15 @@ class Place:
 
     def load(self, demand: Demand) -> float:
         """What would be booked with this added, as a multiple of what the node can run at once."""
-        capacity = sum(map(demand.accepts, self.machine.devices)) or self.machine.cpu
+        machine = self.machine
+        capacity = sum(map(demand.accepts, machine.devices)) if demand.kind else machine.cpu
         return (self.booked[demand.hardware] + _weight(demand)) / 1000 / capacity
 
     @asynccontextmanager
     async def turn(self, demand: Demand, rank: int) -> AsyncIterator[Shares]:
         granted: asyncio.Future[Shares] = asyncio.get_running_loop().create_future()
-        self._turns.join(demand, rank, granted)
-        self._serve()
+        if self._turns.join(demand, rank, granted):
+            self._serve()
         try:
             yield await granted
         finally:
@@ -80,9 +84,8 @@ class Place:
 
     def _fit(self, demand: Demand) -> Shares | None:
         machine = self.machine
-        if not (self._has("cpu", demand.cpu, machine.cpu)) or not self._has(
-            "memory", demand.memory, machine.memory
-        ):
+        has_cores = self._has("cpu", demand.cpu, machine.cpu)
+        if not (has_cores and self._has("memory", demand.memory, machine.memory)):
             return None
         free = [d for d in machine.devices if demand.accepts(d)]
         free = [d for d in free if self._has(d.name, demand.share_of(d), 1)]
@@ -120,26 +123,27 @@ class Pool(Generic[P]):
     @asynccontextmanager
     async def book(self, demand: Demand, rank: int, warmth: Callable[[P], int]) -> AsyncIterator[P]:
         booked: asyncio.Future[P] = asyncio.get_running_loop().create_future()
-        self._waiting.join(demand, rank, Booking(warmth, booked))
-        self.serve()
+        if self._waiting.join(demand, rank, Booking(warmth, booked)):
+            self.serve()
         try:
             yield await booked
         finally:
             if not (booked.cancelled() or booked.exception()):
                 booked.result().booked[demand.hardware] -= _weight(demand)
-                self.serve()
+                self.serve(booked.result())
 
     def shun(self, place: P) -> None:
         """After a fault, the node gets only what no other could run, for a while."""
         place.shunned_until = asyncio.get_running_loop().time() + SHUN_SECONDS
 
-    def serve(self) -> None:
+    def serve(self, freed: P | None = None) -> None:
+        """`freed` is the only node that has gained room, and so the only one worth a look."""
         for demand, line in self._waiting:
             places = self._candidates(demand)
             while line and not places:
                 if not (booked := line.popleft().place).cancelled():
                     booked.set_exception(InfrastructureError("every node that suits it is gone."))
-            while line and (match := _match(demand, line, places)):
+            while line and (match := _match(demand, line, places, freed)):
                 booking, place = match
                 line.remove(booking)
                 if not booking.place.cancelled():
@@ -157,11 +161,12 @@ class Pool(Generic[P]):
 
 
 def _match(
-    demand: Demand, line: deque[Booking[P]], places: Sequence[P]
+    demand: Demand, line: deque[Booking[P]], places: Sequence[P], freed: P | None
 ) -> tuple[Booking[P], P] | None:
     """A node that can start at once comes first, then one that has the most of what is needed."""
     if len(places) == 1:
         return line[0], places[0]
+    places = [freed] if freed and freed in places else places
     loads = {place: load for place in places if (load := place.load(demand)) <= OVERBOOKING}
     if len(loads) == 1:
         (place,) = loads

@@ -80,7 +80,7 @@ class Queue:
         lock = work.spec.lock.digest
 
         def warmth(node: Node) -> int:
-            return (lock in node.locks) + sum(read in node.artefacts for read in inputs.values())
+            return (lock in node.locks) + len(node.artefacts.intersection(inputs.values()))
 
         self.warm_up()
         self._submitted += 1
