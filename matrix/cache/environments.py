@@ -9,7 +9,7 @@ from matrix.cache.interpreters import Interpreter, interpreter
 from matrix.cache.lock import Lock, pin
 from matrix.cache.uv import Uv
 from matrix.digest import digest
-from matrix.errors import InfrastructureError
+from matrix.errors import InfrastructureError, Unresolvable
 
 BYTECODE = Path(__file__).with_name("bytecode.py")
 
@@ -26,14 +26,6 @@ def environment(uv: Uv, lock: Lock, image: str) -> Path:
 
 def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
     uv.on_host("venv", "--no-project", "--python", python.executable, folder)
-    install = (
-        "pip",
-        "install",
-        "--no-deps",
-        f"--python={folder}/bin/python",
-        *uv.platform,
-        *uv.refresh,
-    )
     wheels = [
         pin(name, sources.wheel(uv, version, python, image).as_uri())
         if sources.is_source(version)
@@ -42,22 +34,40 @@ def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) ->
         if name not in lock.from_source
     ]
     if wheels:
-        uv.on_host(*install, "--only-binary=:all:", "--link-mode=hardlink", "--", *wheels)
+        uv.on_host(
+            *_install(uv, folder), "--only-binary=:all:", "--link-mode=hardlink", "--", *wheels
+        )
     if lock.from_source:
-        with uv.cache.scratch() as scratch:
-            # Into a prefix of its own, so that no `setup.py` can write to the shared wheels.
-            built = scratch / "built"
+        _build_sdists(uv, lock, python, image, folder)
+    host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+
+
+def _build_sdists(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+    """Into a prefix of their own, so that no `setup.py` can write to the shared wheels."""
+    undated = {*lock.from_source, *uv.dateless}
+    with uv.cache.scratch() as scratch:
+        built = scratch / "built"
+        try:
             uv.in_sandbox(
-                *(*install, f"--prefix={built}", f"--exclude-newer={lock.as_of}"),
-                *(f"--exclude-newer-package={name}=false" for name in lock.from_source),
+                *(*_install(uv, folder), f"--prefix={built}", f"--exclude-newer={lock.as_of}"),
+                *(f"--exclude-newer-package={name}=false" for name in undated),
                 *(pin(name, lock.packages[name]) for name in lock.from_source),
                 scratch=scratch,
                 python=python,
                 image=image,
                 readable=[folder],
             )
+        except Unresolvable:
+            if uv.dateless <= undated:
+                raise
+            _build_sdists(uv, lock, python, image, folder)  # A build tool has no upload times.
+        else:
             shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True, copy_function=_move)
-    host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+
+
+def _install(uv: Uv, folder: Path) -> list[str]:
+    python = f"--python={folder}/bin/python"
+    return ["pip", "install", "--no-deps", python, *uv.platform, *uv.refresh]
 
 
 def _move(source: str, target: str) -> None:

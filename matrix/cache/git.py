@@ -1,6 +1,8 @@
 """Mirrors of git repositories, and the commits in them."""
 
 import re
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -52,6 +54,42 @@ class Repository:
         if (folder / ".gitmodules").exists():
             origin = f"remote.origin.url={self.url}"
             _git(folder, "-c", origin, "submodule", "update", "--init", "--recursive", "--quiet")
+
+
+@dataclass(frozen=True)
+class WorkingTree:
+    """A folder under git, as far as a build may ask git about it."""
+
+    top: Path
+    prefix: str
+    """The folder's path from the top."""
+    description: str
+    """The commit, the nearest tag and the distance between them."""
+
+    def keep_history(self, history: Path) -> None:
+        _git(self.top, "clone", "--quiet", "--bare", ".", str(history))
+        _git(history, "config", "matrix.prefix", self.prefix)
+
+
+def working_tree(folder: Path) -> WorkingTree | None:
+    """None outside a repository, and before its first commit."""
+    with suppress(InfrastructureError):
+        top, prefix = _git(folder, "rev-parse", "--show-toplevel", "--show-prefix").split("\n")[:2]
+        description = _git(folder, "describe", "--tags", "--long", "--always", "--abbrev=40")
+        return WorkingTree(Path(top), prefix, description)
+    return None
+
+
+def emptied_checkout(history: Path, target: Path) -> Path:
+    """Check a kept history out, and return where the folder's own files belong in it."""
+    _git(history, "clone", "--quiet", "--no-hardlinks", ".", str(target))
+    folder = target / _git(history, "config", "matrix.prefix").removesuffix("\n")
+    for entry in folder.glob("*"):
+        if entry.is_symlink() or entry.is_file():
+            entry.unlink()
+        elif entry.name != ".git":
+            shutil.rmtree(entry)
+    return folder
 
 
 _fetched: dict[tuple[Cache, str], Repository] = {}

@@ -2,16 +2,54 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from matrix.digest import digest
 from matrix.host import redact
 
 SHORTEST_SECRET = 6
+
+
+class Token:
+    """A secret that is pickled whole, for a cluster's nodes, but is never printed or stored."""
+
+    def __init__(self, value: str = "") -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return "****"
+
+
+@dataclass(frozen=True)
+class Registry:
+    """One index."""
+
+    url: str
+    packages: tuple[str, ...] = ()
+    """If it names any, they come from this index alone, and nothing else does."""
+    dates_from: str = ""
+    token_env: str = ""
+    token: Token = field(default_factory=Token, compare=False)
+
+    @property
+    def login(self) -> tuple[str, str] | None:
+        user, colon, password = self.token.value.partition(":")
+        return (user, password) if colon else ("__token__", user) if user else None
+
+    @property
+    def url_with_login(self) -> str:
+        login = ":".join(quote(part, safe="") for part in self.login or ())
+        return self.url.replace("://", f"://{login}@", 1) if login else self.url
+
+    @property
+    def identity(self) -> str:
+        terms = {"packages": ",".join(self.packages), "dates_from": redact(self.dates_from)}
+        given = (f"{name}={value}" for name, value in terms.items() if value)
+        return " ".join([redact(self.url).rstrip("/"), *given])
 
 
 @dataclass(frozen=True)
@@ -21,6 +59,21 @@ class Indexes:
     default: str = "https://pypi.org/simple"
     extra: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
+    registries: tuple[Registry, ...] = ()
+    """The job's `[[indexes]]`, which are asked first."""
+
+    @property
+    def tied(self) -> dict[str, Registry]:
+        return {name: registry for registry in self.registries for name in registry.packages}
+
+    @property
+    def general(self) -> list[Registry]:
+        """The indexes that any package may come from, in the order in which they are asked."""
+        plain = map(Registry, (*self.extra, self.default))
+        return [*(registry for registry in self.registries if not registry.packages), *plain]
+
+    def asked_for(self, package: str) -> list[Registry]:
+        return [self.tied[package]] if package in self.tied else self.general
 
     @property
     def folders(self) -> list[Path]:
@@ -40,11 +93,13 @@ class Indexes:
     @property
     def identity(self) -> list[str]:
         """Two indexes may hold different files under one name. A local folder's are hashed."""
-        return [redact(url).rstrip("/") for url in (*self.extra, self.default, *self.pages)]
+        plain = map(Registry, (*self.extra, self.default, *self.pages))
+        return [registry.identity for registry in (*self.registries, *plain)]
 
     def without_secrets(self, text: str) -> str:
-        """A build is given the indexes' URLs, and may print them whole or in parts."""
-        for url in map(urlsplit, (*self.extra, self.default, *self.pages)):
+        """A build is given the indexes' logins, and may print them whole or in parts."""
+        own = (url for r in self.registries for url in (r.url_with_login, r.dates_from))
+        for url in map(urlsplit, (*own, *self.extra, self.default, *self.pages)):
             secret = url.password or url.username or ""
             for spelling in {secret, unquote(secret)} if len(secret) >= SHORTEST_SECRET else ():
                 text = text.replace(spelling, "****")

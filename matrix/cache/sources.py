@@ -23,10 +23,17 @@ def is_source(url: str | None) -> bool:
     return url is not None and url.startswith(("git+", LOCAL))
 
 
-def keep_local(cache: Cache, files: tuple[File, ...]) -> str:
-    """The URL of a local project or wheel, which names its contents."""
-    name = digest([astuple(file) for file in files])
-    cache.once("sources", name, lambda target: lay_out(cache, files, target))
+def keep_local(cache: Cache, files: tuple[File, ...], tree: git.WorkingTree | None = None) -> str:
+    """The URL of a local project or wheel, which names its contents and its place in git."""
+
+    def keep(target: Path) -> None:
+        lay_out(cache, files, target)
+        if tree:
+            tree.keep_history(target / ".git")
+
+    place = [tree.prefix, tree.description] if tree else []
+    name = digest([astuple(file) for file in files], *place)
+    cache.once("sources", name, keep)
     return LOCAL + name
 
 
@@ -70,4 +77,8 @@ def _fetch(cache: Cache, url: str, target: Path) -> Path:
     if match := git.GIT_URL.fullmatch(url):
         git.repository(cache, match["url"]).check_out(match["revision"], target)
         return target / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
-    return Path(shutil.copytree(folder(cache, url), target))
+    kept = folder(cache, url)
+    if (kept / ".git").exists():
+        target = git.emptied_checkout(kept / ".git", target)
+    history = shutil.ignore_patterns(".git")
+    return Path(shutil.copytree(kept, target, ignore=history, dirs_exist_ok=True))

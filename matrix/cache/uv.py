@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from matrix import host
@@ -14,6 +16,9 @@ from matrix.cache.layout import Cache
 from matrix.cache.lock import Indexes
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.sandbox.launch import Launch, Sandbox
+
+if TYPE_CHECKING:
+    from matrix.cache.shelf import Shelf
 
 BUILD_SECONDS = 4 * 3600
 BUILD_MEMORY = 64 << 30
@@ -26,6 +31,7 @@ OUTAGE = re.compile(
     r"\b(401 Unauthorized|403 Forbidden)|Failed to fetch|Request failed|error sending request"
     r"|HTTP status|network was disabled|No space left on device|Disk quota exceeded"
 )
+DATELESS = re.compile(r"^warning: `?(\w[\w.-]*?)-\d\S* is missing an upload date.*\n?", re.M)
 VERDICT = re.compile(
     r"No solution found|Failed to (download and )?build|build backend returned an error"
     r"|[Tt]he wheel is invalid|does not appear to be a Python project"
@@ -37,6 +43,8 @@ class Uv:
     cache: Cache
     sandbox: Sandbox
     indexes: Indexes
+    dateless: set[str] = field(default_factory=set, compare=False)
+    """The packages of which uv has passed over a file, for want of its upload time."""
 
     @property
     def platform(self) -> list[str]:
@@ -48,6 +56,14 @@ class Uv:
         """uv remembers a folder's wheels by name, and a user's rebuild keeps its name."""
         names = {re.split(r"-\d", file.name)[0] for file in self.indexes.local_files}
         return [f"--refresh-package={name}" for name in sorted(names)]
+
+    @cached_property
+    def shelf(self) -> "Shelf | None":
+        if not self.indexes.registries:
+            return None
+        from matrix.cache.shelf import Shelf
+
+        return Shelf(self.cache, self.indexes)
 
     def on_host(self, *arguments: str | Path) -> None:
         self.cache.lease()
@@ -72,7 +88,7 @@ class Uv:
         builds.mkdir(exist_ok=True)
         variables = self._variables(builds)
         certificates = [Path(v) for k, v in variables.items() if k.startswith("SSL_")]
-        links = self.indexes.folders
+        links = [*self.indexes.folders, *([self.shelf.folder] if self.shelf else [])]
         uv = Path(find_uv_bin()).resolve()
         shown = (uv, python.prefix, self.cache.folder("wheels"), *certificates, *links, *readable)
         launch = Launch(
@@ -94,15 +110,19 @@ class Uv:
 
     def _variables(self, cache: Path) -> dict[str, str]:
         """Indexes go by variable, so that their credentials are in no process list."""
+        urls = [registry.url_with_login for registry in self.indexes.general]
+        if self.shelf:
+            urls.insert(0, self.shelf.folder.as_uri())
         chosen = {
+            **(self.shelf.variables if self.shelf else {}),
             "UV_CACHE_DIR": str(cache),
             "UV_NO_CONFIG": "1",
             "UV_NO_PROGRESS": "1",
             "UV_NO_WRAP": "1",
             "NO_COLOR": "1",
             "UV_PYTHON_DOWNLOADS": "never",
-            "UV_DEFAULT_INDEX": self.indexes.default,
-            "UV_INDEX": " ".join(self.indexes.extra),
+            "UV_DEFAULT_INDEX": urls[-1],
+            "UV_INDEX": " ".join(urls[:-1]),
             "UV_FIND_LINKS": ",".join(
                 link if "://" in link else Path(link).as_uri() for link in self.indexes.find_links
             ),
@@ -111,8 +131,9 @@ class Uv:
         return {name: value for name, value in (network | chosen).items() if value}
 
     def _check(self, exit_code: int | None, output: str) -> None:
+        self.dateless.update(map(canonicalize_name, DATELESS.findall(output)))
         if exit_code != 0:
-            _explain(exit_code, self.indexes.without_secrets(output.strip()))
+            _explain(exit_code, self.indexes.without_secrets(DATELESS.sub("", output).strip()))
 
 
 def _explain(exit_code: int | None, output: str) -> NoReturn:

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from matrix.cli import handing, machines, nightly, reading, reporting
+from matrix.cli import handing, machines, nightly, reading, reporting, starting
 from matrix.cli.flags import with_options
 from matrix.spec.options import HOW, WHAT, FailOn, Options
 
 app = typer.Typer(
     help="Sweep the versions of an ML toolchain, and name the release that broke it.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 
@@ -66,12 +65,19 @@ def bisect(
     matrix bisect --good date==2024-06-01 --bad date==2024-07-01 --with onnx -- pytest
     """
     from matrix.cli.running import carry_out
+    from matrix.releases.index import Index
+    from matrix.releases.translation import translate
     from matrix.spec.ends import Freezes, load_bisection
 
     job, ends = load_bisection(options, good or [], bad or [])
-    frozen = ends.good.requirements + ends.bad.requirements if isinstance(ends, Freezes) else ()
+    frozen: tuple[str, ...] = ()
+    if isinstance(ends, Freezes):
+        ends = translate(ends, Index(job.indexes))
+        frozen = ends.good.requirements + ends.bad.requirements
+        for note in ends.notes:
+            typer.echo(note, err=True)
     carry_out(job, options, lambda run: run.bisect(ends), frozen)
 
 
-for module in (nightly, reading, reporting, handing, machines):
+for module in (starting, nightly, reading, reporting, handing, machines):
     app.add_typer(module.commands)

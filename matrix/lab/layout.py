@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,6 +15,7 @@ from matrix.cache import git, sources
 from matrix.cache.files import File, snapshot
 from matrix.devices.device import KINDS, Demand
 from matrix.errors import InputError
+from matrix.lab.shadows import own_package
 from matrix.lab.workspace import Files, Workspace
 from matrix.releases import cuda
 from matrix.releases.axis import Axis
@@ -22,6 +23,8 @@ from matrix.releases.recipe import Recipe
 from matrix.sandbox.images import is_ours
 from matrix.spec import steps
 from matrix.spec.job import Job, Kind, Scalar, Stage, fill
+from matrix.spec.project import Project
+from matrix.spec.requirements import path_from
 
 Values = Mapping[str, str]
 IMAGES = {"vulkan": "vulkan"}
@@ -43,6 +46,8 @@ class Layouts:
     job: Job
     axes: Mapping[str, Axis]
     workspace: Workspace
+    varied: Collection[str] = ()
+    """The packages in which two freeze files differ."""
     pythons: dict[str, str] = field(default_factory=dict)
     """The interpreter of each stage that has no python axis."""
     _layouts: dict[object, Layout] = field(default_factory=dict)
@@ -140,7 +145,7 @@ class Layouts:
 
     def _bring(self, given: str, files: Files, place: str) -> str:
         """Add a file or folder to a stage's files, and return the name that it has there."""
-        path = self.job.folder / Path(given).expanduser()
+        path = path_from(self.job.folder, given)
         if not path.exists():
             raise InputError(
                 f'{place}: there is no file "{given}". Paths start from {self.job.folder}.'
@@ -155,6 +160,8 @@ class Layouts:
         packages = {p for name in stage.installs for p in (name, *self.job.axes[name].packages)}
         key = (stage.name, *files.items())
         if key not in self._snapshots:
+            packages |= {*self.varied}
+            packages |= {*own_package(self.job.folder, stage, files, packages)}
             seen = self.workspace.without_shadows(files, sorted(packages))
             self._snapshots[key] = snapshot(self.workspace.cache, seen)
         return self._snapshots[key]
@@ -178,14 +185,18 @@ class Layouts:
             )
         if not url.startswith("file:"):
             return url
-        path = Path(unquote(urlsplit(url).path))
-        if path.is_file() and path.suffix == ".whl":
-            return sources.keep_local(cache, snapshot(cache, {path.name: path}))
-        if not any((path / name).is_file() for name in ("pyproject.toml", "setup.py")):
-            raise InputError(
-                f"{path} is no wheel, and no folder with a pyproject.toml or setup.py."
-            )
-        return sources.keep_local(cache, snapshot(cache, self.workspace.project(path)))
+        return keep_local(self.workspace, Path(unquote(urlsplit(url).path)))
+
+
+def keep_local(workspace: Workspace, path: Path) -> str:
+    """The URL of a wheel or project as it is now. A build may take its version from git."""
+    cache = workspace.cache
+    if path.is_file() and path.suffix == ".whl":
+        return sources.keep_local(cache, snapshot(cache, {path.name: path}))
+    if not any((path / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        raise InputError(f"{path} is no wheel, and no folder with a pyproject.toml or setup.py.")
+    tree = None if Project.at(path).states_version else git.working_tree(path)
+    return sources.keep_local(cache, snapshot(cache, workspace.project(path)), tree)
 
 
 def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:

@@ -1,5 +1,6 @@
 """Checks a job against the world, so that bad input is refused before anything runs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -41,18 +42,20 @@ class Setup:
 
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
     """`frozen` are requirements that do not come from the job: those of two freeze files."""
-    cache, index, now = Cache.default(), Index(job.indexes), datetime.now(UTC)
+    cache, index, now = Cache.default(), Index(job.indexes, notice), datetime.now(UTC)
     catalogue = Catalogue(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
     with ThreadPoolExecutor(8) as threads:
         axes = dict(zip(job.axes, threads.map(catalogue.axis, job.axes.values()), strict=True))
         cells = sweep(job, {name: axis.swept for name, axis in axes.items()})
         ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
         workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
-        layouts = Layouts(job, axes, workspace)
+        varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}
+        layouts = Layouts(job, axes, workspace, varied)
         files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
         lines = sorted(
             {*frozen, *(line for s in job.stages.values() for line in _wanted(s, layouts))}
         )
+        list(threads.map(index.releases, job.indexes.tied))
         list(threads.map(lambda line: _check_requirement(line, index), lines))
     open_stages = [s for s in job.stages.values() if not s.python and "python" not in s.axes]
     chosen = None

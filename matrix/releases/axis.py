@@ -18,6 +18,7 @@ from matrix.errors import InputError, way_out
 from matrix.releases import versions
 from matrix.releases.index import Index
 from matrix.spec.job import AxisSpec, Kind
+from matrix.spec.requirements import path_from
 
 FIRST_DAY = date(2016, 12, 23)
 """The release of Python 3.6, before which there is nothing for matrix to run."""
@@ -72,7 +73,7 @@ class Catalogue:
     def python(self, request: str, place: str) -> str:
         """A version that conda-forge has, or an absolute path."""
         if not re.fullmatch(r"[\d.]+", request):
-            found = which(Path(request).expanduser(), path=host.VARIABLES.get("PATH"))
+            found = which(path_from(Path(), request), path=host.VARIABLES.get("PATH"))
             if not found:
                 raise InputError(
                     f'{place}: "{request}" is no version such as 3.11, and no program.'

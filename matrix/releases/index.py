@@ -3,36 +3,22 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
 
-import requests
 from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
-from pypi_simple import (
-    ACCEPT_JSON_PREFERRED,
-    DistributionPackage,
-    Link,
-    NoSuchProjectError,
-    ProjectPage,
-    PyPISimple,
-    UnsupportedContentTypeError,
-    UnsupportedRepoVersionError,
-)
-from requests.adapters import HTTPAdapter, Retry
+from pypi_simple import DistributionPackage, Link
 
 from matrix.cache.lock import Indexes
-from matrix.errors import InfrastructureError
-from matrix.host import redact
-
-TIMEOUT = 60
-RETRY = Retry(total=3, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504))
+from matrix.cache.pages import Pages, is_of
+from matrix.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -57,6 +43,10 @@ class Release:
             for tag in _wheel_tags(file)
         )
 
+    @property
+    def serves_linux(self) -> bool:
+        return not self.is_source_only or any(f.package_type == "sdist" for f in self.files)
+
     def file_for(self, python: str) -> DistributionPackage | None:
         """The file that this Python would install. Beside wheels for others, an sdist is no use."""
         files = [file for file in self.files if _allows(file.requires_python, python)]
@@ -68,41 +58,29 @@ class Release:
 
 
 class Index:
-    def __init__(self, indexes: Indexes) -> None:
+    def __init__(self, indexes: Indexes, notice: Callable[[str], None] = lambda _: None) -> None:
         self.indexes = indexes
+        self.undated: set[str] = set()
+        """The packages that were asked for, and have no upload times."""
+        self._notice = notice
+        self._pages = Pages(indexes)
         self._known: dict[str, dict[Version, Release]] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._session = requests.Session()
-        for scheme in ("http://", "https://"):
-            self._session.mount(scheme, HTTPAdapter(max_retries=RETRY, pool_maxsize=16))
 
     def releases(self, package: str) -> dict[Version, Release]:
         """Oldest first, and empty if no index has the package."""
         with self._locks[package]:
             if package not in self._known:
-                try:
-                    files = [*self._from_links(package), *self._from_indexes(package)]
-                except (
-                    requests.RequestException,
-                    UnsupportedContentTypeError,
-                    UnsupportedRepoVersionError,
-                    ValueError,
-                ) as error:
-                    raise InfrastructureError(
-                        f"the index did not give the releases of {package}: {redact(str(error))}"
-                    ) from error
-                self._known[package] = _by_version(files)
+                self._known[package] = _by_version(self._files(package))
         return self._known[package]
 
     @property
     def met_undated(self) -> bool:
-        """Whether a package that was asked for has no upload times."""
-        known = list(self._known.values())
-        return any(found and not any(r.uploaded for r in found.values()) for found in known)
+        return bool(self.undated)
 
     def local_files(self, package: str, version: str) -> list[Path]:
         """The files of this release in the `--find-links` folders."""
-        release = _by_version(f for f in self._local if _is_of(f, package)).get(Version(version))
+        release = _by_version(f for f in self._local if is_of(f, package)).get(Version(version))
         return [Path(file.url) for file in release.files] if release else []
 
     @cached_property
@@ -110,25 +88,22 @@ class Index:
         links = (Link(path.name, str(path), {}) for path in self.indexes.local_files)
         return [DistributionPackage.from_link(link) for link in links]
 
-    def _from_indexes(self, package: str) -> list[DistributionPackage]:
-        """As in uv, the first index that knows the package is the only one that counts."""
-        for url in (*self.indexes.extra, self.indexes.default):
-            client = PyPISimple(url, session=self._session, accept=ACCEPT_JSON_PREFERRED)
-            with suppress(NoSuchProjectError):
-                return client.get_project_page(package, timeout=TIMEOUT).packages
-        return []
-
-    def _from_links(self, package: str) -> list[DistributionPackage]:
-        files = list(self._local)
-        for url in self.indexes.pages:
-            response = self._session.get(url, timeout=TIMEOUT)
-            response.raise_for_status()
-            files += ProjectPage.from_html(package, response.content, response.url).packages
-        return [file for file in files if _is_of(file, package)]
-
-
-def _is_of(file: DistributionPackage, package: str) -> bool:
-    return canonicalize_name(file.project or "") == package
+    def _files(self, package: str) -> list[DistributionPackage]:
+        linked = [*(f for f in self._local if is_of(f, package)), *self._pages.of_links(package)]
+        if linked and (registry := self.indexes.tied.get(package)):
+            raise InputError(
+                f"{package} is tied to {registry.url}, but --find-links has {linked[0].filename}. "
+                "Leave one of them out."
+            )
+        indexed = self._pages.of_indexes(package)
+        if (linked or indexed) and not any(file.upload_time for file in (*linked, *indexed)):
+            self.undated.add(package)
+            if indexed:
+                self._notice(
+                    f"{package} has no upload times, so it resolves undated. "
+                    "dates_from in [[indexes]] can lend them."
+                )
+        return [*linked, *indexed]
 
 
 def _by_version(files: Iterable[DistributionPackage]) -> dict[Version, Release]:

@@ -148,26 +148,35 @@ class Resolution:
             raise
 
     def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        """Not even a success counts while uv misses dates: it may have stepped around them."""
         while True:
+            dateless = set(self.uv.dateless)
+            self._find_dates(dateless)
             try:
-                return self._compile(lines, when, prefer) if lines else {}
+                packages = self._compile(lines, when, prefer) if lines else {}
+                if self.uv.dateless == dateless:
+                    return packages
             except Unresolvable as error:
-                if not self._relax(str(error), when):
+                if not self._allow_builds(str(error), when) and self.uv.dateless == dateless:
                     raise
 
-    def _relax(self, reason: str, when: datetime) -> bool:
-        """Allow what uv's reason shows to be needed: a build from source, or files with no date."""
-        before = len(self.from_source) + len(self.undated)
+    def _find_dates(self, packages: set[str]) -> None:
+        """Lend uv the dates that there are, and let the other packages do without."""
+        known = {name for name in packages if self.index.releases(name)}
+        self.undated |= self.index.undated
+        if self.uv.shelf:
+            self.uv.shelf.stock(known - self.index.undated)
+
+    def _allow_builds(self, reason: str, when: datetime) -> bool:
+        """Whether uv's reason shows anew that a package must be built from source."""
+        before = len(self.from_source)
         for name in re.findall(r"Wheels are required for `(\S+)`", reason):
             past = [r for r in self.index.releases(name).values() if (r.uploaded or when) <= when]
             named = re.findall(rf"(?<![\w-]){re.escape(name)}[=<>]=([\w.!+]*\w)", reason)
             asked = [*past[-1:], *(r for r in past if str(r.version) in named)]
             if any(release.is_source_only for release in asked):
                 self.from_source.add(name)
-        for name in re.findall(r"`(\S+)` was filtered by `exclude-newer", reason):
-            if not any(release.uploaded for release in self.index.releases(name).values()):
-                self.undated.add(name)
-        return len(self.from_source) + len(self.undated) > before
+        return len(self.from_source) > before
 
     def _compile(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
         with self.uv.cache.scratch() as scratch:

@@ -1,5 +1,6 @@
 """An axis as it was written, turned into its kind and its selection of values."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from matrix.errors import InputError
 from matrix.spec.job import AxisSpec, Kind
-from matrix.spec.requirements import parse
+from matrix.spec.requirements import parse, path_from
 from matrix.spec.schema import AxisTable
 
 RESERVED = {"python": Kind.PYTHON, "date": Kind.DATE}
@@ -81,8 +82,8 @@ def _selection(given: str | list[str], place: str) -> str | tuple[str, ...]:
 
 
 def _folder(path: str, base: Path, place: str) -> str:
-    folder = base / Path(path).expanduser()
-    if not folder.is_dir():
+    folder = path_from(base, path)
+    if not os.path.isdir(folder):  # noqa: PTH112, which raises for a name that is too long
         raise InputError(f'{place}: there is no folder "{path}". Paths start from {base}.')
     return str(folder.resolve())
 

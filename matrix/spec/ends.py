@@ -1,5 +1,6 @@
 """`--good` and `--bad`: axis values, or two `pip freeze` files."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +8,14 @@ from pathlib import Path
 
 from matrix.cache.git import GIT_URL
 from matrix.errors import InputError
-from matrix.spec import requirements
-from matrix.spec.flags import Raw
+from matrix.spec.flags import Raw, axis_key
+from matrix.spec.freezes import Freeze, read_freeze
 from matrix.spec.job import Job, find_axis
-from matrix.spec.load import build, draft, load
+from matrix.spec.load import build, draft
 from matrix.spec.options import Options
+from matrix.spec.requirements import Reader
 
-FORMS = "NAME==VALUE, NAME @ git+URL@REVISION, or a file from `pip freeze`"
+FORMS = "NAME==VALUE, NAME @ git+URL@REVISION, or a freeze or lock file"
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,11 @@ class Pins:
 
 
 @dataclass(frozen=True)
-class Freeze:
-    name: str
-    requirements: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Freezes:
     good: Freeze
     bad: Freeze
+    notes: tuple[str, ...] = ()
+    """What had to be changed in them."""
 
 
 def load_bisection(
@@ -43,11 +41,11 @@ def load_bisection(
         raise InputError(f"--bad is required. Give {FORMS}.")
     if options.metric and not good:
         raise InputError("--metric needs --good as well: a number alone is neither good nor bad.")
-    if any(Path(end).is_file() or not re.search("[=@]", end) for end in (*good, *bad)):
+    if any(_is_file(end) or not re.search("[=@]", end) for end in (*good, *bad)):
         return _freezes(options, good, bad)
     sides = [_side("--good", good), _side("--bad", bad)]
     raw, file = draft(options, more_axes=tuple(name for side in sides for name in side))
-    keys = {name: _axis_key(raw, name, *end) for side in sides for name, end in side.items()}
+    keys = {name: _provide_axis(raw, name, *end) for side in sides for name, end in side.items()}
     job = build(raw, file, options)
     names = {name: find_axis(key.partition("[")[0], job.axes) or key for name, key in keys.items()}
     given_good, given_bad = ({names[name]: end[0] for name, end in side.items()} for side in sides)
@@ -83,11 +81,10 @@ def _side(flag: str, ends: Sequence[str]) -> dict[str, tuple[str, str]]:
     return side
 
 
-def _axis_key(raw: Raw, name: str, value: str, repository: str) -> str:
-    """The job's axis of this name or on this package; failing that, a new one."""
+def _provide_axis(raw: Raw, name: str, value: str, repository: str) -> str:
+    """Give the job an axis for this end if it has none, and return its key."""
     axes = raw.setdefault("axes", {})
-    packages = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
-    key: str = find_axis(name, axes) or packages.get(find_axis(name, packages)) or name
+    key = axis_key(axes, name)
     table = axes.get(key)
     if repository:
         if isinstance(table, dict) and table.get("git", repository) != repository:
@@ -100,18 +97,24 @@ def _axis_key(raw: Raw, name: str, value: str, repository: str) -> str:
 
 def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple[Job, Freezes]:
     for end in (*good, *bad):
-        if not Path(end).is_file():
+        if not _is_file(end):
             raise InputError(f'"{end}" is no file. Give two files, or pins on both sides: {FORMS}.')
     if len(good) != 1 or len(bad) != 1:
         raise InputError("give one freeze file as --good and one as --bad.")
-    job = load(options)
-    if job.axes or len(job.stages) > 1:
-        raise InputError(
-            "two freeze files go with a command after --, and with no --axis or --param."
-        )
-    ends = Freezes(*(Freeze(end, tuple(requirements.read(Path(end)))) for end in (good[0], bad[0])))
+    reader = Reader()
+    ends = Freezes(read_freeze(good[0], reader), read_freeze(bad[0], reader))
     if set(ends.good.requirements) == set(ends.bad.requirements):
         raise InputError(
             f"{good[0]} and {bad[0]} hold the same packages. There is nothing to search."
         )
-    return job, ends
+    job = build(*draft(options), options, reader)
+    if job.axes or len(job.stages) > 1:
+        raise InputError(
+            "two freeze files go with a command after --, and with no --axis or --param."
+        )
+    return replace(job, python=job.python or ends.good.python or ends.bad.python), ends
+
+
+def _is_file(end: str) -> bool:
+    """A pipe counts, for `<(git show v1:uv.lock)`."""
+    return os.path.exists(end) and not Path(end).is_dir()  # noqa: PTH110, a pin may be any length

@@ -8,6 +8,7 @@ from matrix.errors import InputError, way_out
 from matrix.spec import steps
 from matrix.spec.job import find_axis
 from matrix.spec.options import Options
+from matrix.spec.requirements import path_from
 
 Raw = dict[str, Any]
 
@@ -36,8 +37,7 @@ def apply_flags(job: Raw, options: Options) -> None:
 def replace_axis(job: Raw, name: str, values: str) -> None:
     """Add an axis, or give one of the job's other values while it keeps its kind and package."""
     axes = job.setdefault("axes", {})
-    renamed = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
-    key = find_axis(name, axes) or renamed.get(find_axis(name, renamed)) or name
+    key = axis_key(axes, name)
     table = axes.get(key)
     if not isinstance(table, dict):
         axes[key] = values
@@ -48,6 +48,12 @@ def replace_axis(job: Raw, name: str, values: str) -> None:
         table[listed] = {value: known.get(value, value) for value in _split(values)}
     else:
         table["revisions" if "git" in table else "versions"] = values
+
+
+def axis_key(axes: Raw, name: str) -> str:
+    """The key of the axis of this name or on this package; failing that, of a new one."""
+    renamed = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
+    return find_axis(name, axes) or renamed.get(find_axis(name, renamed)) or name
 
 
 def _apply_to_stage(stage: Raw, options: Options) -> None:
@@ -96,9 +102,9 @@ def _set(stage: Raw, option: str, value: Any) -> None:
     if "uses" in stage:
         is_path = steps.declaration(stage["uses"]).options[option].kind is Path
     else:
-        is_path = bool(re.search(r"[./]", value)) and Path(value).expanduser().exists()
+        is_path = bool(re.search(r"[./]", value)) and path_from(Path(), value).exists()
     if is_path and value:
-        value = str(Path(value).expanduser().absolute())
+        value = str(path_from(Path.cwd(), value))
     stage["with"] = stage.get("with", {}) | {option: value}
 
 

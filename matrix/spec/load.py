@@ -3,7 +3,7 @@
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
@@ -11,16 +11,18 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from matrix import host
-from matrix.cache.lock import Indexes
 from matrix.errors import InputError
-from matrix.spec import requirements, steps
+from matrix.spec import steps
 from matrix.spec.axes import axis_spec
 from matrix.spec.chains import is_model, usual_chain
 from matrix.spec.flags import Raw, apply_flags
+from matrix.spec.indexes import indexes
 from matrix.spec.job import AxisSpec, Job, find_axis
 from matrix.spec.options import Options
 from matrix.spec.patterns import pattern
-from matrix.spec.schema import JobTable, Size
+from matrix.spec.project import Project
+from matrix.spec.requirements import Reader, read_text
+from matrix.spec.schema import PATTERNS, JobTable, Size
 from matrix.spec.stages import Binder
 
 FLAGS = "the command line"
@@ -50,20 +52,19 @@ def draft(options: Options, more_axes: tuple[str, ...] = ()) -> tuple[Raw, Path 
     return raw, file
 
 
-def build(raw: Raw, file: Path | None, options: Options) -> Job:
-    place = _place(file)
+def build(raw: Raw, file: Path | None, options: Options, reader: Reader | None = None) -> Job:
+    """`reader` has read the freeze files, if there are any."""
+    place, reader = _place(file), reader or Reader()
     table = _validate(raw, place)
     folder = file.resolve().parent if file else Path.cwd()
     axes = _axes(table, folder, place)
-    entries = [*(options.further or ()), *(f"-r {name}" for name in options.further_files or ())]
     binder = Binder(
         tables=table.stages,
         axes=axes,
         folder=folder,
         place=place,
-        further=tuple(
-            line for e in entries for line in requirements.expand(e, Path.cwd(), "--with")
-        ),
+        reader=reader,
+        further=tuple(_further(options, reader)),
         memory=_memory(options.memory),
         uses_every_axis=bool(options.command),
     )
@@ -79,7 +80,7 @@ def build(raw: Raw, file: Path | None, options: Options) -> Job:
         python=table.python,
         as_of=_as_of(table.as_of, place),
         pre=options.pre,
-        indexes=_indexes(options),
+        indexes=indexes(table.indexes, options, reader, place),
     )
 
 
@@ -105,8 +106,8 @@ def _place(file: Path | None) -> str:
 def _read(file: Path) -> Raw:
     try:
         # Floats stay as they were typed, or `python = 3.10` would be 3.1.
-        raw = tomllib.loads(requirements.read_text(file), parse_float=str)
-    except tomllib.TOMLDecodeError as error:
+        raw = tomllib.loads(read_text(file), parse_float=str)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = "" if file.suffix == ".toml" else f" To run a command: matrix run -- python {file}"
         raise InputError(f"{file} is not a TOML job file: {error}.{hint}") from None
     for stage in _validate(raw, str(file)).stages:
@@ -131,6 +132,8 @@ def _validate(raw: Raw, place: str) -> JobTable:
         problem = str(error["ctx"]["error"])
     elif error["type"] == "missing":
         problem = "this key is required. Add it"
+    elif error["type"] == "string_pattern_mismatch":
+        problem = f"{error['input']!r:.80} will not do. {PATTERNS[error['ctx']['pattern']]}"
     else:
         problem = f"{error['input']!r:.80} will not do. {error['msg']}"
     raise InputError(f"{', '.join([place, *keys])}: {problem}{'' if problem[-1] in '.?' else '.'}")
@@ -164,16 +167,10 @@ def _memory(size: str | None) -> int | None:
         raise InputError(f'--memory "{size}": write a size of 16MB or more, such as 2GB.') from None
 
 
-def _indexes(options: Options) -> Indexes:
-    urls = [options.index_url or Indexes.default, *(options.extra_index_urls or ())]
-    for url in urls:
-        if not url.startswith(("http://", "https://")):
-            raise InputError(
-                f'the index "{host.redact(url)}" is no http(s) URL. For a folder, use --find-links.'
-            )
-    links = [link.removeprefix("file://") for link in options.find_links or ()]
-    for link in links:
-        if "://" not in link and not Path(link).is_dir():
-            raise InputError(f'--find-links: there is no folder "{link}". Give one with wheels.')
-    found = tuple(link if "://" in link else str(Path(link).resolve()) for link in links)
-    return Indexes(urls[0], tuple(urls[1:]), found)
+def _further(options: Options, reader: Reader) -> Iterator[str]:
+    for entry in options.further or ():
+        yield from reader.entry(entry, Path.cwd(), "--with")
+    for name in options.further_files or ():
+        yield from reader.file(Path(name), Path.cwd())
+    for name in options.groups or ():
+        yield from Project.at(Path.cwd()).group(name)

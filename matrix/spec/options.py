@@ -57,6 +57,9 @@ class Options:
     further_files: Annotated[Many, _flag(WHERE, "-r", "FILE", "A file of such requirements.")] = (
         None
     )
+    groups: Annotated[
+        Many, _flag(WHERE, "--group", "NAME", "A dependency group of ./pyproject.toml.")
+    ] = None
     python: Annotated[
         str | None,
         _flag(WHERE, "--python", "VERSION|PATH", "Default: the newest that most releases support."),

@@ -11,6 +11,8 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -18,6 +20,12 @@ from matrix.errors import way_out
 from matrix.spec.job import Scalar
 
 T = TypeVar("T")
+NO_NUL, NAME, VARIABLE = r"^[^\x00]*$", r"^[A-Za-z0-9][A-Za-z0-9_-]*$", r"^[A-Za-z_][A-Za-z0-9_]*$"
+PATTERNS = {
+    NO_NUL: "Leave the NUL out",
+    NAME: "Use A-Z, a-z, digits, - and _",
+    VARIABLE: "Give a variable's name, such as MY_NAME",
+}
 
 
 def _text(value: object) -> object:
@@ -47,16 +55,44 @@ def _size(size: object) -> object:
     return re.sub(r"(?i)([kmgt])b?\s*$", r"\1iB", size) if isinstance(size, str) else size
 
 
-Text = Annotated[str, BeforeValidator(_text), Field(pattern=r"^[^\x00]*$")]
-Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _table(axis: object) -> object:
+    return axis if isinstance(axis, dict) else {"versions": axis}
+
+
+class OrOne:
+    """Tells the JSON Schema that a list of one may be written without its brackets."""
+
+    @staticmethod
+    def __get_pydantic_json_schema__(core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        listed = handler(core)
+        return {"anyOf": [listed, listed["items"]]}
+
+
+String = Annotated[str, Field(pattern=NO_NUL)]
+Text = Annotated[String, BeforeValidator(_text, json_schema_input_type=Scalar)]
+Several = Annotated[list[T], BeforeValidator(_listed), OrOne]
+Command = Annotated[
+    list[Text],
+    Field(min_length=1),
+    BeforeValidator(_words, json_schema_input_type=str | list[Text]),
+]
 Regex = Annotated[str, AfterValidator(_regex)]
-Size = Annotated[ByteSize, BeforeValidator(_size), Field(ge=16 << 20)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Size = Annotated[
+    ByteSize,
+    BeforeValidator(_size),
+    Field(ge=16 << 20),
+    WithJsonSchema({"type": ["string", "integer"]}),
+]
+Name = Annotated[str, Field(pattern=NAME)]
+Variable = Annotated[str, Field(pattern=VARIABLE)]
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
@@ -69,14 +105,14 @@ class Table(BaseModel):
 
 
 class AxisTable(Table):
-    package: str | None = None
+    package: String | None = None
     versions: Text | list[Text] | None = None
     values: Several[Text] | None = None
-    git: str | None = None
+    git: String | None = None
     revisions: Text | list[Text] | None = None
-    requirements: Several[str] | None = None
-    folders: dict[str, str] | None = None
-    images: dict[str, str] | list[str] | None = None
+    requirements: Several[String] | None = None
+    folders: dict[str, String] | None = None
+    images: dict[str, String] | list[String] | None = None
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
@@ -112,14 +148,14 @@ class Resources(Table):
 
 class StageTable(Table):
     name: Name
-    uses: str | None = None
-    run: Annotated[list[Text], BeforeValidator(_words), Field(min_length=1)] | None = None
+    uses: String | None = None
+    run: Command | None = None
     options: dict[str, Scalar] = Field({}, alias="with")
-    needs: Several[str] | None = None
-    packages: Several[str] | None = None
-    files: Several[str] | None = None
+    needs: Several[String] | None = None
+    packages: Several[String] | None = None
+    files: Several[String] | None = None
     python: Text | None = None
-    image: str | None = None
+    image: String | None = None
     env: dict[Variable, Text] = {}
     pass_env: Several[Variable] = []
     network: bool = False
@@ -135,14 +171,22 @@ class StageTable(Table):
 
 
 Axis = Annotated[
-    AxisTable, BeforeValidator(lambda v: v if isinstance(v, dict) else {"versions": v})
+    AxisTable, BeforeValidator(_table, json_schema_input_type=Text | list[Text] | AxisTable)
 ]
+
+
+class IndexTable(Table):
+    url: str
+    packages: Several[String] = []
+    token_env: Variable = ""
+    dates_from: str = ""
 
 
 class JobTable(Table):
     name: Text | None = None
     as_of: Text | None = None
     python: Text | None = None
+    indexes: list[IndexTable] = []
     axes: dict[str, Axis] = {}
     exclude: list[dict[str, Several[Text]]] = []
     expect: list[dict[str, Several[Text]]] = []

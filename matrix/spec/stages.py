@@ -10,10 +10,11 @@ from packaging.utils import canonicalize_name
 
 from matrix.errors import InputError, way_out
 from matrix.sandbox.images import is_ours
-from matrix.spec import requirements, steps
+from matrix.spec import steps
 from matrix.spec.axes import EDGETPU_COMPILER, LIBEDGETPU
 from matrix.spec.job import AxisSpec, Kind, Stage, find_axis, mentioned
 from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from matrix.spec.requirements import Reader
 from matrix.spec.schema import StageTable
 from matrix.steps._step import Package
 
@@ -24,6 +25,7 @@ class Binder:
     axes: Mapping[str, AxisSpec]
     folder: Path
     place: str
+    reader: Reader
     further: tuple[str, ...]
     """Requirements for every stage."""
     memory: int | None
@@ -113,7 +115,7 @@ class Binder:
         }
         fixed = []
         for entry in table.packages or ():
-            for line in requirements.expand(entry, self.folder, place):
+            for line in self.reader.entry(entry, self.folder, place):
                 requirement = Requirement(line)
                 plain = not (requirement.specifier or requirement.url)
                 if plain and (axis := self._axis_for([requirement.name], place)):

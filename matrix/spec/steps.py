@@ -18,8 +18,8 @@ PACKAGE = "_matrix_steps"
 
 
 def declaration(name: str, place: str = "") -> Step:
-    if name not in _names():
-        raise InputError(f'{place}: there is no step "{name}". {way_out(name, _names())}')
+    if name not in names():
+        raise InputError(f'{place}: there is no step "{name}". {way_out(name, names())}')
     step: Step = importlib.import_module(f"matrix.steps.{module(name)}").STEP
     return step
 
@@ -68,5 +68,5 @@ def _adapter(kind: type) -> TypeAdapter[Scalar]:
 
 
 @cache
-def _names() -> list[str]:
-    return [path.stem.replace("_", "-") for path in FOLDER.glob("[a-z]*.py")]
+def names() -> list[str]:
+    return sorted(path.stem.replace("_", "-") for path in FOLDER.glob("[a-z]*.py"))

@@ -64,6 +64,7 @@ def prepare(tmp_path, index, monkeypatch):
         ("axes.lib = 'all'\n[[exclude]]\nlib = '>0'\n" + STAGE, "every cell is excluded"),
         ("axes = {a = {package='lib', versions='all'}, lib = 'all'}\n" + STAGE, "both give it lib"),
         ("as_of = 'soon'\n" + STAGE, '"soon" is no date'),
+        ("[[stages]]\nname = 'é'\nrun = 'true'", "name: 'é' will not do. Use A-Z"),
         ("[axes", "job.toml is not a TOML job file"),
         ("", "stages: this key is required"),
     ],
