@@ -1,7 +1,6 @@
 """Mirrors of git repositories, and the commits in them."""
 
 import re
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -80,16 +79,11 @@ def working_tree(folder: Path) -> WorkingTree | None:
     return None
 
 
-def emptied_checkout(history: Path, target: Path) -> Path:
-    """Check a kept history out, and return where the folder's own files belong in it."""
-    _git(history, "clone", "--quiet", "--no-hardlinks", ".", str(target))
-    folder = target / _git(history, "config", "matrix.prefix").removesuffix("\n")
-    for entry in folder.glob("*"):
-        if entry.is_symlink() or entry.is_file():
-            entry.unlink()
-        elif entry.name != ".git":
-            shutil.rmtree(entry)
-    return folder
+def restore_history(history: Path, target: Path) -> Path:
+    """Make a repository with no files in it yet, and return where the folder's belong."""
+    _git(history, "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", str(target))
+    _git(target, "read-tree", "HEAD")
+    return target / _git(history, "config", "matrix.prefix").removesuffix("\n")
 
 
 _fetched: dict[tuple[Cache, str], Repository] = {}

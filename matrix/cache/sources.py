@@ -79,6 +79,6 @@ def _fetch(cache: Cache, url: str, target: Path) -> Path:
         return target / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
     kept = folder(cache, url)
     if (kept / ".git").exists():
-        target = git.emptied_checkout(kept / ".git", target)
+        target = git.restore_history(kept / ".git", target)
     history = shutil.ignore_patterns(".git")
     return Path(shutil.copytree(kept, target, ignore=history, dirs_exist_ok=True))

@@ -18,8 +18,10 @@ def own_package(
     folder: Path, stage: Stage, files: Collection[str], varied: Iterable[str]
 ) -> list[str]:
     """Its import name if it must be left out, which may differ from the project's name."""
+    if not (tops := _top_packages(files)):
+        return []
     project = Project.at(folder)
-    if not (package := _package(project, files)):
+    if not (package := _installed_one(tops, project, files)):
         return []
     wanted = list(map(Requirement, stage.requirements))
     if project.name in {*varied, *(r.name for r in wanted if r.url != folder.as_uri())}:
@@ -30,13 +32,16 @@ def own_package(
     return [package] if is_installed and is_partial and not _is_read(package, stage, files) else []
 
 
-def _package(project: Project, files: Collection[str]) -> str | None:
-    """The one that bears the project's name or, as setuptools has it, the only one."""
-    tops = [
+def _top_packages(files: Collection[str]) -> list[str]:
+    return [
         name.partition("/")[0]
         for name in files
         if re.fullmatch(r"[^/]+/__init__\.py", name) and not NOT_INSTALLED.fullmatch(name)
     ]
+
+
+def _installed_one(tops: list[str], project: Project, files: Collection[str]) -> str | None:
+    """The one that bears the project's name or, as setuptools has it, the only one."""
     named = [top for top in tops if canonicalize_name(top) == project.name]
     has_src = any(re.fullmatch(r"src/[^/]+/__init__\.py", name) for name in files)
     found = named or ([] if has_src else tops)

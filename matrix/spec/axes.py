@@ -83,7 +83,7 @@ def _selection(given: str | list[str], place: str) -> str | tuple[str, ...]:
 
 def _folder(path: str, base: Path, place: str) -> str:
     folder = path_from(base, path)
-    if not os.path.isdir(folder):  # noqa: PTH112, which raises for a name that is too long
+    if not (os.access(folder, os.F_OK) and folder.is_dir()):  # `is_dir` raises for a long name.
         raise InputError(f'{place}: there is no folder "{path}". Paths start from {base}.')
     return str(folder.resolve())
 

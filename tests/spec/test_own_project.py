@@ -128,6 +128,7 @@ def test_green_on_friday_and_red_on_monday_names_the_dependency(matrix, index):
     matrix.write("app/__init__.py", "")
     commit(top)
     git(top, "tag", "2.5")
+    git(top, "switch", "--detach")
     matrix.write("app/__init__.py", "import lib\nfrom app._version import VERSION  # Uncommitted.")
     matrix.write("check.py", "import app, helper, runner\nassert app.VERSION == '2.5'")
     ends = ("--good", "date==2024-06-14", "--bad", "date==2024-06-17")
