@@ -157,7 +157,7 @@ def opened(browser, page, squares):
             return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
 
         def load():
-            tab.goto(page.as_uri())
+            tab.goto(page.as_uri(), timeout=0)
             assert tab.evaluate(PAINTED) == squares
 
         return timed(load, busy)

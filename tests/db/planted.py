@@ -1,6 +1,7 @@
-"""Databases with planted results. They are in format 1, which never changes."""
+"""Databases to read: planted ones, and a real one. All are in format 1, which never changes."""
 
 import json
+import lzma
 import sqlite3
 from contextlib import closing, redirect_stdout
 from io import StringIO
@@ -131,6 +132,14 @@ def hostile(path):
     texts = {"evidence": HOSTILE, "notes": [HOSTILE], "works": [HOSTILE]}
     planted.finding("lib", ("1.0", good), ("2.0", bad), requires={"mode": [HOSTILE]}, **texts)
     return planted.done()
+
+
+def demo(path):
+    """A real run of jobs/tf-onnx.toml, dumped without the names of its machine and folders."""
+    dump = lzma.decompress(Path(__file__).with_name("demo.sql.xz").read_bytes())
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(dump.decode())
+    return path
 
 
 def sql(path, statement):

@@ -71,8 +71,8 @@ def test_junit_fails_only_on_what_is_unexpected_and_is_well_formed_whatever_the_
     [
         (("error", "the index is down"), True, "the index is down"),
         (("unresolvable", "no wheel"), True, "No cell could be tested."),
-        (("pass",), False, "It did not finish."),
-        (None, False, "It did not finish."),
+        (("pass",), False, "It has not finished."),
+        (None, False, "It has not finished."),
     ],
 )
 def test_a_run_that_showed_nothing_is_not_green_in_junit(tmp_path, ending, finished, message):

@@ -23,6 +23,7 @@ def show(browser, tmp_path):
     """Opens a database's report, and checks in the end that it had no error and no request."""
     output, complaints, requests = tmp_path / "report.html", [], set()
     with closing(browser.new_page()) as page:
+        page.set_default_timeout(300_000)  # A busy machine is no failure.
         page.on("pageerror", complaints.append)
         page.on("console", complaints.append)
         page.on("request", lambda request: requests.add(request.url))
@@ -38,6 +39,43 @@ def show(browser, tmp_path):
 
 def texts(page, selector):
     return [" ".join(text.split()) for text in page.locator(selector).all_inner_texts()]
+
+
+def test_the_demo_leads_from_its_finding_to_a_cells_log_and_lock(show, tmp_path):
+    page = show(planted.demo(tmp_path / "demo.db"))
+    assert page.locator("section").first.get_attribute("id") == "findings"
+    assert texts(page, ".finding h3") == [
+        "BREAK tensorflow 2.15.1 → 2.16.1 at convert, only with route from_keras"
+    ]
+    assert texts(page, ".strip li")[2:4] == ["2.15.1 ✓ pass swept", "→ 2.16.1 ✕ fail 1 probe 1"]
+    assert texts(page, ".heat tbody tr") == [
+        "saved_model" + " ✓ 4 pass" * 5,
+        "from_keras" + " ✓ 4 pass" * 3 + " ✕ 4 fail 1" * 2,
+    ]
+    assert "'output_names'" in page.inner_text(".legend")
+    assert page.get_by_label("Metric", exact=True).input_value() == "infer.latency_ms"
+
+    page.locator(".heat button").last.click()
+    page.locator(".choices button").first.click()
+    assert "Traceback" in page.inner_text("[open] > .log")
+    assert "tensorflow-cpu==2.17.1" in page.inner_text("[open] > .lock").splitlines()
+    assert texts(page, "summary") == ["export pass", "convert fail", "infer not reached"]
+    page.keyboard.press("Escape")
+    assert page.locator("#panel").is_hidden()
+
+
+def test_the_demos_heat_map_takes_any_two_axes_and_holds_the_others(show, tmp_path):
+    page = show(planted.demo(tmp_path / "demo.db"))
+    page.get_by_label("Columns").select_option("opset")
+    page.get_by_label("Rows").select_option("onnxruntime")
+    assert texts(page, ".heat button") == ["✕ 2 fail 1 ✓ 8 pass"] * 4
+    page.get_by_label("route", exact=True).select_option("saved_model")
+    assert texts(page, ".heat button") == ["✓ 5 pass"] * 4
+    page.get_by_label("Rows").select_option("opset")
+    assert texts(page, ".heat [scope=col]") == ["1.17.3", "1.20.1"]
+    page.get_by_label("Columns").select_option("tensorflow")
+    page.get_by_label("with the cells of searches").check()
+    assert texts(page, ".heat [scope=col]")[2:5] == ["2.15.1", "2.16.1", "2.16.2"]
 
 
 def test_a_night_shows_its_history_and_what_changed(show, tmp_path):
@@ -133,6 +171,6 @@ def test_a_run_that_has_only_begun_says_so(show, tmp_path, cells):
     if cells:
         world.cell({})
     page = show(world.done())
-    assert "did not finish" in page.inner_text("header")
+    assert "has not finished" in page.inner_text("header")
     assert texts(page, ".heat button") == ["✓ pass"] * cells
     assert page.locator("#metrics").is_hidden()

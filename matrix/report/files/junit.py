@@ -57,7 +57,7 @@ def _case(contents: Contents, cell: Row) -> Element:
 def _why_not_green(contents: Contents) -> str | None:
     """Cells that were never run, or all skipped, must not read as a success."""
     if not contents.run["finished_at"]:
-        return "It did not finish."
+        return "It has not finished."
     tested = any(Status(cell["status"]).is_evidence for cell in contents.swept)
     return None if tested else "No cell could be tested."
 

@@ -29,7 +29,7 @@ def markdown(contents: Contents) -> str:
 
 def _blocks(contents: Contents) -> Iterator[str]:
     run = contents.run
-    unfinished = "" if run["finished_at"] else " **It did not finish.**"
+    unfinished = "" if run["finished_at"] else " **It has not finished.**"
     yield f"## matrix: {_code(run['job'])}"
     yield f"Run {run['id']} of {run['started_at'][:10]}: {contents.summary}.{unfinished}"
     yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))

@@ -1,0 +1,69 @@
+"""A real run's database: the migrations, and the examples of results/README.md."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from matrix.db.schema import FORMAT, open_database
+from tests.db.planted import demo, nights, printed, sql
+
+MANUAL = (Path(__file__).parents[2] / "results/README.md").read_text()
+QUERIES = {
+    title: query for query, title in re.findall(r"```sql\n(-- (.*?)\n.*?)```", MANUAL, re.DOTALL)
+}
+SIGNATURE = "AttributeError: 'Sequential' object has no attribute 'output_names'"
+ANSWERS = {
+    "How each run went": {"job": "tf-onnx", "passed": 32, "others": 8},
+    "The latest run's failures": {"cells": 8, "stage": "convert", "signature": SIGNATURE},
+    "The newest TensorFlow": {"route": "from_keras", "newest": "2.15.1"},
+    "What fails from a release on": {"tensorflow": "2.16.1", "signature": SIGNATURE},
+    "Every finding once": {"kind": "break", "before": "2.15.1", "after": "2.16.1"},
+    "The packages that were to blame": {"package": "tensorflow-cpu", "became": "2.16.1"},
+    "The versions that moved": {"package": "keras", "was": "2.15.0"},
+    "The NumPy": {"onnxruntime": "1.20.1", "numpy": "2.1.3"},
+    "Latency by release": {"onnxruntime": "1.20.1"},
+    "The cells whose status has changed": {"run": 3, "was": "fail", "status": "pass"},
+}
+"""By the start of a query's title, part of a row that it must give."""
+
+
+@pytest.fixture(scope="module")
+def db(tmp_path_factory):
+    return demo(tmp_path_factory.mktemp("demo") / "demo.db")
+
+
+def test_a_database_of_format_1_opens_whole(tmp_path):
+    path = demo(tmp_path / "demo.db")
+    assert sql(path, "PRAGMA user_version") == [(1,)]
+    queries = [
+        f"SELECT {', '.join(json.dumps(c[1]) for c in sql(path, f'PRAGMA table_info({name})'))} "
+        f"FROM {name}"
+        for (name,) in sql(path, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')")
+    ]
+    before = [sql(path, query) for query in queries]
+    assert all(before)
+    with open_database(path):
+        pass
+    assert sql(path, "PRAGMA user_version") == [(FORMAT,)]
+    assert [sql(path, query) for query in queries] == before
+    assert sql(path, "PRAGMA foreign_key_check") == []
+    assert "BREAK  tensorflow 2.15.1 -> 2.16.1" in printed(path, "results")
+
+
+@pytest.mark.parametrize("title", QUERIES)
+def test_each_query_of_the_manual_gives_its_answer(db, tmp_path, title):
+    (wanted,) = (row for start, row in ANSWERS.items() if title.startswith(start))
+    path = nights(tmp_path / "nights.db") if "from one run to the next" in title else db
+    rows = json.loads(printed(path, "query", QUERIES[title], "--json"))
+    assert any(wanted.items() <= row.items() for row in rows), rows
+
+
+def test_the_manuals_python_runs(db, monkeypatch):
+    monkeypatch.setenv("MATRIX_DB", str(db))
+    (program,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    names = {}
+    exec(program, names)
+    assert (names["cells"].origin == "sweep").sum() == 40
+    assert len(QUERIES) == len(ANSWERS) == 10
