@@ -5,40 +5,49 @@ times as long. The environment's own interpreter runs this file, so it must work
 It compiles packages' code and runs none.
 """
 
+# ruff: noqa: PTH  pathlib would take most of the time when all is compiled already.
+
 import hashlib
 import os
 import py_compile
+import random
 import sys
 import warnings
 from contextlib import suppress
 from importlib.util import MAGIC_NUMBER, cache_from_source
-from pathlib import Path
 from typing import Any, Dict
 
 
 def main() -> None:
-    environment, store = Path(sys.argv[1]), Path(sys.argv[2])
+    environment, store = sys.argv[1:]
     warnings.simplefilter("ignore")
-    for source in environment.glob("lib/*/site-packages/**/*.py"):
-        if "tests" not in source.relative_to(environment).parts:
+    folders = []
+    for parent, inner, files in os.walk(os.path.join(environment, "lib")):
+        inner[:] = [name for name in inner if name != "tests"]
+        folders.append((parent, [name for name in files if name.endswith(".py")]))
+    # Or two environments that are built at once would compile the same files in step.
+    random.shuffle(folders)
+    for parent, sources in folders:
+        if sources:
+            os.makedirs(os.path.join(parent, "__pycache__"), exist_ok=True)
+        for name in sources:
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
             with suppress(py_compile.PyCompileError, OSError):
-                share(source, store)
+                share(os.path.join(parent, name), store)
 
 
-def share(source: Path, store: Path) -> None:
-    key = hashlib.sha256(MAGIC_NUMBER + source.read_bytes())
+def share(source: str, store: str) -> None:
+    with open(source, "rb") as file:
+        key = hashlib.sha256(MAGIC_NUMBER + file.read())
     options: Dict[str, Any] = {}
     if hasattr(py_compile, "PycInvalidationMode"):
         options["invalidation_mode"] = py_compile.PycInvalidationMode.CHECKED_HASH
     else:
-        key.update(str(source.stat().st_mtime).encode())
-    compiled = store / key.hexdigest()[:2] / key.hexdigest()[2:32]
-    if not compiled.exists():
-        py_compile.compile(str(source), str(compiled), doraise=True, **options)
-    target = Path(cache_from_source(str(source)))
-    target.parent.mkdir(exist_ok=True)
-    os.link(compiled, target)
+        key.update(str(os.path.getmtime(source)).encode())
+    compiled = os.path.join(store, key.hexdigest()[:2], key.hexdigest()[2:32])
+    if not os.path.exists(compiled):
+        py_compile.compile(source, compiled, doraise=True, **options)
+    os.link(compiled, cache_from_source(source))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import NoReturn
 
 import typer
@@ -11,6 +12,8 @@ from matrix.cache import written
 from matrix.db.schema import open_database
 from matrix.errors import InfrastructureError
 from matrix.inquiry.gauge import check_metric
+from matrix.report.plan import plan_report
+from matrix.lab.estimate import estimate
 from matrix.lab.setup import set_up
 from matrix.nightly import entry
 from matrix.nightly.shift import open_shift
@@ -62,13 +65,15 @@ def carry_out_nights(
 
 def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
     setup = set_up(job, options.db.resolve(), Progress().notice, frozen)
-    cells = [{"target": cell.target, "axes": cell.values} for cell in setup.cells]
-    attempts = distinct_attempts(job, setup.cells)
+    planned = distinct_attempts(job, setup.cells)
+    attempts = {stage: len(values) for stage, values in planned.items()}
+    likely = estimate(setup, planned, options.db.resolve(), rerun=options.rerun)
     if options.json:
-        print(json.dumps({"cells": cells, "attempts": sum(attempts.values()), "stages": attempts}))
+        cells = [{"target": cell.target, "axes": dict(cell.axes)} for cell in setup.cells]
+        counts = {"attempts": sum(attempts.values()), "stages": attempts}
+        print(json.dumps({"cells": cells, **counts, "estimate": asdict(likely)}))
     else:
-        unshared = sum(len(job.stages[cell.target].ancestors) + 1 for cell in setup.cells)
-        terminal.show(terminal.plan_report(cells, attempts, unshared))
+        terminal.show(plan_report(job, setup.cells, attempts, likely))
 
 
 def _carry_out(

@@ -16,8 +16,7 @@ from matrix.host import redact
 from matrix.plan.keys import Work
 from matrix.worker.execute import Spec
 
-Part = str | tuple[File, ...]
-"""A lock as text, or a list of files."""
+Part = Lock | tuple[File, ...]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,7 +52,8 @@ class WorkRows:
         """`passed` names the host's variables that each stage takes."""
         self._passed = passed
         self._keys: set[str] = set()
-        self._parts: dict[Part, str] = {}
+        self._parts: dict[int, tuple[Part, str]] = {}
+        """By identity, which is quick. Each is kept, so that its id goes to no other."""
 
     def of(self, work: Work) -> Iterator[tuple[str, Row]]:
         """The table and the row for what is new in this work and all upstream of it."""
@@ -63,21 +63,21 @@ class WorkRows:
         for read in work.inputs.values():
             yield from self.of(read)
         spec = work.spec
-        parts: list[Part] = [spec.lock.dumps(), spec.files, *spec.tools]
+        parts: list[Part] = [spec.lock, spec.files, *spec.tools]
         for part in parts:
-            if part not in self._parts:
-                text = redact(part) if isinstance(part, str) else json.dumps([*map(astuple, part)])
-                self._parts[part] = digest(text)
-                yield "parts", {"digest": self._parts[part], "value": text}
+            if id(part) not in self._parts:
+                text = redact(part.dumps()) if isinstance(part, Lock) else json.dumps([*map(astuple, part)])
+                self._parts[id(part)] = (part, digest(text))
+                yield "parts", {"digest": digest(text), "value": text}
         yield "works", self._row(work)
 
     def _row(self, work: Work) -> Row:
         spec = work.spec
         passed = [name for name in spec.variables if name in self._passed[work.stage]]
         plain = {field.name: getattr(spec, field.name) for field in fields(spec)} | {
-            "lock": self._parts[spec.lock.dumps()],
-            "files": self._parts[spec.files],
-            "tools": [self._parts[files] for files in spec.tools],
+            "lock": self._parts[id(spec.lock)][1],
+            "files": self._parts[id(spec.files)][1],
+            "tools": [self._parts[id(files)][1] for files in spec.tools],
             "variables": {name: v for name, v in spec.variables.items() if name not in passed},
         }
         return {

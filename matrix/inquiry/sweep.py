@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Lead, Line, line_through
+from matrix.inquiry.stars import with_neighbours
 from matrix.inquiry.survey import Survey
 from matrix.inquiry.symptom import evidence
 from matrix.lab.lab import Lab
@@ -38,6 +39,8 @@ class Inquiry:
     _known: list[tuple[str, Boundary]] = field(default_factory=list)
 
     async def after_sweep(self, cells: Sequence[Cell]) -> None:
+        if self.lab.job.sample:
+            cells = await with_neighbours(self.lab, cells, for_metric=bool(self.metric))
         if self.metric:
             await self.search([row for row in rows_of(cells) if not self._is_parameter(row[0])])
             if not self.leads:
@@ -131,7 +134,7 @@ class Inquiry:
         for cell in cells:
             result = self.lab.results[cell]
             if result.status.is_limit and result.outcome not in confirmed:
-                await self.lab.observe(cell, frozenset([result.stage]), Origin.SWEEP)
+                await self.lab.observe(cell, frozenset([result.stage]), result.origin)
                 confirmed.add(self.lab.results[cell].outcome)
         await self.lab.refresh()
 

@@ -80,6 +80,9 @@ class Attempts:
             attempt = self._stored(work, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
             if not attempt:
                 order = Order(work, lineage, rank=len(works) - len(chosen), alone=alone)
+                for later in chain.works[1:]:
+                    if not self.history.of(later.key):
+                        self.queue.anticipate(later)
                 attempt = await self._start(order, spoken_for)
             spoken_for.add(attempt.uid)
             if attempt.status is not Status.PASS:

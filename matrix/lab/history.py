@@ -31,12 +31,15 @@ class History:
         self._store = store
         self._attempts: dict[str, list[Attempt]] = {}
         self.reused: set[str] = set()
+        self.added = 0
 
     def of(self, key: str) -> list[Attempt]:
         """The attempts that count, oldest first."""
         if key not in self._attempts:
             self._attempts[key] = [a for a in self._store.attempts(key) if a.status.is_reusable]
         attempts = self._attempts[key]
+        if len(attempts) < 2:
+            return attempts
         # A limit that was hit in a crowd is void once the stage has done otherwise alone.
         alone = {a.status for a in attempts if a.alone and a.status.is_evidence}
         return [
@@ -47,6 +50,7 @@ class History:
 
     def add(self, attempt: Attempt) -> None:
         self._attempts[attempt.key].append(attempt)
+        self.added += 1
 
     def has_passed(self, key: str) -> bool:
         return any(attempt.status is Status.PASS for attempt in self.of(key))
@@ -105,6 +109,8 @@ class History:
 
 def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:
     """The latest attempt with the usual failure, or else the latest; and the rate, if flaky."""
+    if len(attempts) == 1:
+        return attempts[0], None
     evidence = [attempt for attempt in attempts if attempt.status.is_evidence] or attempts
     failed = [(a.fault.signature, a) for a in evidence if a.fault and a.status.is_failure]
     if not failed:

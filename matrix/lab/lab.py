@@ -3,8 +3,9 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
+from itertools import count
 from dataclasses import dataclass, field, replace
 
 from matrix.db.store import Store
@@ -12,7 +13,7 @@ from matrix.lab.attempts import Attempts
 from matrix.lab.budget import Budget, OutOfTime
 from matrix.lab.history import History, Trial
 from matrix.lab.planner import Planner, compares
-from matrix.plan.cells import Cell, Origin
+from matrix.plan.cells import Cell, Origin, pioneers_first
 from matrix.plan.keys import Chain, Work
 from matrix.records import Result
 from matrix.releases.axis import Axis
@@ -23,7 +24,7 @@ from matrix.spec.patterns import matches
 from matrix.verdicts.judge import obstacle
 from matrix.verdicts.status import Status
 
-CELLS_AT_ONCE = 256
+CELLS_AT_ONCE, CELLS_FOR_EACH_CORE = 256, 8
 
 
 @dataclass(kw_only=True)
@@ -41,24 +42,22 @@ class Lab:
     swept: Sequence[Cell] = ()
     results: dict[Cell, Result] = field(default_factory=dict)
     chains: dict[Cell, Chain] = field(default_factory=dict)
+    _refreshed: int = 0
     _taken: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
         """Under a budget the newest go first, and those that it does not reach have no result."""
         self.swept = cells
         self.progress.cells(0, len(cells))
-        waiting, done = iter(sorted(cells, key=self._age) if self.budget else cells), 0
+        done = count(1)
 
-        async def work() -> None:
-            nonlocal done
-            for cell in waiting:
-                with suppress(OutOfTime):
-                    await self.ensure(cell, Origin.SWEEP)
-                done += 1
-                self.progress.cells(done, len(cells))
+        async def take(cell: Cell) -> None:
+            with suppress(OutOfTime):
+                await self.ensure(cell, Origin.SWEEP)
+            self.progress.cells(next(done), len(cells))
 
-        at_once = self.budget.width if self.budget else CELLS_AT_ONCE
-        await asyncio.gather(*(work() for _ in range(at_once)))
+        order = sorted(cells, key=self._age) if self.budget else pioneers_first(self.job, cells)
+        await self._for_each(order, take)
 
     def swept_results(self) -> list[Result]:
         results = filter(None, map(self.results.get, dict.fromkeys(self.swept)))
@@ -111,12 +110,24 @@ class Lab:
 
     async def refresh(self) -> None:
         """Bring every result up to date with the attempts made for other cells since."""
-        await asyncio.gather(*(self.ensure(cell, r.origin) for cell, r in self.results.items()))
+        if self._refreshed != (attempts := self.history.added):
+            await self._for_each(list(self.results), lambda cell: self.ensure(cell, Origin.SEARCH))
+            self._refreshed = attempts
 
     async def chain(self, cell: Cell) -> Chain:
         if cell not in self.chains:
             self.chains[cell] = await self.planner.chain(cell, await self._baseline(cell))
         return self.chains[cell]
+
+    async def _for_each(self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]) -> None:
+        waiting = iter(cells)
+
+        async def work() -> None:
+            for cell in waiting:
+                await do(cell)
+
+        width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.planner.queue.cores)
+        await asyncio.gather(*(work() for _ in range(self.budget.width if self.budget else width)))
 
     async def _walk(
         self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
@@ -134,7 +145,7 @@ class Lab:
 
     async def _baseline(self, cell: Cell) -> Work | None:
         """For a model that comes with no reference, the oldest passing cell's last stage."""
-        root = self.job.chain(cell.target)[0]
+        root = self.planner.chains[cell.target][0]
         step = root.step and steps.declaration(root.step)
         if not step or "reference" not in step.options or step.makes_reference:
             return None

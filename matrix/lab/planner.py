@@ -64,7 +64,7 @@ class Planner:
 
     async def chain(self, cell: Cell, baseline: Work | None = None) -> Chain:
         """`baseline` is the work whose outputs stand in for a missing reference."""
-        stages = self._chains[cell.target]
+        stages = self.chains[cell.target]
         names = [self._name_of(stage, cell, baseline) for stage in stages]
         new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._works]
         for stage in new[1:]:  # So that they resolve side by side.
@@ -111,7 +111,7 @@ class Planner:
         return self._locks[recipe]
 
     @cached_property
-    def _chains(self) -> dict[str, list[Stage]]:
+    def chains(self) -> dict[str, list[Stage]]:
         return {name: self.layouts.job.chain(name) for name in self.layouts.job.stages}
 
     @cached_property

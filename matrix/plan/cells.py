@@ -1,6 +1,6 @@
 """The cells of a job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -14,6 +14,8 @@ from matrix.spec.job import Job
 from matrix.spec.patterns import matches
 
 CELL_LIMIT = 1_000_000
+Values = tuple[str, ...]
+"""Of the axes that a stage and its ancestors use."""
 
 
 class Origin(StrEnum):
@@ -35,7 +37,8 @@ class Cell:
 
     def at(self, changes: Mapping[str, str]) -> Self:
         """The cell with other values for those of these axes that it has."""
-        return replace(self, axes=tuple((name, changes.get(name, v)) for name, v in self.axes))
+        axes = tuple([(name, changes.get(name, value)) for name, value in self.axes])
+        return type(self)(self.target, axes, self.overrides)
 
     def up_to(self, stage: str, job: Job) -> "Cell":
         """The cell that stops at an earlier stage."""
@@ -43,7 +46,7 @@ class Cell:
 
 
 def is_excluded(job: Job, cell: Cell) -> bool:
-    return any(matches(entry, cell.values) for entry in job.excludes)
+    return bool(job.excludes) and any(matches(entry, cell.values) for entry in job.excludes)
 
 
 def sweep(job: Job, swept: Mapping[str, Sequence[str]]) -> list[Cell]:
@@ -68,12 +71,32 @@ def refuse_none(job: Job, cells: list[Cell]) -> list[Cell]:
     raise InputError(f"{job.place}: every cell is excluded. Loosen an [[exclude]].")
 
 
-def distinct_attempts(job: Job, cells: Sequence[Cell]) -> dict[str, int]:
-    """How many attempts each stage needs when the cells share all that they can."""
-    chains = {target: job.chain(target) for target in job.targets}
+def distinct_attempts(job: Job, cells: Sequence[Cell]) -> dict[str, set[Values]]:
+    """The attempts that each stage needs when the cells share all that they can."""
+    seen: dict[str, set[Values]] = {name: set() for name in job.stages}
+    for _, stage, values in _stages_of(job, cells):
+        seen[stage].add(values)
+    return seen
+
+
+def pioneers_first(job: Job, cells: Sequence[Cell]) -> list[Cell]:
+    """Only so many cells are under way at once. As neighbours, all would wait for one export.
+
+    So a cell comes the sooner, the earlier the stage that it is the first to need.
+    """
+    seen: set[tuple[str, Values]] = set()
+    depths: dict[Cell, int] = {}
+    for cell, stage, values in _stages_of(job, cells):
+        if (stage, values) not in seen:
+            seen.add((stage, values))
+            depths.setdefault(cell, len(job.stages[stage].ancestors))
+    return sorted(cells, key=lambda cell: depths.get(cell, len(job.stages)))
+
+
+def _stages_of(job: Job, cells: Sequence[Cell]) -> Iterator[tuple[Cell, str, Values]]:
     axes = {name: job.axes_of(name) for name in job.stages}
-    seen: dict[str, set[tuple[str, ...]]] = {name: set() for name in job.stages}
+    chains = {name: [stage.name for stage in job.chain(name)] for name in job.stages}
     for cell in cells:
+        values = dict(cell.axes)
         for stage in chains[cell.target]:
-            seen[stage.name].add(tuple(cell.values[name] for name in axes[stage.name]))
-    return {name: len(combinations) for name, combinations in seen.items()}
+            yield cell, stage, tuple([values.get(name, "") for name in axes[stage]])

@@ -89,20 +89,6 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
         yield printable(stage["log"] or "").rstrip()
 
 
-def plan_report(
-    cells: Sequence[Row], attempts: dict[str, int], unshared: int
-) -> Iterator[RenderableType]:
-    for cell in cells[:200]:
-        yield f"{cell['target']}  {describe(cell['axes'])}"
-    if len(cells) > 200:
-        yield f"and {len(cells) - 200:,} more, which --json lists"
-    stages = ", ".join(f"{number:,} {stage}" for stage, number in attempts.items())
-    yield (
-        f"{count(len(cells), 'cell')} in {count(sum(attempts.values()), 'attempt')} ({stages}); "
-        f"without sharing there would be {unshared:,}."
-    )
-
-
 def log_end(log: str) -> str:
     return "\n".join(line[:500] for line in printable(log).rstrip().splitlines()[-LOG_END:])
 

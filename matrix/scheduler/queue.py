@@ -1,12 +1,14 @@
 """Runs attempts on the nodes that suit them, and the driver's own slow work beside them."""
 
+import asyncio
+from contextlib import suppress
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from matrix.devices.choice import choose
 from matrix.devices.device import Demand, Device
-from matrix.errors import InfrastructureError, InputsLost
+from matrix.errors import InfrastructureError, InputsLost, MatrixError
 from matrix.plan.keys import Work
 from matrix.report.progress import Progress
 from matrix.scheduler.fleet import Fleet
@@ -17,6 +19,8 @@ from matrix.scheduler.supply import Supply
 from matrix.verdicts.judge import is_disk_full
 from matrix.worker.execute import Outcome
 
+AHEAD_SECONDS = 0.1
+"""The start that the environments of first stages are given."""
 T = TypeVar("T")
 
 
@@ -35,6 +39,7 @@ class Queue:
         self._supply = Supply(home, fleet.nodes)
         self._gate = Gate()
         self._chosen: dict[Demand, Device | None] = {}
+        self._ahead: list[asyncio.Task[None]] = []
         self._submitted = 0
 
     @property
@@ -59,6 +64,12 @@ class Queue:
 
     def warm_up(self) -> None:
         self._fleet.start(self._pool.serve)
+
+    def anticipate(self, work: Work) -> None:
+        """Build its environment while the stages before it run, if it is clear on which node."""
+        if len(self._fleet.nodes) == 1 and work.spec.lock.digest not in self._fleet.nodes[0].locks:
+            self._fleet.nodes[0].locks.add(work.spec.lock.digest)
+            self._ahead.append(asyncio.create_task(self._prepare_ahead(work)))
 
     async def aside(self, work: Callable[[], T]) -> T:
         """Do blocking work on the driver, but never while an attempt runs alone."""
@@ -103,6 +114,11 @@ class Queue:
                     raise
         finally:
             self._submitted -= 1
+
+    async def _prepare_ahead(self, work: Work) -> None:
+        await asyncio.sleep(AHEAD_SECONDS)
+        with suppress(MatrixError):  # If the attempt comes, it meets the fault itself.
+            await self._prepare(self._fleet.nodes[0], work, {})
 
     async def _prepare(self, node: Node, work: Work, inputs: Mapping[str, str]) -> None:
         image = f"the image {work.spec.image} and " * (work.system[0] == "docker")

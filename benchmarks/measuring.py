@@ -1,0 +1,115 @@
+"""What the benchmarks of speed share: a folder to work in, a stopwatch, and a row of the table."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from statistics import median
+
+from matrix.cache.layout import Cache, remove
+
+BIN = Path(sys.executable).parent
+CORES = len(os.sched_getaffinity(0))
+REPEATS = int(os.environ.get("REPEATS", "3"))
+PROCESS = ("--sandbox", "process", "--python", sys.executable)
+DOCKER = ("--sandbox", "docker", "--python", sys.executable)
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    goal: str
+    measured: str
+    is_met: bool
+
+    def __str__(self):
+        return (
+            f"| {self.measure} | {self.goal} | {self.measured} | {'yes' if self.is_met else 'no'} |"
+        )
+
+
+@dataclass(frozen=True)
+class Timed:
+    started: float
+    seconds: float
+    peak_mb: float
+    stdout: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@dataclass(frozen=True)
+class Desk:
+    """A folder of files, with a database and a cache of its own beside it."""
+
+    root: Path
+
+    @property
+    def cache(self):
+        return self.root / "cache"
+
+    @property
+    def folder(self):
+        return self.root / "work"
+
+    def write(self, name, text):
+        (self.folder / name).write_text(textwrap.dedent(text))
+
+    def matrix(self, *words):
+        return self.time(BIN / "matrix", *words)
+
+    def time(self, *command, **variables):
+        """The peak is that of the largest process that was waited for, itself included."""
+        own = {"MATRIX_CACHE": str(self.cache), "MATRIX_DB": str(self.root / "matrix.db")}
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | own | variables
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            started = time.time()
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=stdout, stderr=stderr
+            )
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            seconds = time.time() - started
+            stdout.seek(0), stderr.seek(0)
+            assert not process.returncode, stdout.read()[-2000:] + stderr.read()[-2000:]
+            return Timed(started, seconds, usage.ru_maxrss / 1024, stdout.read())
+
+    def attempts(self):
+        """The start and end of each attempt, in order."""
+        with closing(sqlite3.connect(self.root / "matrix.db")) as db:
+            spans = db.execute("SELECT started_at, finished_at FROM attempts ORDER BY 1").fetchall()
+        return [[datetime.fromisoformat(moment).timestamp() for moment in span] for span in spans]
+
+    def forget(self, *kinds):
+        """Remove the results, and these parts of the cache."""
+        for file in self.root.glob("matrix.db*"):
+            file.unlink()
+        for kind in ("artefacts", *kinds):
+            remove(self.cache / kind)
+
+
+@contextmanager
+def open_desk():
+    # Beside the usual cache, since /tmp may be memory.
+    with Cache.default().scratch() as root:
+        (root / "work").mkdir()
+        yield Desk(root)
+
+
+def medians(*measures, repeats=REPEATS):
+    """Each measure's median. They take turns, so that a noisy spell falls on all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(repeats)]
+    return [median(column) for column in zip(*rounds, strict=True)]
+
+
+def values(count):
+    return ",".join(map(str, range(count)))

@@ -1,0 +1,135 @@
+"""What matrix itself costs, on stages that do nothing or only wait."""
+
+import os
+import sys
+import time
+
+from benchmarks.measuring import CORES, DOCKER, PROCESS, Row, medians, open_desk, values
+
+from matrix.sandbox import images
+from matrix.sandbox.docker import engine
+
+BARE_RAY = """
+    import os, pathlib, tempfile, time
+    from matrix.scheduler import settings
+    os.environ.update(settings.variables(settings.private_token()))
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        # With this file in its HOME, Ray does not ask cloud metadata addresses where it is.
+        os.environ["HOME"] = home
+        pathlib.Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        import ray
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, _temp_dir=home,
+                 object_store_memory=256 << 20, _node_ip_address="127.0.0.1")
+        print(ray.get(ray.remote(lambda: time.time()).remote()))
+        ray.shutdown()
+"""
+
+
+def grid(*sizes):
+    return [word for n, size in enumerate(sizes) for word in ("--param", f"p{n}={values(size)}")]
+
+
+def start():
+    with open_desk() as desk:
+        desk.write("bare.py", BARE_RAY)
+
+        def ours():
+            desk.forget()
+            return -desk.matrix("run", *DOCKER, "--", "true").started + desk.attempts()[0][0]
+
+        def bare():
+            timed = desk.time(sys.executable, "bare.py")
+            return float(timed.stdout.splitlines()[-1]) - timed.started
+
+        ours()
+        first, ray = medians(ours, bare)
+        (helping,) = medians(lambda: desk.matrix("--help").seconds, repeats=9)
+    yield Row("`matrix --help`", "under 0.3 s", f"{helping:.2f} s", helping < 0.3)
+    measured = f"{first - ray:+.1f} s ({first:.1f} s against {ray:.1f} s)"
+    yield Row(
+        "first attempt, beside Ray's first task", "at most +1.5 s", measured, first - ray <= 1.5
+    )
+
+
+def attempt():
+    """One at a time, so that the time from the first start to the last end is their sum."""
+    with open_desk() as desk, engine() as client:
+
+        def ours(sandbox):
+            desk.forget()
+            words = ("run", *sandbox, *grid(200), "--", "true")
+            desk.time(sys.executable, "-m", "matrix", *words, MATRIX_RESOURCES="cpu=1")
+            spans = desk.attempts()
+            return (spans[-1][1] - spans[0][0]) / len(spans) * 1000
+
+        def container():
+            began = time.perf_counter()
+            for _ in range(50):
+                client.containers.run(images.tag("cpu"), "true", network_mode="none", remove=True)
+            return (time.perf_counter() - began) / 50 * 1000
+
+        plain, docker, bare = medians(lambda: ours(PROCESS), lambda: ours(DOCKER), container)
+    yield Row("an empty attempt, as a process", "at most 50 ms", f"{plain:.0f} ms", plain <= 50)
+    measured = f"{docker - bare:+.0f} ms ({docker:.0f} ms against {bare:.0f} ms)"
+    yield Row(
+        "the same, beside a bare container", "at most +100 ms", measured, docker - bare <= 100
+    )
+
+
+def waits():
+    with open_desk() as desk:
+
+        def ours():
+            desk.forget()
+            return desk.matrix("run", *PROCESS, *grid(60), "--", "sleep", "2").seconds
+
+        ratio = medians(ours)[0] / (60 * 2 / CORES)
+    yield Row("60 stages of 2 s, to their limit", "at most 1.15", f"{ratio:.2f}", ratio <= 1.15)
+
+
+def planning():
+    with open_desk() as desk:
+
+        def plan(*sizes):
+            return desk.matrix("run", "--dry-run", *PROCESS, *grid(*sizes), "--", "true")
+
+        small, large = medians(lambda: plan(*[10] * 4).seconds, lambda: plan(*[10] * 5).seconds)
+        peak = plan(*[10] * 5).peak_mb
+    measured = f"{large:.1f} s, {peak:.0f} MB, {large / small:.1f} times 10,000"
+    is_met = large < 5 and peak < 500 and large / small <= 12
+    yield Row("planning 100,000 cells", "5 s, 500 MB, 12 times", measured, is_met)
+
+
+def many():
+    with open_desk() as desk:
+        big = desk.matrix("run", *PROCESS, *grid(10, 10, 10, 10), "--", "true")
+        ends = [end for _, end in desk.attempts()]
+        ratio = (ends[-1] - ends[-1000]) / (ends[999] - ends[0])
+
+        def repeat():
+            words = ("run", "--json", *PROCESS, *grid(1, 10, 10, 10), "--", "true")
+            timed = desk.matrix(*words)
+            assert (timed.json["executed"], timed.json["reused"]) == (0, 1000)
+            return timed.seconds
+
+        (again,) = medians(repeat, repeats=5)
+    measured = f"{big.peak_mb:.0f} MB; the last 1,000 take {ratio:.2f} times the first"
+    yield Row("10,000 cells", "500 MB, no slowing", measured, big.peak_mb < 500 and ratio <= 1.1)
+    yield Row("repeating 1,000 cells", "under 2 s", f"{again:.1f} s", again < 2)
+
+
+def model():
+    """Each stage reports the inode that it reads; strace counts what the driver reads."""
+    with open_desk() as desk:
+        with (desk.folder / "model.bin").open("wb") as file:
+            file.writelines(os.urandom(1 << 20) for _ in range(900))
+        report = 'stat -c \'{"inode": %i}\' model.bin > "$MATRIX_METRICS"'
+        words = ("run", "--json", *DOCKER, *grid(10), "--", "sh", "-c", report)
+        trace = ("strace", "-f", "--seccomp-bpf", "-o", desk.root / "trace", "-e", "trace=openat")
+        run = desk.time(*trace, sys.executable, "-m", "matrix", *words)
+        opened = (desk.root / "trace").read_text().count(f'{desk.folder}/model.bin"')
+        copies = len({cell["metrics"]["command.inode"] for cell in run.json["cells"]})
+    peak = run.peak_mb
+    measured = f"read {opened} time(s), {copies} copy for all cells, {peak:.0f} MB"
+    is_met = (opened, copies) == (1, 1) and peak < 500
+    yield Row("a 900 MB model, 10 cells", "hashed once, never copied or held", measured, is_met)

@@ -1,0 +1,131 @@
+"""matrix beside tox, beside a script of virtual environments, and beside its own limit."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.measuring import BIN, CORES, Row, medians, open_desk
+
+from matrix import host
+from matrix.cache.layout import remove
+
+PEERS = Path(__file__).with_name("peers")
+TENSORFLOWS = ["2.13.1", "2.14.1", "2.15.1"]
+RUNTIMES = ["1.15.1", "1.16.3", "1.17.3", "1.18.1", "1.19.2", "1.20.1", "1.21.1", "1.22.1"]
+OPSETS = [13, 17]
+REFERENCE = (
+    *("run", "tf-onnx", "--json", "--no-bisect", "--param", "route=saved_model"),
+    *("--axis", f"tensorflow={','.join(TENSORFLOWS)}"),
+    *("--axis", f"onnxruntime={','.join(RUNTIMES)}"),
+)
+BUILT = ("environments", "bytecode", "files")
+
+
+def tox_ini(python):
+    """The two opsets share an environment, and onnx is pinned so that every cell passes."""
+    lines = [
+        "[tox]",
+        f"env_list = tf{{{','.join(map(_factor, TENSORFLOWS))}}}-ort{{{','.join(map(_factor, RUNTIMES))}}}",
+        "[testenv]",
+        f"base_python = {python}",
+        "skip_install = true",
+        "set_env = OMP_NUM_THREADS=1",
+        "deps =\n  tf2onnx==1.16.1\n  onnx==1.16.1\n  numpy<2",
+        *(f"  tf{_factor(v)}: tensorflow-cpu=={v}" for v in TENSORFLOWS),
+        *(f"  ort{_factor(v)}: onnxruntime=={v}" for v in RUNTIMES),
+        "commands =",
+        *(f"  python cell.py {opset}" for opset in OPSETS),
+    ]
+    return "\n".join(lines)
+
+
+def reference():
+    with open_desk() as desk:
+
+        def ours(*forgotten, sandbox="docker"):
+            desk.forget(*forgotten)
+            timed = desk.matrix(*REFERENCE, "--sandbox", sandbox)
+            assert [cell["status"] for cell in timed.json["cells"]] == ["pass"] * 48
+            return timed.seconds
+
+        def tox():
+            remove(desk.folder / ".tox")
+            command = (
+                BIN / "tox",
+                "run-parallel",
+                "--parallel",
+                str(CORES),
+                "--parallel-no-spinner",
+            )
+            return desk.time(*command, UV_CACHE_DIR=str(desk.cache / "uv")).seconds
+
+        def limit():
+            """The stages' own times, with no container around them and nothing beside them."""
+            desk.forget()
+            desk.time(BIN / "matrix", *REFERENCE, "--sandbox=process", MATRIX_RESOURCES="cpu=1")
+            with closing(sqlite3.connect(desk.root / "matrix.db")) as db:
+                metrics = db.execute("SELECT metrics FROM attempts").fetchall()
+            return sum(json.loads(text)["seconds"] for (text,) in metrics) / CORES
+
+        ours()
+        desk.write("tox.ini", tox_ini(desk.cache / "pythons/3.11/bin/python"))
+        shutil.copy(PEERS / "cell.py", desk.folder)
+        shutil.copy(host.shipped("jobs") / "models/cnn.py", desk.folder)
+        desk.time(BIN / "tox", "run", "--notest", UV_CACHE_DIR=str(desk.cache / "uv"))
+        cold, warm, bare, theirs = medians(lambda: ours(*BUILT), ours, limit, tox)
+    measured = f"{theirs / cold:.1f} ({cold:.0f} s against {theirs:.0f} s)"
+    yield Row("the reference matrix, times faster than tox", "5", measured, theirs / cold >= 5)
+    measured = f"{warm / bare:.2f} ({warm:.0f} s against {bare:.0f} s)"
+    yield Row(
+        "the same, environments built, to its limit", "at most 1.25", measured, warm <= 1.25 * bare
+    )
+
+
+def bisection():
+    releases = ["1.12.0", "1.12.1", "1.13.1", "1.14.0", "1.14.1", "1.15.0", "1.15.1", "1.16.0"]
+    with open_desk() as desk:
+        shutil.copy(PEERS / "providers.py", desk.folder)
+
+        def ours():
+            desk.forget(*BUILT)
+            timed = desk.matrix(
+                *("bisect", "--json", "--python", "3.10", "--with", "onnx==1.12.0"),
+                *("--good", f"onnxruntime=={releases[0]}", "--bad", f"onnxruntime=={releases[-1]}"),
+                *("--", "python", "providers.py"),
+            )
+            assert [[f["before"], f["after"]] for f in timed.json["findings"]] == [releases[-2:]]
+            return timed.seconds
+
+        def by_hand():
+            python = desk.cache / "pythons/3.10/bin/python"
+            timed = desk.time(python, PEERS / "by_hand.py", *releases)
+            assert timed.stdout.split()[-2:] == releases[-2:]
+            return timed.seconds
+
+        ours(), by_hand()
+        mine, theirs = medians(ours, by_hand)
+    measured = f"{theirs / mine:.1f} ({mine:.0f} s against {theirs:.0f} s)"
+    yield Row("a bisection, times faster than venv and pip", "3", measured, theirs / mine >= 3)
+
+
+def disk():
+    """Twenty releases of a small package beside one TensorFlow."""
+    with open_desk() as desk:
+
+        def size(releases):
+            desk.matrix(
+                *("run", "--python", "3.11", "--as-of", "2024-06-01", "--axis", f"tqdm={releases}"),
+                *("--with", "tensorflow-cpu==2.15.1", "--", "python", "-c", "import tensorflow"),
+            )
+            folders = [desk.cache / kind for kind in ("environments", "bytecode", "uv")]
+            return int(desk.time("du", "-scm", *folders).stdout.split()[-2])
+
+        one, twenty = size("4.66"), size(",".join(f"4.{minor}" for minor in range(47, 67)))
+    measured = f"{twenty / one:.2f} ({twenty:,} MB against {one:,} MB)"
+    yield Row("disk for 20 environments, to one", "at most 1.3", measured, twenty <= 1.3 * one)
+
+
+def _factor(version):
+    return version.replace(".", "_")

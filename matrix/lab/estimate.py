@@ -1,0 +1,71 @@
+"""What a sweep is likely to cost, from the job's earlier runs. Nothing is resolved or run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+
+from packaging.version import Version
+
+from matrix.cache.interpreters import interpreter, is_path
+from matrix.db import costs
+from matrix.db.schema import read_database
+from matrix.devices.machine import Machine
+from matrix.lab.setup import Setup
+from matrix.plan.cells import Values, distinct_attempts
+from matrix.spec.job import Kind
+
+
+@dataclass(frozen=True)
+class Estimate:
+    attempts: int
+    """Those that no earlier run seems to have made."""
+    seconds: float | None
+    """On this machine's cores; None while a stage that must run has never been timed."""
+    download_bytes: int
+    """Of the axes' releases that no earlier lock holds. Their dependencies come on top."""
+
+
+def estimate(setup: Setup, planned: Mapping[str, set[Values]], db: Path, *, rerun: bool) -> Estimate:
+    past = costs.Past()
+    if db.is_file():
+        with read_database(db) as database:
+            past = costs.past(database, setup.job.name)
+    left = {
+        name: len(values if rerun else values - _made(setup, past, name))
+        for name, values in planned.items()
+    }
+    return Estimate(sum(left.values()), _seconds(setup, past, left), _downloads(setup, past))
+
+
+def _made(setup: Setup, past: costs.Past, stage: str) -> set[Values]:
+    """An edit to a file makes its stage, and all after it, run again."""
+    if any(past.files.get(s.name) != setup.files[s.name] for s in setup.job.chain(stage)):
+        return set()
+    names = setup.job.axes_of(stage)
+    return {tuple(values.get(name, "") for name in names) for values in past.reached.get(stage, ())}
+
+
+def _seconds(setup: Setup, past: costs.Past, left: Mapping[str, int]) -> float | None:
+    if any(count and name not in past.seconds for name, count in left.items()):
+        return None
+    job = setup.job
+    each = {name: mean(past.seconds[name]) for name, count in left.items() if count}
+    work = sum(left[n] * each[n] * job.stages[n].resources.get("cpu", 1) for n in each)
+    longest = max(sum(each.get(s.name, 0) for s in job.chain(target)) for target in job.targets)
+    return max(work / max(Machine.here().cpu, 1), longest)
+
+
+def _downloads(setup: Setup, past: costs.Past) -> int:
+    sizes = {}
+    for stage in setup.job.stages.values():
+        own = setup.layouts.pythons.get(stage.name)
+        for python in [own] if own else setup.axes["python"].swept:
+            version = interpreter(setup.cache, python).version if is_path(python) else python
+            for axis in (setup.axes[name] for name in stage.installs):
+                package = axis.spec.packages[0]
+                for value in axis.swept if axis.spec.kind is Kind.PACKAGE else ():
+                    file = setup.index.releases(package)[Version(value)].file_for(version)
+                    if file and (package, value) not in past.releases:
+                        sizes[file.filename] = file.size or 0
+    return sum(sizes.values())

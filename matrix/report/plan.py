@@ -1,0 +1,40 @@
+"""What `--dry-run` prints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from matrix.devices.device import in_bytes
+from matrix.lab.estimate import Estimate
+from matrix.plan.cells import Cell
+from matrix.report.words import count, describe
+from matrix.spec.job import Job
+
+LISTED = 200
+
+
+def plan_report(
+    job: Job, cells: Sequence[Cell], attempts: Mapping[str, int], likely: Estimate
+) -> Iterator[str]:
+    for cell in cells[:LISTED]:
+        yield f"{cell.target}  {describe(cell.values)}"
+    if len(cells) > LISTED:
+        yield f"and {len(cells) - LISTED:,} more, which --json lists"
+    stages = ", ".join(f"{number:,} {stage}" for stage, number in attempts.items())
+    unshared = sum(len(job.stages[cell.target].ancestors) + 1 for cell in cells)
+    yield (
+        f"{count(len(cells), 'cell')} in {count(sum(attempts.values()), 'attempt')} ({stages}); "
+        f"without sharing there would be {unshared:,}."
+    )
+    if not likely.attempts:
+        yield "Earlier runs seem to have made them all."
+    elif likely.seconds is None:
+        yield f"{likely.attempts:,} seem new. No earlier run tells how long they take."
+    else:
+        yield f"{likely.attempts:,} seem new: about {_duration(likely.seconds)}, before any search."
+    if likely.download_bytes:
+        yield f"Downloads: {in_bytes(likely.download_bytes)} of new releases, and their dependencies."
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
