@@ -64,7 +64,7 @@ def bisect(
 
     matrix bisect --good date==2024-06-01 --bad date==2024-07-01 --with onnx -- pytest
     """
-    from matrix.cli.running import carry_out
+    from matrix.cli.running import carry_out, faults_as_json
     from matrix.releases.index import Index
     from matrix.releases.translation import translate
     from matrix.spec.ends import Freezes, load_bisection
@@ -72,10 +72,11 @@ def bisect(
     job, ends = load_bisection(options, good or [], bad or [])
     frozen: tuple[str, ...] = ()
     if isinstance(ends, Freezes):
-        ends = translate(ends, Index(job.indexes))
+        with faults_as_json(options):
+            ends = translate(ends, Index(job.indexes))
         frozen = ends.good.requirements + ends.bad.requirements
-        for note in ends.notes:
-            typer.echo(note, err=True)
+        if options.dry_run and ends.notes:
+            typer.echo("\n".join(ends.notes), err=True)
     carry_out(job, options, lambda run: run.bisect(ends), frozen)
 
 

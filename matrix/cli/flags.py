@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -46,6 +47,14 @@ def typed_flags(context: typer.Context, *, without: Collection[str]) -> list[str
     return words
 
 
+def _jobs(incomplete: str) -> list[str]:
+    """A shell offers files by itself only where this offers nothing."""
+    from matrix.host import shipped
+
+    names = [job.stem for job in shipped("jobs").glob("*.toml") if job.stem.startswith(incomplete)]
+    return sorted([*names, *(path.name for path in Path().glob("[!.]*"))]) if names else []
+
+
 def _with_flags(
     command: Command,
     usage: str,
@@ -64,7 +73,9 @@ def _with_flags(
             given["context"] = context
         command(choose(options, target or []), **given)
 
-    argument = typer.Argument(metavar=usage, show_default=False, help="What to run.")
+    argument = typer.Argument(
+        metavar=usage, show_default=False, help="What to run.", autocompletion=_jobs
+    )
     target = Annotated[list[str] | None, argument]
     parameters = [
         inspect.Parameter("context", keyword, annotation=typer.Context),

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NoReturn
 
@@ -12,7 +13,6 @@ from matrix.cache import written
 from matrix.db.schema import open_database
 from matrix.errors import InfrastructureError
 from matrix.inquiry.gauge import check_metric
-from matrix.report.plan import plan_report
 from matrix.lab.estimate import estimate
 from matrix.lab.setup import set_up
 from matrix.nightly import entry
@@ -21,6 +21,7 @@ from matrix.nightly.webhook import Webhook
 from matrix.plan.cells import distinct_attempts
 from matrix.report import terminal
 from matrix.report.document import empty_document
+from matrix.report.plan import plan_report
 from matrix.report.progress import Progress
 from matrix.report.words import count
 from matrix.run import Run, Summary
@@ -32,11 +33,17 @@ def carry_out(
     job: Job, options: Options, act: Callable[[Run], Summary], frozen: Sequence[str] = ()
 ) -> None:
     check_metric(job, options.metric or "")
-    try:
+    with faults_as_json(options):
         if options.dry_run:
             print_plan(job, options, frozen)
         else:
             _carry_out(job, options, act, frozen)
+
+
+@contextmanager
+def faults_as_json(options: Options) -> Iterator[None]:
+    try:
+        yield
     except InfrastructureError as error:
         if options.json:
             print(json.dumps(empty_document(str(error))))

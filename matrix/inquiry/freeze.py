@@ -26,6 +26,7 @@ ABSENT = "absent"
 async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     """Find the changes that make the good file bad, then the release of each."""
     lab = inquiry.lab
+    inquiry.notes += ends.notes
     (stage,) = lab.job.stages.values()
     as_of = lab.job.as_of or await lab.planner.queue.aside(lambda: _date_of(lab, ends))
     plain = lab.planner.recipe(stage, Cell(stage.name, ()))

@@ -68,11 +68,12 @@ def test_bash_completes_commands_flags_and_jobs(tmp_path):
         COMP_WORDS=(matrix "$@") COMP_CWORD=$#
         $(complete -p matrix | cut -d' ' -f5) matrix; echo "${COMPREPLY[@]}"
     }
-    try bis; try run --extra
+    try bis; try run --extra; try run to
     """
     variables = os.environ | {"PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"}
     output = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=variables, text=True)
     assert output.splitlines() == [
         "bisect",
         "--extra-index-url",
+        "today.toml toolchain torch-onnx",
     ]

@@ -210,4 +210,8 @@ def test_a_translated_pair_is_bisected_and_called_approximate(matrix, index):
     ends = ("--good", "good.txt", "--bad", "bad.txt")
     result = matrix("bisect", *ends, "--", "python", "-c", "import lib")
     assert result.boundaries == [("break", "lib", "1.1", "1.2")]
-    assert "approximate" in result.stderr
+    assert "approximate" in result.notes[0]
+    assert result.notes[1] == "good.txt: dropped pywin32==306."
+
+    index.refusal = ("/", 401)
+    assert "401" in matrix("bisect", *ends, "--", "true").notes[0]
