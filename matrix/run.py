@@ -5,11 +5,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sqlite_utils import Database
-
 from matrix import alarms
 from matrix.baseline import Baseline
 from matrix.db import read
+from matrix.db.connection import Database
 from matrix.inquiry.bisect import bisect, pairs_of
 from matrix.inquiry.claims import NoAnswer
 from matrix.inquiry.explain import explain

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sqlite_utils import Database
 
 from matrix.db import order, read
+from matrix.db.connection import Database
 from matrix.db.schema import read_database
 from matrix.db.version_array import VersionArray, VersionDtype
 from matrix.errors import InputError, way_out

@@ -1,6 +1,6 @@
 """Logs cut to a size that a report can hold. One may have 32 MB."""
 
-from sqlite_utils import Database
+from matrix.db.connection import Database
 
 
 def of_attempt(db: Database, uid: str, most: int) -> str:

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 
-from sqlite_utils import Database
-
+from matrix.db.connection import Database
 from matrix.db.read import Row, rows
 from matrix.db.schema import transaction
 from matrix.search.observations import Failure

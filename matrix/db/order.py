@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 from packaging.version import InvalidVersion, Version
-from sqlite_utils import Database
 
+from matrix.db.connection import Database
 from matrix.db.read import Row
 
 ABSENT = "absent"

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlite_utils import Database
-
+from matrix.db.connection import Database
 from matrix.db.order import version_key
 from matrix.errors import InputError
 
@@ -26,10 +25,10 @@ REFUSED = re.compile(r"cannot modify|may not be modified|cannot VACUUM")
 
 def ask(db: Database, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """The names of the columns, and the rows."""
-    db.conn.create_collation("version", _compare_versions)
+    db.create_collation("version", _compare_versions)
     try:
-        with _guarded(db.conn):
-            cursor = db.conn.execute(sql)
+        with _guarded(db):
+            cursor = db.execute(sql)
             rows = cursor.fetchall()
     except UnicodeError:
         raise InputError("the query is not UTF-8 text.") from None

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime
 from typing import Any
 
-from sqlite_utils import Database
-
+from matrix.db.connection import Database
 from matrix.errors import InputError, way_out
 
 Row = dict[str, Any]

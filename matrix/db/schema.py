@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from sqlite_utils import Database
-
+from matrix.db.connection import Database
 from matrix.errors import InfrastructureError, InputError
 
-FORMAT = 5
+FORMAT = 2
 """Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
 APPLICATION_ID = int.from_bytes(b"mtrx")
 BUSY_SECONDS = 120
@@ -41,9 +40,9 @@ def read_database(path: Path) -> Iterator[Database]:
     with ExitStack() as stack:
         db = stack.enter_context(_connected(path, _reading_mode(path)))
         if _format(db, path) < FORMAT:
-            copy = stack.enter_context(closing(sqlite3.connect("", isolation_level=None)))
-            db.conn.backup(copy)
-            db = Database(copy, execute_plugins=False)
+            copy = stack.enter_context(closing(Database("", isolation_level=None)))
+            db.backup(copy)
+            db = copy
             _migrate(db, path)
         db.execute("PRAGMA query_only = ON")
         db.execute("BEGIN")
@@ -54,7 +53,7 @@ def read_database(path: Path) -> Iterator[Database]:
 def transaction(db: Database) -> Iterator[None]:
     """Takes the write lock at once: a deferred transaction can fail when another run writes."""
     db.execute("BEGIN IMMEDIATE")
-    with db.conn:
+    with db:
         yield
 
 
@@ -63,12 +62,12 @@ def _connected(path: Path, mode: str) -> Iterator[Database]:
     address = f"{path.absolute().as_uri()}?{mode}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
+        connection = Database(address, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"the database {path} cannot be opened: {error}. Give --db.") from error
     with closing(connection):
         try:
-            yield Database(connection, execute_plugins=False)
+            yield connection
         except sqlite3.OperationalError as error:
             raise InfrastructureError(f"the database {path} failed: {error}.") from error
         except sqlite3.DatabaseError as error:
@@ -99,11 +98,11 @@ def _format(db: Database, path: Path) -> int:
 
 
 def _migrate(db: Database, path: Path) -> None:
-    # Not sqlite-utils' migrations: they take no lock, and two runs may start at once.
+    # The format is read again under the lock, since two runs may start at once.
     with transaction(db):
         for version in range(_format(db, path) + 1, FORMAT + 1):
             for statement in Path(__file__).with_name(f"v{version}.sql").read_text().split(";\n"):
                 db.execute(statement)
         db.execute(f"PRAGMA user_version = {FORMAT}")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.enable_wal()
+    db.execute("PRAGMA journal_mode = WAL")

@@ -6,9 +6,8 @@ from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlite_utils import Database
-
 from matrix.cache.lock import Lock
+from matrix.db.connection import Database
 from matrix.db.schema import transaction
 from matrix.db.works import WorkRows
 from matrix.errors import Unresolvable
@@ -156,10 +155,10 @@ class Store:
             ending = Ending(log=log, exit_code=row["exit_code"], signal=row["signal"])
             fault = _fault(explain(Status(row["status"]), ending, row["fail_if_log"]))
             with transaction(self._db):
-                self._db.table("attempts").update(row["uid"], fault | {"rules": RULES})
+                update = "UPDATE attempts SET signature = ?, message = ?, rules = ? WHERE uid = ?"
+                self._db.execute(update, [fault["signature"], fault["message"], RULES, row["uid"]])
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
-        # Not Table.insert, which reads the schema and commits for every row.
         columns = ", ".join(f'"{name}"' for name in row)
         statement = (
             f"INSERT {conflict} INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})"

@@ -6,10 +6,9 @@ from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from sqlite_utils import Database
-
 from matrix.cache.files import File
 from matrix.cache.lock import Lock
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.digest import digest
 from matrix.host import redact
@@ -102,7 +101,7 @@ def works_of_cell(db: Database, cell: int) -> dict[str, StoredWork]:
 
 def job_of_run(db: Database, run: int) -> Row:
     """The resolved job, as JSON holds it."""
-    job: Row = json.loads(db.table("runs").get(run)["spec"])
+    job: Row = json.loads(db.row("runs", id=run)["spec"])
     return job
 
 
@@ -119,7 +118,7 @@ def attempts_like(db: Database, uid: str) -> list[Row]:
 
 
 def attempt_of_finding(db: Database, finding: int) -> str | None:
-    uid: str | None = db.table("boundaries").get(finding)["attempt"]
+    uid: str | None = db.row("boundaries", id=finding)["attempt"]
     return uid
 
 
@@ -131,7 +130,7 @@ def attempts_of_cell(db: Database, cell: int) -> dict[str, str]:
 
 def lineage_of(db: Database, uid: str) -> dict[str, str]:
     """The attempt and those that it read, by key."""
-    row = db.table("attempts").get(uid)
+    row = db.row("attempts", uid=uid)
     return {**json.loads(row["lineage"]), row["key"]: uid}
 
 
@@ -145,7 +144,7 @@ def _redacted(value: object) -> object:
 
 def _work(db: Database, key: str, known: dict[str, StoredWork]) -> StoredWork:
     if key not in known:
-        row = db.table("works").get(key)
+        row = db.row("works", key=key)
         known[key] = StoredWork(
             key=key,
             stage=row["stage"],
@@ -162,7 +161,7 @@ def _work(db: Database, key: str, known: dict[str, StoredWork]) -> StoredWork:
 
 def _spec(db: Database, plain: dict[str, Any]) -> Spec:
     def part(name: str) -> str:
-        return str(db.table("parts").get(name)["value"])
+        return str(db.row("parts", digest=name)["value"])
 
     def files(name: str) -> tuple[File, ...]:
         return tuple(File(*entry) for entry in json.loads(part(name)))

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sqlite_utils import Database
-
 from matrix import host
 from matrix.cache import artefacts
 from matrix.cache.layout import Cache
 from matrix.cache.lock import Indexes
 from matrix.cache.uv import Uv
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.db.works import StoredWork, lineage_of
 from matrix.devices.grant import local_devices
@@ -76,7 +75,7 @@ class Bench:
 
     def _holds(self, uid: str) -> bool:
         """Whether the artefact is here. A stage that its log failed has left one too."""
-        passed = self.db.table("attempts").get(uid)["status"] == "pass"
+        passed = self.db.row("attempts", uid=uid)["status"] == "pass"
         return passed and artefacts.is_kept(self.cache, uid)
 
     def _remade(self, work: StoredWork, read: Lineage) -> str:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from sqlite_utils import Database
-
 from matrix.db import read, works
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
 from matrix.errors import InputError, way_out

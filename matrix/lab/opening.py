@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
-from sqlite_utils import Database
-
 from matrix import host
 from matrix.cache.uv import Uv
+from matrix.db.connection import Database
 from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
 from matrix.lab.history import History

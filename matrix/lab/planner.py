@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import cached_property
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 
 from matrix.cache import interpreters
 from matrix.cache.lock import Lock

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from sqlite_utils import Database
-
 from matrix.db import nights
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.inquiry.line import Line
 from matrix.lab.lab import Lab

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from sqlite_utils import Database
-
 from matrix.baseline import Baseline
 from matrix.db import nights
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.lab.lab import Lab
 from matrix.records import Result

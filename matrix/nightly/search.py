@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from sqlite_utils import Database
-
 from matrix import alarms
 from matrix.baseline import outcome_of
+from matrix.db.connection import Database
 from matrix.inquiry.explain import explain
 from matrix.inquiry.sweep import Inquiry, rows_of
 from matrix.lab.lab import Lab

@@ -1,8 +1,7 @@
 """A run as JSON. Its fields are public: add to them, and never change one."""
 
-from sqlite_utils import Database
-
 from matrix.db import read
+from matrix.db.connection import Database
 from matrix.db.read import Row
 
 CELL = (

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
-from sqlite_utils import Database
 
 from matrix.db import read
 from matrix.db.conditions import select
+from matrix.db.connection import Database
 from matrix.db.order import axis_values
 from matrix.errors import InputError
 from matrix.report import terminal
@@ -20,7 +20,7 @@ from matrix.report.words import count, tally
 
 def print_csv(db: Database, runs: Sequence[int], where: Sequence[str]) -> None:
     cells = select(read.of_runs(db, "results", runs), where)
-    print(Table.flattened(cells, db.view("results").columns_dict).csv())
+    print(Table.flattened(cells, db.columns("results")).csv())
 
 
 def print_run(db: Database, run: int, where: Sequence[str], form: Form) -> None:

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import count
 from typing import Any, Self
 
 from rich.cells import cell_len
-from sqlite_utils.utils import dedupe_keys
 
 from matrix.db.order import is_number
 from matrix.db.read import Row
@@ -64,7 +64,7 @@ class Table:
         return text.getvalue().removesuffix("\n")
 
     def json(self) -> str:
-        names = dedupe_keys(self.columns)
+        names = _distinct(self.columns)
         return json.dumps([dict(zip(names, map(_plain, row), strict=True)) for row in self.rows])
 
     def text(self) -> str:
@@ -96,3 +96,12 @@ def _inert(value: object) -> object:
 
 def _one_line(value: object) -> str:
     return "" if value is None else printable(str(_plain(value))).expandtabs().replace("\n", "\\n")
+
+
+def _distinct(columns: Sequence[str]) -> list[str]:
+    """A join can give two columns one name, and an object cannot hold both."""
+    names: list[str] = []
+    for column in columns:
+        others = (f"{column}_{n}" for n in count(2) if f"{column}_{n}" not in (*names, *columns))
+        names.append(next(others) if column in names else column)
+    return names

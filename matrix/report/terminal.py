@@ -8,9 +8,9 @@ from textwrap import indent
 
 from rich.console import Console, RenderableType
 from rich.text import Text
-from sqlite_utils import Database
 
 from matrix.db import read
+from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import finding_text

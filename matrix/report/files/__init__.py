@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from sqlite_utils import Database
-
 from matrix.cache import written
 from matrix.cache.layout import Cache
+from matrix.db.connection import Database
 from matrix.errors import InputError
 from matrix.report.files.contents import Contents
 from matrix.report.files.junit import junit

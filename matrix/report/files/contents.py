@@ -2,9 +2,8 @@
 
 from functools import cached_property
 
-from sqlite_utils import Database
-
 from matrix.db import read
+from matrix.db.connection import Database
 from matrix.db.order import axis_values
 from matrix.report.comparison import Comparison
 from matrix.report.grid import marks_of, newest_passing
