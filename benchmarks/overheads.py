@@ -5,7 +5,6 @@ import sys
 import time
 
 from benchmarks.measuring import CORES, DOCKER, PROCESS, Row, medians, open_desk, values
-
 from matrix.sandbox import images
 from matrix.sandbox.docker import engine
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.measuring import BIN, CORES, Row, medians, open_desk
-
 from matrix import host
 from matrix.cache.layout import remove
 
@@ -27,7 +26,7 @@ def tox_ini(python):
     """The two opsets share an environment, and onnx is pinned so that every cell passes."""
     lines = [
         "[tox]",
-        f"env_list = tf{{{','.join(map(_factor, TENSORFLOWS))}}}-ort{{{','.join(map(_factor, RUNTIMES))}}}",
+        f"env_list = tf{_factors(TENSORFLOWS)}-ort{_factors(RUNTIMES)}",
         "[testenv]",
         f"base_python = {python}",
         "skip_install = true",
@@ -125,6 +124,10 @@ def disk():
         one, twenty = size("4.66"), size(",".join(f"4.{minor}" for minor in range(47, 67)))
     measured = f"{twenty / one:.2f} ({twenty:,} MB against {one:,} MB)"
     yield Row("disk for 20 environments, to one", "at most 1.3", measured, twenty <= 1.3 * one)
+
+
+def _factors(versions):
+    return "{" + ",".join(map(_factor, versions)) + "}"
 
 
 def _factor(version):

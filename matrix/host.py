@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from matrix.errors import InfrastructureError
 
 VARIABLES = dict(os.environ)
 """The variables as the user set them. Starting Ray changes `os.environ`."""
+TIED = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
+"""Before a command, this makes it die with us, so that it cannot write under a later run."""
 _calls: set[subprocess.Popen[str]] = set()
 
 

@@ -5,8 +5,6 @@ times as long. The environment's own interpreter runs this file, so it must work
 It compiles packages' code and runs none.
 """
 
-# ruff: noqa: PTH  pathlib would take most of the time when all is compiled already.
-
 import hashlib
 import os
 import py_compile
@@ -32,7 +30,7 @@ def main() -> None:
             os.makedirs(os.path.join(parent, "__pycache__"), exist_ok=True)
         for name in sources:
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
-            with suppress(py_compile.PyCompileError, OSError):
+            with suppress(py_compile.PyCompileError, FileExistsError, FileNotFoundError):
                 share(os.path.join(parent, name), store)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matrix import host
 from matrix.cache import sources
-from matrix.cache.interpreters import Interpreter, interpreter
+from matrix.cache.interpreters import Interpreter, interpreter_of
 from matrix.cache.lock import Lock, pin
 from matrix.cache.uv import Uv
 from matrix.digest import digest
@@ -15,9 +15,7 @@ BYTECODE = Path(__file__).with_name("bytecode.py")
 
 
 def environment(uv: Uv, lock: Lock, image: str) -> Path:
-    python = interpreter(uv.cache, lock.python)
-    if python.identity != lock.interpreter:
-        raise InfrastructureError(f"Python {lock.python} has changed since the lock was made.")
+    python = interpreter_of(uv.cache, lock)
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
     system = uv.sandbox.identify(image) if compiled else uv.platform
     name = f"{lock.digest}-{digest(system, str(python.prefix))[:8]}"
@@ -39,7 +37,10 @@ def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) ->
         )
     if lock.from_source:
         _build_sdists(uv, lock, python, image, folder)
-    host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+    done = host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+    if done.returncode:
+        # Without its bytecode a release would seem slower than its neighbours.
+        raise InfrastructureError(f"compiling an environment failed. {done.stderr[-500:]}")
 
 
 def _build_sdists(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:

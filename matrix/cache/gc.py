@@ -5,18 +5,19 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from matrix import lifelines
-from matrix.cache.layout import MADE_IN_PLACE, Cache
+from matrix.cache.layout import MADE_IN_PLACE, Cache, remove
 from matrix.errors import InputError
 
 OUTPUTS = ("artefacts", "files")
-DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git")
+DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "remade")
 """Stores that others link to. They keep no record of use, so they go whole, and between runs."""
 
 
@@ -72,14 +73,14 @@ class Collector:
 
     def take(self, kind: str, name: str) -> None:
         """Remove an entry, or with no name a whole store, unless it is in use or being made."""
-        path = self.cache.root / kind / name
-        with self.cache.scratch() as trash, suppress(Timeout, FileNotFoundError):
-            if kind in MADE_IN_PLACE:
-                with FileLock(f"{path}.lock", blocking=False):
-                    self._move(kind, name, trash)
-            else:
+        # A rename, since a full disk has no room even for a new folder.
+        trash = self.cache.scratch_path()
+        making = FileLock(f"{self.cache.root / kind / name}.lock", blocking=False)
+        with suppress(Timeout, FileNotFoundError):
+            with making if kind in MADE_IN_PLACE else nullcontext():
                 self._move(kind, name, trash)
             self.usage.forget(trash)
+            remove(trash)
 
     def oldest_lease(self) -> float | None:
         times = []
@@ -97,7 +98,7 @@ class Collector:
                 return
             if kind in MADE_IN_PLACE:
                 marker.unlink(missing_ok=True)
-            (self.cache.root / kind / name).rename(trash / "entry")
+            (self.cache.root / kind / name).rename(trash)
 
 
 def _names(cache: Cache, kind: str) -> list[str]:
@@ -118,8 +119,8 @@ def _by_age(cache: Cache, kinds: tuple[str, ...]) -> list[tuple[str, str]]:
     return sorted(used, key=used.__getitem__)
 
 
-def _below(folder: Path) -> Iterator[os.stat_result]:
-    for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            with suppress(FileNotFoundError):
-                yield os.lstat(f"{parent}/{name}")
+def _below(top: Path) -> Iterator[os.stat_result]:
+    inner = (f"{at}/{name}" for at, folders, files in os.walk(top) for name in folders + files)
+    for path in chain([str(top)], inner):
+        with suppress(FileNotFoundError):
+            yield os.lstat(path)

@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from matrix import host
 from matrix.cache.layout import Cache
+from matrix.cache.lock import Lock
 from matrix.errors import InfrastructureError, InputError
 
 OLDEST = Version("3.6")
@@ -43,12 +44,22 @@ def is_installed(cache: Cache, request: str) -> bool:
 
 @remembered
 def interpreter(cache: Cache, request: str) -> Interpreter:
-    """The interpreter for a version such as `3.11`, installed if need be, or for a path."""
+    """The interpreter for a path, or for a version or an identity, installed if need be."""
     if is_path(request):
         return _inspect(Path(request))
     prefix = cache.once("pythons", request, lambda prefix: _wait(_install(cache, request, prefix)))
     build = next(prefix.glob("conda-meta/python-3*.json")).stem
     return Interpreter(build.split("-")[1], build, prefix / "bin" / "python", prefix)
+
+
+def interpreter_of(cache: Cache, lock: Lock) -> Interpreter:
+    """The very build that the lock names. On another node, its version may mean a newer one."""
+    if is_installed(cache, lock.python):
+        if (usual := interpreter(cache, lock.python)).identity == lock.interpreter:
+            return usual
+        if is_path(lock.python):
+            raise InfrastructureError(f"Python {lock.python} is not the build that the lock names.")
+    return interpreter(cache, lock.interpreter)
 
 
 @remembered
@@ -69,9 +80,10 @@ def available(cache: Cache) -> list[Version]:
 async def _install(cache: Cache, request: str, prefix: Path) -> None:
     from rattler import Gateway, VirtualPackage, install, solve
 
+    parts = request.split("-")
     records = await solve(
         CHANNELS,
-        [f"python {request}.*"],
+        ["python =={1} {2}".format(*parts) if parts[1:] else f"python {request}.*"],
         gateway=Gateway(cache_dir=cache.folder("conda") / "index"),
         virtual_packages=VirtualPackage.detect(),
         channel_relations="disabled",

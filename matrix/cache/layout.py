@@ -82,12 +82,16 @@ class Cache:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder from which the cache's files can be hard-linked."""
-        folder = self.folder("scratch") / f"{self.lease()}-{secrets.token_hex(4)}"
+        folder = self.scratch_path()
         folder.mkdir(mode=0o700)
         try:
             yield folder
         finally:
             remove(folder)
+
+    def scratch_path(self) -> Path:
+        """A free name, under which `clear_up` removes whatever is left when this process dies."""
+        return self.folder("scratch") / f"{self.lease()}-{secrets.token_hex(4)}"
 
     def clear_up(self) -> None:
         """Remove the leases and the temporary folders of processes that have died."""
@@ -102,6 +106,8 @@ class Cache:
 
 def remove(folder: Path) -> None:
     """Remove all that can be removed, read-only folders too. Links are not followed."""
+    with suppress(OSError):
+        folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
     for parent, folders, _ in os.walk(folder):
         for path in (Path(parent), *(Path(parent, name) for name in folders)):

@@ -69,7 +69,7 @@ class Uv:
         self.cache.lease()
         inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
         done = host.call(
-            [find_uv_bin(), *arguments],
+            [*host.TIED, find_uv_bin(), *arguments],
             variables=inherited | self._variables(self.cache.folder("uv")),
         )
         self._check(done.returncode, done.stderr)

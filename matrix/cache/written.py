@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from matrix.cache.layout import Cache
 from matrix.digest import digest
+
+if TYPE_CHECKING:
+    from matrix.cache.layout import Cache
 
 LAG_SECONDS = 1
 """How long after matrix has ended a `tee` behind it may still write."""
@@ -22,13 +25,13 @@ def redirected_output() -> set[Path]:
     return {Path(target) for target in targets if target.startswith("/") and Path(target).is_file()}
 
 
-def remember(cache: Cache, paths: Iterable[Path]) -> None:
+def remember(cache: "Cache", paths: Iterable[Path]) -> None:
     """Note files, or folders that hold nothing else, once they have been written."""
     for path in paths:
         (cache.folder("written") / digest(str(path.resolve()))).touch()
 
 
-def is_remembered(cache: Cache, path: Path) -> bool:
+def is_remembered(cache: "Cache", path: Path) -> bool:
     """Whether matrix wrote this file or folder, and nobody has since."""
     marker = cache.root / "written" / digest(str(path))
     if not marker.exists():

@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Each command imports the heavy modules that it needs."""
 
+import gc
 import os
 import platform
 import signal
@@ -20,6 +21,8 @@ def main() -> NoReturn:
         # `nohup` ignores SIGHUP, and means it.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
+    # Imports and plans make many objects that live on, and collecting among them is a waste.
+    gc.set_threshold(100_000)
     code = _run(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()
@@ -32,6 +35,8 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     from matrix.cli.app import app
 
+    if arguments in ([], ["--help"]):
+        app.rich_markup_mode = None  # Importing Rich would triple the time for a short list.
     # Click drops the `--`, and with it the difference between a job and a command.
     at = arguments.index("--") if "--" in arguments else len(arguments)
     try:
@@ -60,6 +65,8 @@ def _interrupt(*_: object) -> None:
 
 def _remember_output() -> None:
     from matrix.cache import written
-    from matrix.cache.layout import Cache
 
-    written.remember(Cache.default(), written.redirected_output())
+    if paths := written.redirected_output():
+        from matrix.cache.layout import Cache
+
+        written.remember(Cache.default(), paths)

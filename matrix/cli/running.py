@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -15,9 +15,6 @@ from matrix.errors import InfrastructureError
 from matrix.inquiry.gauge import check_metric
 from matrix.lab.estimate import estimate
 from matrix.lab.setup import set_up
-from matrix.nightly import entry
-from matrix.nightly.shift import open_shift
-from matrix.nightly.webhook import Webhook
 from matrix.plan.cells import distinct_attempts
 from matrix.report import terminal
 from matrix.report.document import empty_document
@@ -27,6 +24,9 @@ from matrix.report.words import count
 from matrix.run import Run, Summary
 from matrix.spec.job import Job
 from matrix.spec.options import Options
+
+if TYPE_CHECKING:
+    from matrix.nightly.webhook import Webhook
 
 
 def carry_out(
@@ -51,8 +51,11 @@ def faults_as_json(options: Options) -> Iterator[None]:
 
 
 def carry_out_nights(
-    jobs: Sequence[Options], budget: float | None, webhook: Webhook | None
+    jobs: Sequence[Options], budget: float | None, webhook: "Webhook | None"
 ) -> NoReturn:
+    from matrix.nightly import entry
+    from matrix.nightly.shift import open_shift
+
     as_json = jobs[0].json
     with open_shift(jobs[0].db) as shift:
         for done in shift.work(jobs, budget):

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from sqlite_utils import Database
+from matrix.db.connection import Database
 
 RUNS = 10
 """How far back it looks."""

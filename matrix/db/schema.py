@@ -26,6 +26,9 @@ def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
         if _format(db, path) < FORMAT:
             _migrate(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
+        # Keys are random, so in a long sweep each attempt touches pages all over the indexes.
+        db.execute("PRAGMA cache_size = -32000")
+        db.execute("PRAGMA wal_autocheckpoint = 10000")
         yield db
 
 

@@ -172,7 +172,8 @@ def _fault(fault: Fault | None) -> dict[str, str | None]:
 
 
 def _json(value: object) -> str:
-    def plain(item: Any) -> object:
-        return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)
+    return json.dumps(value, default=_plain)
 
-    return json.dumps(value, default=plain)
+
+def _plain(item: Any) -> object:
+    return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)

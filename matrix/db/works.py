@@ -65,7 +65,11 @@ class WorkRows:
         parts: list[Part] = [spec.lock, spec.files, *spec.tools]
         for part in parts:
             if id(part) not in self._parts:
-                text = redact(part.dumps()) if isinstance(part, Lock) else json.dumps([*map(astuple, part)])
+                text = (
+                    redact(part.dumps())
+                    if isinstance(part, Lock)
+                    else json.dumps([*map(astuple, part)])
+                )
                 self._parts[id(part)] = (part, digest(text))
                 yield "parts", {"digest": digest(text), "value": text}
         yield "works", self._row(work)

@@ -55,6 +55,8 @@ class Demand:
     device_memory: float = 0
     hardware: str = ""
     """Set by the planner, so that every cell meets the same model and driver."""
+    nodes: frozenset[str] = frozenset()
+    """If any of these is alive and suits it, one of them."""
 
     @property
     def count(self) -> int:

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from matrix.db.store import Store, timestamp
 from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
@@ -16,7 +15,7 @@ from matrix.plan.keys import Chain, Work
 from matrix.records import USAGE, Attempt
 from matrix.report.progress import Progress
 from matrix.sandbox.launch import Ending
-from matrix.scheduler.queue import Placement, Queue
+from matrix.scheduler.queue import Order, Placement, Queue
 from matrix.verdicts.judge import explain, obstacle, status_of
 from matrix.verdicts.signature import Fault
 from matrix.verdicts.status import Status
@@ -24,14 +23,6 @@ from matrix.verdicts.status import Status
 REMAKES = 4
 """How often a chain begins again because an output went missing, as it does with its node."""
 Lineage = Mapping[str, str]
-
-
-class Order(NamedTuple):
-    work: Work
-    lineage: Lineage
-    rank: int
-    """The stages left in its chain: the longest chain goes first."""
-    alone: bool
 
 
 @dataclass(eq=False)
@@ -79,7 +70,7 @@ class Attempts:
             is_read = work is not chain.works[-1]
             attempt = self._stored(work, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
             if not attempt:
-                order = Order(work, lineage, rank=len(works) - len(chosen), alone=alone)
+                order = self._order(work, lineage, len(works) - len(chosen), alone)
                 for later in chain.works[1:]:
                     if not self.history.of(later.key):
                         self.queue.anticipate(later)
@@ -88,6 +79,18 @@ class Attempts:
             if attempt.status is not Status.PASS:
                 return
             chosen[key] = attempt.uid
+
+    def _order(self, work: Work, lineage: Lineage, rank: int, alone: bool) -> Order:
+        failed_on = frozenset(a.node for a in self.history.of(work.key) if a.status.is_failure)
+        passed_on = frozenset(self.history.passed_on[work.stage] if failed_on else ())
+        return Order(
+            work=work,
+            lineage=lineage,
+            rank=rank,
+            alone=alone,
+            failed_on=failed_on,
+            passed_on=passed_on,
+        )
 
     def _stored(
         self, work: Work, lineage: Lineage, taken: set[str], *, is_read: bool, is_fresh: bool
@@ -142,8 +145,7 @@ class Attempts:
 
     async def _execute(self, order: Order, at: Placement) -> Attempt:
         work, uid = order.work, _new_uid()
-        inputs = {name: order.lineage[read.key] for name, read in work.inputs.items()}
-        outcome = await self.queue.run(work, uid, inputs, at, rank=order.rank, alone=order.alone)
+        outcome = await self.queue.run(order, uid, at)
         ending = outcome.ending
         status = status_of(ending, is_step=work.is_step, fail_if_log=work.fail_if_log)
         attempt = replace(

@@ -1,6 +1,6 @@
 """What a sweep is likely to cost, from the job's earlier runs. Nothing is resolved or run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -12,7 +12,7 @@ from matrix.db import costs
 from matrix.db.schema import read_database
 from matrix.devices.machine import Machine
 from matrix.lab.setup import Setup
-from matrix.plan.cells import Values, distinct_attempts
+from matrix.plan.cells import Values
 from matrix.spec.job import Kind
 
 
@@ -26,7 +26,9 @@ class Estimate:
     """Of the axes' releases that no earlier lock holds. Their dependencies come on top."""
 
 
-def estimate(setup: Setup, planned: Mapping[str, set[Values]], db: Path, *, rerun: bool) -> Estimate:
+def estimate(
+    setup: Setup, planned: Mapping[str, set[Values]], db: Path, *, rerun: bool
+) -> Estimate:
     past = costs.Past()
     if db.is_file():
         with read_database(db) as database:

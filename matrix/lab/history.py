@@ -1,6 +1,6 @@
 """Every attempt of each key, stored or new, and what they add up to for a cell."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -27,11 +27,14 @@ class Trial:
 
 
 class History:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, rerun: bool) -> None:
+        self._rerun = rerun
         self._store = store
         self._attempts: dict[str, list[Attempt]] = {}
         self.reused: set[str] = set()
         self.added = 0
+        self.passed_on: defaultdict[str, set[str | None]] = defaultdict(set)
+        """The nodes on which each stage has been seen to pass."""
 
     def of(self, key: str) -> list[Attempt]:
         """The attempts that count, oldest first."""
@@ -83,8 +86,10 @@ class History:
             if not (attempts := self.of(work.key)):
                 return None
             self.reused.update(a.uid for a in attempts if a.run != self._store.run)
-            attempt, rate = _verdict(attempts)
+            attempt, rate = _verdict(self._unless_rerun_in_vain(attempts))
             telling[work.stage] = attempt
+            if not attempt.fault:
+                self.passed_on[work.stage].add(attempt.node)
             if attempt.fault:
                 status = attempt.status if rate is None else Status.FLAKY
                 return Result(
@@ -105,6 +110,11 @@ class History:
             fault=stop.fault if stop else None,
             attempts=telling,
         )
+
+    def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Whoever asked for a new attempt and met a fault must not be given the old verdict."""
+        own = [attempt for attempt in attempts if self._rerun and attempt.run == self._store.run]
+        return own if own and not any(attempt.status.is_reusable for attempt in own) else attempts
 
 
 def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
-from itertools import count
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
@@ -119,7 +119,9 @@ class Lab:
             self.chains[cell] = await self.planner.chain(cell, await self._baseline(cell))
         return self.chains[cell]
 
-    async def _for_each(self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]) -> None:
+    async def _for_each(
+        self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]
+    ) -> None:
         waiting = iter(cells)
 
         async def work() -> None:

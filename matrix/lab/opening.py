@@ -50,7 +50,7 @@ def assemble(
         axes={name: axis.swept for name, axis in setup.axes.items()},
         files=setup.files,
     )
-    history = History(store)
+    history = History(store, rerun=options.rerun)
     return Lab(
         job=setup.job,
         axes=setup.axes,
@@ -81,6 +81,7 @@ def _open_queue(
     stack: ExitStack, setup: Setup, options: Options, progress: Progress
 ) -> tuple[Uv, Queue]:
     setup.cache.lease()
+    setup.cache.clear_up()
     stack.callback(setup.cache.clear_up)
     kind, cluster = options.sandbox, None
     if options.address:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from matrix.errors import InfrastructureError, InputsLost, Unplaceable
+from matrix.errors import InfrastructureError
 
 PAUSES = (1, 3, 9)
 T = TypeVar("T")
@@ -14,8 +14,8 @@ async def retried(work: Callable[[], Awaitable[T]]) -> T:
     for pause in PAUSES:
         try:
             return await work()
-        except (Unplaceable, InputsLost):
-            raise
-        except InfrastructureError:
+        except InfrastructureError as error:
+            if not error.may_pass:
+                raise
             await asyncio.sleep(pause)
     return await work()

@@ -18,6 +18,7 @@ from matrix.errors import InputError
 from matrix.lab.layout import Layouts
 from matrix.lab.workspace import Workspace
 from matrix.plan.cells import Cell, sweep
+from matrix.plan.pairwise import sample
 from matrix.releases import versions
 from matrix.releases.axis import Axis, Catalogue
 from matrix.releases.default_python import default_python
@@ -46,7 +47,9 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
     catalogue = Catalogue(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
     with ThreadPoolExecutor(8) as threads:
         axes = dict(zip(job.axes, threads.map(catalogue.axis, job.axes.values()), strict=True))
-        cells = sweep(job, {name: axis.swept for name, axis in axes.items()})
+        cells = (sample if job.sample else sweep)(
+            job, {name: axis.swept for name, axis in axes.items()}
+        )
         ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
         workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
         varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}

@@ -31,7 +31,7 @@ def plan_report(
     else:
         yield f"{likely.attempts:,} seem new: about {_duration(likely.seconds)}, before any search."
     if likely.download_bytes:
-        yield f"Downloads: {in_bytes(likely.download_bytes)} of new releases, and their dependencies."
+        yield f"Downloads: {in_bytes(likely.download_bytes)} of new releases, plus dependencies."
 
 
 def _duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,18 +61,22 @@ def _wait(client: docker.DockerClient, container: str, seconds: float) -> None:
 @dataclass(frozen=True)
 class DockerSandbox:
     lifeline: Path
+    _ids: dict[str, str] = field(default_factory=dict, compare=False)
+    """An image stays as the run first saw it, even if its tag moves."""
     kind = "docker"
 
     def identify(self, image: str) -> str:
-        with engine() as client:
-            return images.identify(client, image)
+        if image not in self._ids:
+            with engine() as client:
+                self._ids[image] = images.identify(client, image)
+        return self._ids[image]
 
     def provide(self, image: str) -> None:
         with engine() as client, FileLock(self.lifeline.with_name("images.lock")):
             images.provide(client, image)
 
     def run(self, launch: Launch) -> Ending:
-        with engine() as client:
+        with engine() as client, launch.tethered():
             # Not auto_remove: the engine would drop the container before we can read OOMKilled.
             container = client.containers.create(**self.settings(launch))
             try:
@@ -113,7 +117,7 @@ class DockerSandbox:
         }
         writable = (launch.scratch, *launch.writable, *buses)
         return {
-            "image": images.tag(launch.image),
+            "image": self._ids.get(launch.image) or images.tag(launch.image),
             "entrypoint": [str(launch.python), "-I", "-S", str(SUPERVISOR)],
             "command": [str(brief), "--init"],
             "environment": {"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void"},

@@ -3,10 +3,13 @@
 import json
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
+
+from matrix import lifelines
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_LIMIT = 32 << 20
@@ -88,12 +91,21 @@ class Launch:
             "timeout": self.timeout,
             "memory": self.memory,
             "log_limit": LOG_LIMIT,
-            "lifeline": str(lifeline),
+            "lifelines": [str(lifeline), str(self.scratch / "lifeline")],
             "contained": contained,
         }
         path = self.scratch / "control" / "brief.json"
         path.write_text(json.dumps(brief))
         return path
+
+    @contextmanager
+    def tethered(self) -> Iterator[None]:
+        """The command ends with this block, even if the engine has lost sight of it."""
+        descriptor = lifelines.hold(self.scratch / "lifeline")
+        try:
+            yield
+        finally:
+            os.close(descriptor)
 
     def log(self) -> str:
         return read_untrusted(self.scratch / "control" / "log", 2 * LOG_LIMIT)

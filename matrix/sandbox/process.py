@@ -29,14 +29,15 @@ class ProcessSandbox:
 
     def run(self, launch: Launch) -> Ending:
         brief = launch.brief(lifeline=self.lifeline, contained=False)
-        done = subprocess.run(
-            [sys.executable, "-I", "-S", SUPERVISOR, brief],
-            env={"PATH": SYSTEM_PATH},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            start_new_session=True,  # It must outlive a killed worker, to end the stage.
-        )
+        with launch.tethered():
+            done = subprocess.run(
+                [sys.executable, "-I", "-S", SUPERVISOR, brief],
+                env={"PATH": SYSTEM_PATH},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                start_new_session=True,  # It must outlive a killed worker, to end the stage.
+            )
         if ending := launch.ending():
             return ending
         raise InfrastructureError(f"the supervisor ended with {done.returncode}. {done.stderr}")

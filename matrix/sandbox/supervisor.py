@@ -4,6 +4,7 @@ Both sandboxes start this file, so they judge alike. In a container the stage's 
 runs it: it must work on Python 3.6 and import nothing of matrix.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -20,6 +21,9 @@ from typing import Any, Deque, Dict, List
 PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, CAP_DAC_OVERRIDE = 24, 36, 1
 CHUNK = 1 << 16
 DISK_RESERVE = 512 << 20
+ABANDONED = threading.Lock()
+"""Taken for good before the stage is killed for want of a lifeline, which is no crash to report."""
+MACHINE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EIO)
 Report = Dict[str, Any]
 
 
@@ -34,7 +38,8 @@ def main() -> None:
         target=keep_log, args=(reader, control / "log", brief["log_limit"], report)
     )
     copier.start()
-    threading.Thread(target=follow_driver, args=(brief["lifeline"],), daemon=True).start()
+    for lifeline in brief["lifelines"]:
+        threading.Thread(target=follow, args=(lifeline,), daemon=True).start()
     try:
         supervise(brief, writer, report)
     finally:
@@ -44,7 +49,8 @@ def main() -> None:
             report.update(exit_code=1, signal=None)
         os.close(writer)
     copier.join()
-    (control / "report.json").write_text(json.dumps(report))
+    with ABANDONED:
+        (control / "report.json").write_text(json.dumps(report))
 
 
 def confine() -> None:
@@ -65,7 +71,7 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
     # Before the stage, which may leave no room for another thread.
     limits = Limits(brief, report)
     limits.start()
-    start = time.monotonic()
+    start, killed = time.monotonic(), memory_kills(brief["contained"])
     try:
         child = subprocess.Popen(
             brief["command"],
@@ -77,6 +83,8 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
             start_new_session=True,
         )
     except OSError as error:
+        if error.errno in MACHINE_ERRORS:
+            raise
         os.write(log, os.fsencode(f"error: cannot run {brief['command'][0]}: {error.strerror}\n"))
         report["exit_code"] = 127
         return
@@ -88,9 +96,10 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
         report["signal"] = os.WTERMSIG(status)
     else:
         report["exit_code"] = os.WEXITSTATUS(status)
-    if brief["contained"]:
-        report["out_of_memory"] = status != 0 and kernel_killed_for_memory()
-    elif usage.ru_maxrss * 1024 > brief["memory"]:
+    # Outside a container the count is the whole machine's, so it must have been our kill.
+    is_suspect = status != 0 if brief["contained"] else report.get("signal") == signal.SIGKILL
+    is_over = not brief["contained"] and usage.ru_maxrss * 1024 > brief["memory"]
+    if is_over or (is_suspect and memory_kills(brief["contained"]) > killed):
         report["out_of_memory"] = True
     report.update(cpu_seconds=usage.ru_utime + usage.ru_stime, peak_mb=usage.ru_maxrss / 1024)
 
@@ -141,10 +150,11 @@ class Limits(threading.Thread):
         return {"disk_full": True} if free < DISK_RESERVE and free < max(written, CHUNK) else {}
 
 
-def follow_driver(lifeline: str) -> None:
-    """End everything once the driver lets go of its lock, as it does however it dies."""
+def follow(lifeline: str) -> None:
+    """End everything once the run or the worker lets go of its lock, however it dies."""
     with suppress(FileNotFoundError), Path(lifeline).open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
+    ABANDONED.acquire()
     end_descendants()
     os._exit(1)
 
@@ -226,12 +236,14 @@ def resident_bytes(pid: int) -> int:
     return 0
 
 
-def kernel_killed_for_memory() -> bool:
-    for counters in ("memory.events", "memory/memory.oom_control"):
+def memory_kills(contained: bool) -> int:
+    """How many processes the kernel has killed for memory."""
+    groups = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"]
+    for counters in groups if contained else ["/proc/vmstat"]:
         with suppress(OSError):
-            words = Path("/sys/fs/cgroup", counters).read_text().split()
-            return dict(zip(words[::2], words[1::2])).get("oom_kill", "0") != "0"
-    return False
+            words = Path(counters).read_text().split()
+            return int(dict(zip(words[::2], words[1::2])).get("oom_kill", 0))
+    return 0
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from matrix.scheduler.starter import Daemon
 
 PATIENCE = 120
 WATCH_SECONDS = 1
+SILENCES = 2
+"""Of 15 s each. After a minute without its head, Ray would end the driver without a word."""
 
 
 @dataclass(frozen=True)
@@ -126,17 +128,25 @@ class Cluster:
             await self._enlist(await self.meet(members))
             on_change()
 
-        while True:
-            members = []
-            with suppress(InfrastructureError):  # With no head, no node can be used.
-                members = await asyncio.to_thread(self.head.members)
-            alive = {member.id for member in members if member.is_alive}
-            for node in self.nodes:
-                if node.is_alive and node.ray_id not in alive:
-                    self.notice(f"The node {node.machine.name} died or was cut off.")
-                    node.lose()
+        silences = 0
+        while silences < SILENCES:
+            try:
+                members, silences = await asyncio.to_thread(self.head.members), 0
+            except InfrastructureError:
+                silences += 1
+                continue
+            self._keep_only({member.id for member in members if member.is_alive})
             joining = {asyncio.create_task(join(members)), *(t for t in joining if not t.done())}
             await asyncio.sleep(WATCH_SECONDS)
+        self.notice(f"The head at {self.head.address} died or was cut off.")
+        self._keep_only(set())
+        on_change()
+
+    def _keep_only(self, alive: set[str]) -> None:
+        for node in self.nodes:
+            if node.is_alive and node.ray_id not in alive:
+                self.notice(f"The node {node.machine.name} died or was cut off.")
+                node.lose()
 
 
 def as_ray_has_it(machine: Machine, contact: Contact) -> Machine:

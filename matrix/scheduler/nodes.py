@@ -76,7 +76,7 @@ class Node(Place):
         return _attempt(cpu, memory, 0, None)
 
     async def _wait(self, reference: Any) -> Any:
-        from ray.exceptions import RayError
+        from ray.exceptions import ActorDiedError, RayError
 
         answer = asyncio.ensure_future(reference)
         self._pending.add(answer)
@@ -86,6 +86,8 @@ class Node(Place):
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+        except ActorDiedError:
+            self.lose()
         except RayError as error:
             raise explained(error, self.machine.name) from None
         finally:

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 from matrix.devices.device import Demand
 from matrix.devices.machine import Machine
-from matrix.errors import InfrastructureError
+from matrix.errors import NodesGone
 
 OVERBOOKING = 2
 LOOK_AHEAD = 16
@@ -142,7 +142,7 @@ class Pool(Generic[P]):
             places = self._candidates(demand)
             while line and not places:
                 if not (booked := line.popleft().place).cancelled():
-                    booked.set_exception(InfrastructureError("every node that suits it is gone."))
+                    booked.set_exception(NodesGone("every node that suits it is gone."))
             while line and (match := _match(demand, line, places, freed)):
                 booking, place = match
                 line.remove(booking)
@@ -156,6 +156,7 @@ class Pool(Generic[P]):
             suited = [place for place in self.places if place.machine.suits(demand)]
             self._suited[key] = suited[:1] if self.is_pinned else suited
         alive = [place for place in self._suited[key] if place.is_alive]
+        alive = [place for place in alive if place.machine.name in demand.nodes] or alive
         now = asyncio.get_running_loop().time()
         return [place for place in alive if place.shunned_until <= now] or alive
 

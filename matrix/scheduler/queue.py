@@ -1,9 +1,10 @@
 """Runs attempts on the nodes that suit them, and the driver's own slow work beside them."""
 
 import asyncio
-from contextlib import suppress
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from matrix.devices.choice import choose
@@ -22,6 +23,24 @@ from matrix.worker.execute import Outcome
 AHEAD_SECONDS = 0.1
 """The start that the environments of first stages are given."""
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Order:
+    work: Work
+    lineage: Mapping[str, str]
+    """For the key of everything upstream, the uid of the attempt to read."""
+    rank: int
+    """The stages left in its chain: the longest chain goes first."""
+    alone: bool
+    failed_on: frozenset[str | None] = frozenset()
+    """The nodes on which this very work has failed."""
+    passed_on: frozenset[str | None] = frozenset()
+    """Those on which its stage has passed, for any cell."""
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        return {name: self.lineage[read.key] for name, read in self.work.inputs.items()}
 
 
 @dataclass
@@ -77,43 +96,42 @@ class Queue:
             answer: T = await self._home.aside(work)
             return answer
 
-    async def run(
-        self,
-        work: Work,
-        uid: str,
-        inputs: Mapping[str, str],
-        at: Placement,
-        *,
-        rank: int,
-        alone: bool,
-    ) -> Outcome:
-        """A higher rank goes first."""
-        lock = work.spec.lock.digest
+    async def run(self, order: Order, uid: str, at: Placement) -> Outcome:
+        work, read = order.work, order.inputs.values()
 
         def warmth(node: Node) -> int:
-            return (lock in node.locks) + len(node.artefacts.intersection(inputs.values()))
+            return (work.spec.lock.digest in node.locks) + len(node.artefacts.intersection(read))
 
         self.warm_up()
         self._submitted += 1
         try:
-            async with self._pool.book(work.demand, rank, warmth) as node:
+            async with self._pool.book(self._demand(order), order.rank, warmth) as node:
                 at.node = node.machine.name
-                try:
-                    await self._prepare(node, work, inputs)
-                    gate = self._gate.alone() if alone else self._gate.shared()
-                    async with node.turn(work.demand, rank) as at.held, gate:
-                        outcome = await node.run(work.spec, uid, inputs, work.demand, at.held)
-                    if is_disk_full(outcome.ending):
-                        raise InfrastructureError(
-                            f"the disk of {at.node} is full. `matrix gc` makes room."
-                        )
-                    return outcome
-                except InfrastructureError as error:
-                    if not isinstance(error, InputsLost):
-                        self._pool.shun(node)
-                    raise
+                return await self._run_on(node, order, uid, at)
         finally:
             self._submitted -= 1
+
+    def _demand(self, order: Order) -> Demand:
+        """A failure may be one node's alone, so its repeat goes where the stage has worked."""
+        nodes = self._fleet.nodes
+        if not order.failed_on or len(nodes) == 1:
+            return order.work.demand
+        others = frozenset(node.machine.name for node in nodes) - order.failed_on
+        return replace(order.work.demand, nodes=others & order.passed_on or others)
+
+    async def _run_on(self, node: Node, order: Order, uid: str, at: Placement) -> Outcome:
+        work, gate = order.work, self._gate.alone() if order.alone else self._gate.shared()
+        try:
+            await self._prepare(node, work, order.inputs)
+            async with node.turn(work.demand, order.rank) as at.held, gate:
+                outcome = await node.run(work.spec, uid, order.inputs, work.demand, at.held)
+            if is_disk_full(outcome.ending):
+                raise InfrastructureError(f"the disk of {at.node} is full. `matrix gc` makes room.")
+        except InfrastructureError as error:
+            if not isinstance(error, InputsLost):
+                self._pool.shun(node)
+            raise
+        return outcome
 
     async def _prepare_ahead(self, work: Work) -> None:
         await asyncio.sleep(AHEAD_SECONDS)

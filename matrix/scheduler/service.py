@@ -57,7 +57,7 @@ def join(cache: Cache, address: str, ip: str | None) -> Service:
 
 def running(cache: Cache) -> list[Service]:
     found = []
-    for record in sorted(cache.folder("nodes").iterdir()):
+    for record in sorted(_records(cache).iterdir()):
         if (service := Service(**json.loads(record.read_text()))).process():
             found.append(service)
         else:
@@ -82,11 +82,16 @@ def _start(cache: Cache, ip: str, token: str, *, head: str | None = None, port: 
     daemon = Daemon(ip=ip, cpu=cpu, token=token, head=head, port=port, is_tied=False)
     try:
         service = Service(daemon.process.pid, str(daemon.home), daemon.address())
-        (cache.folder("nodes") / f"{service.pid}.json").write_text(json.dumps(asdict(service)))
+        (_records(cache) / f"{service.pid}.json").write_text(json.dumps(asdict(service)))
     except BaseException:
         daemon.process.terminate()
         raise
     return service
+
+
+def _records(cache: Cache) -> Path:
+    """Machines may share a home folder, and with it a cache."""
+    return cache.folder(f"nodes/{socket.gethostname()}")
 
 
 def _addresses() -> dict[str, str]:

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from matrix.cache import sources
 from matrix.cache.files import File, snapshot
-from matrix.cache.interpreters import interpreter
+from matrix.cache.interpreters import interpreter_of
 from matrix.cache.parcels import Entry
 from matrix.errors import InfrastructureError, InputsLost
 from matrix.scheduler.nodes import Home, Node
@@ -74,8 +74,7 @@ class Supply:
         """Those built from commits and local projects: every node gets the same build."""
         uv, urls = self.home.uv, filter(sources.is_source, spec.lock.packages.values())
         built = (
-            sources.wheel(uv, url, interpreter(uv.cache, spec.lock.python), spec.image)
-            for url in urls
+            sources.wheel(uv, url, interpreter_of(uv.cache, spec.lock), spec.image) for url in urls
         )
         return [Entry("wheels", wheel.parent.name) for wheel in built]
 

@@ -39,6 +39,8 @@ def load_bisection(
 ) -> tuple[Job, Pins | Freezes]:
     if not bad:
         raise InputError(f"--bad is required. Give {FORMS}.")
+    if options.sample:
+        raise InputError("--sample goes with `matrix run`: a bisection sweeps only its two ends.")
     if options.metric and not good:
         raise InputError("--metric needs --good as well: a number alone is neither good nor bad.")
     if any(_is_file(end) or not re.search("[=@]", end) for end in (*good, *bad)):

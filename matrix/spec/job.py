@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cache, cached_property
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -11,6 +12,7 @@ from packaging.utils import canonicalize_name
 from matrix.cache.lock import Indexes
 
 PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+_canonical = cache(canonicalize_name)
 Scalar = str | int | float | bool
 
 
@@ -82,8 +84,12 @@ class Stage:
     fail_if_log: str | None
 
     def mentions(self, axis: str) -> bool:
-        texts = (*self.command, *self.options.values(), *self.env.values(), self.image, self.device)
-        return canonicalize_name(axis) in mentioned(texts)
+        return _canonical(axis) in self._mentioned
+
+    @cached_property
+    def _mentioned(self) -> set[str]:
+        texts = (*self.command, *self.options.values(), *self.env.values())
+        return mentioned([*texts, self.image, self.device])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +108,8 @@ class Job:
     as_of: str | None
     """`now`, a UTC time, or None for each environment's own date."""
     pre: bool
+    sample: bool
+    """Whether it sweeps only enough cells to cover every pair of values."""
     indexes: Indexes
 
     @property
@@ -124,15 +132,15 @@ class Job:
 
 
 def mentioned(texts: Iterable[object]) -> set[str]:
-    return {canonicalize_name(name) for text in texts for name in PLACEHOLDER.findall(str(text))}
+    return {_canonical(name) for text in texts for name in PLACEHOLDER.findall(str(text))}
 
 
 def fill(text: str, values: Mapping[str, object]) -> str:
     """Replace each `{name}` that is among the values. Other braces stay as they are."""
-    known: dict[str, str] = {canonicalize_name(name): str(value) for name, value in values.items()}
-    return PLACEHOLDER.sub(lambda match: known.get(canonicalize_name(match[1]), match[0]), text)
+    known: dict[str, str] = {_canonical(name): str(value) for name, value in values.items()}
+    return PLACEHOLDER.sub(lambda match: known.get(_canonical(match[1]), match[0]), text)
 
 
 def find_axis(name: str, axes: Iterable[str]) -> str | None:
     """The axis of this name, however its case and punctuation were spelled."""
-    return next((a for a in axes if canonicalize_name(a) == canonicalize_name(name)), None)
+    return next((a for a in axes if _canonical(a) == _canonical(name)), None)

@@ -80,6 +80,7 @@ def build(raw: Raw, file: Path | None, options: Options, reader: Reader | None =
         python=table.python,
         as_of=_as_of(table.as_of, place),
         pre=options.pre,
+        sample=options.sample is not None,
         indexes=indexes(table.indexes, options, reader, place),
     )
 

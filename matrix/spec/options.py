@@ -19,6 +19,10 @@ class SandboxKind(StrEnum):
     PROCESS = "process"
 
 
+class Sample(StrEnum):
+    PAIRWISE = "pairwise"
+
+
 class FailOn(StrEnum):
     ANY = "any"
     NEW = "new"
@@ -47,6 +51,9 @@ class Options:
     ] = None
     parameters: Annotated[Many, _flag(WHAT, "--param", "NAME=A,B", "A parameter axis.")] = None
     pre: Annotated[bool, _flag(WHAT, "--pre", None, "Count pre-releases and yanked ones.")] = False
+    sample: Annotated[
+        Sample | None, _flag(WHAT, "--sample", None, "Sweep only enough to cover every pair.")
+    ] = None
     metric: Annotated[
         str | None, _flag(WHAT, "--metric", "NAME", "Search for a step in this metric.")
     ] = None

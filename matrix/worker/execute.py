@@ -10,7 +10,7 @@ from pathlib import Path
 from matrix.cache import artefacts, nvidia
 from matrix.cache.environments import environment
 from matrix.cache.files import File, lay_out
-from matrix.cache.interpreters import interpreter
+from matrix.cache.interpreters import interpreter_of
 from matrix.cache.lock import Lock
 from matrix.cache.uv import Uv
 from matrix.sandbox.launch import DISK_LIMIT, Devices, Ending, Launch, read_untrusted
@@ -72,7 +72,7 @@ def launch_for(
     uv: Uv, spec: Spec, inputs: Mapping[str, str], devices: Devices, scratch: Path
 ) -> Launch:
     packages = environment(uv, spec.lock, spec.image)
-    python = interpreter(uv.cache, spec.lock.python)
+    python = interpreter_of(uv.cache, spec.lock)
     shared = lay_out(uv.cache, spec.files, scratch / "work")
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
     for folder, files in zip(tools, spec.tools, strict=True):

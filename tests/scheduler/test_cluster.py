@@ -173,6 +173,13 @@ def test_files_wheels_and_artefacts_reach_nodes_that_lack_them(desk, hosts, mega
         assert max(map(int, peaks[1::3])) < 600 << 10
 
 
+def test_a_failure_of_one_node_alone_is_blamed_on_no_release(desk, index):
+    index.history("lib", [""] * 6)
+    run = desk("run", "--axis", "lib=all", "--", "sh", "-c", 'test "$(uname -n)" != three')
+    assert rows(desk.folder, "SELECT * FROM attempts WHERE status = 'fail'")
+    assert (run.code, run.findings) == (0, [])
+
+
 def test_a_killed_node_and_a_cut_off_node_change_no_result(desk, hosts, index):
     index.history("lib", ["", "", "", "raise ValueError('planted')", "raise ValueError('planted')"])
     desk.write(
