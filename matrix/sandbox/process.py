@@ -1,5 +1,6 @@
 """Plain processes: a container's limits and folders, but the host's system and network."""
 
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
 
 # Not the user's PATH: a `pytest` found there would test the user's own environment.
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_idle: list[subprocess.Popen[str]] = []
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,33 @@ class ProcessSandbox:
     def run(self, launch: Launch) -> Ending:
         brief = launch.brief(lifeline=self.lifeline, contained=False)
         with launch.tethered():
-            done = subprocess.run(
-                [sys.executable, "-I", "-S", SUPERVISOR, brief],
-                env={"PATH": SYSTEM_PATH},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                start_new_session=True,  # It must outlive a killed worker, to end the stage.
-            )
+            said = _supervise(brief)
         if ending := launch.ending():
             return ending
-        raise InfrastructureError(f"the supervisor ended with {done.returncode}. {done.stderr}")
+        raise InfrastructureError(f"the supervisor ended without a result. {said}".strip())
 
     def clear_up(self, lifeline: Path) -> bool:
         """Each supervisor clears up after itself when the lifeline goes."""
         return True
+
+
+def _supervise(brief: Path) -> str:
+    """Through a server that is idle, or a new one. Each ends when this process does."""
+    try:
+        server = _idle.pop()
+    except IndexError:
+        server = subprocess.Popen(
+            [sys.executable, "-I", "-S", SUPERVISOR],
+            env={"PATH": SYSTEM_PATH},
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # It must outlive a killed worker, to end the stage.
+        )
+    assert server.stdin and server.stdout, "it was started with pipes"
+    print(json.dumps(str(brief)), file=server.stdin, flush=True)
+    if said := server.stdout.readline():
+        _idle.append(server)
+    return said

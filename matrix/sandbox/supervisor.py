@@ -27,11 +27,28 @@ MACHINE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.
 Report = Dict[str, Any]
 
 
-def main() -> None:
-    control = Path(sys.argv[1]).parent
-    brief = json.loads(Path(sys.argv[1]).read_bytes())
-    if not brief["contained"]:
-        confine()
+def serve() -> None:
+    """Fork a supervisor for each brief that standard input names, and say when it has ended.
+
+    Starting Python takes many times as long as a fork.
+    """
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)  # Read-only files then hold for root too.
+    for line in sys.stdin:
+        if os.fork() == 0:
+            try:
+                prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # So that no orphan escapes.
+                main(Path(json.loads(line)))
+            except BaseException as error:
+                print(repr(error), end=" ", flush=True)
+            os._exit(0)
+        print("Its wait status was", os.wait()[1], flush=True)
+
+
+def main(path: Path) -> None:
+    control, brief = path.parent, json.loads(path.read_bytes())
     report: Report = {}
     reader, writer = os.pipe()
     copier = threading.Thread(
@@ -51,15 +68,6 @@ def main() -> None:
     copier.join()
     with ABANDONED:
         (control / "report.json").write_text(json.dumps(report))
-
-
-def confine() -> None:
-    """Adopt orphans, so that none escapes, and make read-only files hold for root too."""
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
 
 
 def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
@@ -204,7 +212,17 @@ def descendants() -> List[int]:
     return found
 
 
+def has_children() -> bool:
+    """Far cheaper than a list of the machine's processes."""
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
 def end_descendants() -> None:
+    if "--init" not in sys.argv and not has_children():
+        return
     for pids in iter(descendants, []):
         for pid in pids:
             with suppress(ProcessLookupError):
@@ -247,4 +265,4 @@ def memory_kills(contained: bool) -> int:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1])) if sys.argv[1:] else serve()
