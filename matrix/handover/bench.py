@@ -9,7 +9,7 @@ from pathlib import Path
 from matrix import host
 from matrix.cache import artefacts
 from matrix.cache.layout import Cache
-from matrix.cache.lock import Indexes
+from matrix.cache.lock import Indexes, Registry, Token
 from matrix.cache.uv import Uv
 from matrix.db.connection import Database
 from matrix.db.read import Row
@@ -36,7 +36,18 @@ def indexes_of(job: Row) -> Indexes:
     given = (host.VARIABLES.get(name, "") for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"))
     same = (url for url in given if host.redact(url) == stored["default"])
     links = (link for link in stored["find_links"] if "://" in link or Path(link).is_dir())
-    return Indexes(next(same, stored["default"]), tuple(stored["extra"]), tuple(links))
+    registries = tuple(map(_registry, stored.get("registries", ())))
+    return Indexes(next(same, stored["default"]), tuple(stored["extra"]), tuple(links), registries)
+
+
+def _registry(stored: Row) -> Registry:
+    return Registry(
+        url=stored["url"],
+        packages=tuple(stored["packages"]),
+        dates_from=stored["dates_from"],
+        token_env=stored["token_env"],
+        token=Token(host.VARIABLES.get(stored["token_env"], "").strip()),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ def export(bench: Bench, side: Side, path: Path) -> None:
     with new_folder(bench.cache, path) as folder:
         for stage, work in side.works.items():
             lock = requirements(work.spec.lock, originals)
-            (folder / f"requirements-{stage}.txt").write_text(lock.text)
+            lock.write(folder, stage)
             for file in lock.files:
                 if not SECRET_FILE.fullmatch(Path(file.path).name):
                     copy_for_user(originals.stored(file), folder / file.path)

@@ -11,9 +11,10 @@ from matrix.cache.lock import pin
 from matrix.db.read import Row
 from matrix.errors import InputError
 from matrix.handover.case import Case, Side
+from matrix.handover.credentials import is_secret_name
 from matrix.handover.originals import Originals
 from matrix.handover.packing import Packer, models_of, named_files
-from matrix.handover.privacy import SECRET_NAME, Privacy
+from matrix.handover.privacy import Privacy
 from matrix.report import markup
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import shift_text
@@ -91,7 +92,7 @@ def _commands(side: Side) -> str:
         variables = [
             f"{name}={shlex.quote(value)}"
             for name, value in work.spec.variables.items()
-            if not (name.startswith("MATRIX_") or SECRET_NAME.search(name))
+            if not (name.startswith("MATRIX_") or is_secret_name(name))
         ]
         comment = f"  # {stage}" * (len(side.works) > 1)
         lines.append(" ".join([*variables, shlex.join(work.spec.command)]) + comment)

@@ -14,11 +14,11 @@ from matrix.db.works import StoredWork
 from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user
 from matrix.handover.privacy import Privacy
+from matrix.handover.requirements import FOLDER
 
 CODE = re.compile(
     r".+\.(py|pyi|pyx|pxd|sh|bash|c|cc|cpp|cu|h|hpp|rs|cmake|toml|cfg|ini|in|whl)|py\.typed"
     r"|Makefile|CMakeLists\.txt|requirements.*\.txt|(README|LICEN[CS]E|VERSION)(\.(md|rst|txt))?"
-    r"|\w[\w.-]*-\d[\w.+!]*\.tar\.gz"
 )
 """Whatever is not known to be code counts as a model or data."""
 SCANNED = 4 << 20
@@ -35,7 +35,7 @@ class Packer:
     originals: Originals
     privacy: Privacy
     models: set[str]
-    """The contents that some step takes as its model or data, be they Python."""
+    """The contents that some stage takes as its model or data, be they Python."""
     may_pack: Callable[[File], bool]
     """Whether a model or data was asked for."""
     withheld: dict[str, Withheld] = field(default_factory=dict)
@@ -57,17 +57,19 @@ class Packer:
         if place in self._contents:
             return
         self._contents[place] = file.content
-        if reason := self._reason(file):
+        if reason := self._reason(file, place):
             self.withheld[place] = reason
             return
         copy_for_user(self.originals.stored(file), self.folder / place)
         if self.privacy.holds_path(self._text(file)):
             self.telltale.append(place)
 
-    def _reason(self, file: File) -> Withheld | None:
+    def _reason(self, file: File, place: str) -> Withheld | None:
         if self.privacy.holds_secret(file.path, ""):
             return Withheld.SECRET
-        if not (self._is_code(file) or self.may_pack(file)):
+        # By its name alone, an sdist cannot be told from resnet-50.tar.gz.
+        is_package = Path(place).parent == Path(FOLDER)
+        if not (is_package or self._is_code(file) or self.may_pack(file)):
             return Withheld.DATA
         return Withheld.SECRET if self.privacy.holds_secret("", self._text(file)) else None
 
@@ -88,19 +90,30 @@ def named_files(work: StoredWork) -> list[File]:
     words = work.spec.command
     if work.is_step:
         words = tuple(value for value in json.loads(words[-1]).values() if isinstance(value, str))
+    return _named_in(words, work)
+
+
+def _named_in(words: Iterable[str], work: StoredWork) -> list[File]:
     names = {Path(part) for word in words for part in (word, *re.split(r"[\s='\"]+", word))}
     names.discard(Path())
     return [f for f in work.spec.files if names & {Path(f.path), *Path(f.path).parents}]
 
 
 def models_of(works: Iterable[StoredWork], job: Row) -> set[str]:
-    """The contents of the user's own files among those that steps were given."""
+    """The contents of the user's own files among those that stages were given as options."""
     folder = Path(job["folder"])
     is_shipped = folder.is_relative_to(host.shipped("jobs"))
     return {
         file.content
         for work in works
-        if work.is_step
-        for file in named_files(work)
+        for file in _given_files(work, job["stages"][work.stage])
         if not (is_shipped and (folder / file.path).exists())
     }
+
+
+def _given_files(work: StoredWork, stage: Row) -> set[File]:
+    """A command names its own script outright, and a model by a placeholder of `with`."""
+    if not (work.is_step or stage["options"]):
+        return set()
+    filled = {*named_files(work), *_named_in(map(str, stage["options"].values()), work)}
+    return filled - set(_named_in(stage["command"], work))

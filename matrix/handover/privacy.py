@@ -1,9 +1,8 @@
 """Keeps the user's credentials, and the paths of their machine, out of what strangers will read."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -12,16 +11,19 @@ from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
 from matrix.cache.lock import SHORTEST_SECRET
 from matrix.handover.case import Case
+from matrix.handover.credentials import MASK, is_secret_name, typed_secrets
 
-SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.I
-)
 SECRET_FILE = re.compile(
     r"\.env(rc|\..+)?|.+\.(env|pem|key|p12|pfx)|[._](netrc|pypirc|npmrc|git-credentials)"
     r"|id_(rsa|ecdsa|ed25519)|pip\.(conf|ini)|\.?(credentials|secrets?)(\.\w+)?"
 )
 TOKEN = (
     r"\b(gh[pousr]_|github_pat_|hf_|pypi-|xox[bp]-|sk-)(?=[\w-]*[\dA-Z])[\w-]{30,}|\bAKIA\w{16}\b"
+)
+SIGNED_URL = re.compile(
+    r"(://[^\s?\"']{1,2000})\?(?:[^\s#\"']*&)?[\w-]*"
+    r"(?:sig|signature|token|key|secret|credential|password|auth|hmac|jwt)=[\w%][^\s#\"']*",
+    re.IGNORECASE,
 )
 SECRET_TEXT = re.compile(
     rf"{TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY|://([^/\s:@]+:[^/\s@${{}}]+|[\w-]{{16,}})@"
@@ -45,8 +47,8 @@ class Privacy:
     def of(cls, case: Case, cache: Cache) -> Self:
         given = [(n, host.VARIABLES.get(n, "")) for work in case.works for n in work.passed]
         for work in case.works:
-            named = [*work.spec.variables.items(), *_flags(work.spec.command)]
-            given += [(name, value) for name, value in named if SECRET_NAME.search(name)]
+            given += [item for item in work.spec.variables.items() if is_secret_name(item[0])]
+            given += typed_secrets(work.spec.command)
         requests = [work.spec.lock.python for work in case.works]
         paths = {
             **{str(Path(python).parent.parent): "<python>" for python in filter(is_path, requests)},
@@ -61,9 +63,9 @@ class Privacy:
         )
 
     def scrub(self, text: str) -> str:
-        text = re.sub(TOKEN, "<secret>", host.redact(text))
-        for value, name in self.secrets.items():
-            text = text.replace(value, f"${name}")
+        for value in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(value, f"${{{self.secrets[value]}}}")
+        text = SIGNED_URL.sub(r"\1", re.sub(TOKEN, MASK, host.redact(text)))
         text = IN_CACHE.sub(lambda match: f"<{match[1] or match[2] or match[3]}>", text)
         text = re.sub(r"file://(/[^/\s]+)+(?=/[^/\s])", "file://...", text)
         for path in sorted(self.paths, key=len, reverse=True):
@@ -73,26 +75,20 @@ class Privacy:
     def hide(self, signature: str) -> str:
         """With a placeholder, like those of its noise, for each secret."""
         for value in self.secrets:
-            signature = signature.replace(value, "<secret>")
-        return re.sub(TOKEN, "<secret>", host.redact(signature))
+            signature = signature.replace(value, MASK)
+        return SIGNED_URL.sub(rf"\1{MASK}", re.sub(TOKEN, MASK, host.redact(signature)))
+
+    def names_in(self, texts: Iterable[str]) -> list[str]:
+        """The variables that stand for a secret in these texts, once they are scrubbed."""
+        return sorted({n for text in texts for value, n in self.secrets.items() if value in text})
 
     def holds_secret(self, name: str, text: str) -> bool:
         if SECRET_FILE.fullmatch(Path(name).name) or SECRET_TEXT.search(text):
             return True
-        return any(value in text for value in self.secrets)
+        return bool(SIGNED_URL.search(text) or self.names_in([text]))
 
     def holds_path(self, text: str) -> bool:
         return any(_whole(path).search(text) for path in self.paths)
-
-
-def _flags(command: Sequence[str]) -> list[tuple[str, str]]:
-    """Each `--a-flag value` and `--a-flag=value`, named as a variable would be."""
-    words = [part for word in command for part in word.split("=", word.startswith("--"))]
-    return [
-        (flag[2:].replace("-", "_").upper(), value)
-        for flag, value in pairwise(words)
-        if flag.startswith("--") and not value.startswith("--")
-    ]
 
 
 def _whole(path: str) -> re.Pattern[str]:

@@ -18,14 +18,14 @@ GLUE = re.compile(r"\W*(from|in|after|exit|code|\d+)?\W*")
 
 
 def recorded(side: Side, privacy: Privacy, *, varies: bool) -> Row:
-    """The ending, the words that every log of that failure has, and its last exception.
+    """The ending, the words that every log of that failure has, and what its last exception may be.
 
     Of a failure that `varies` from run to run, only the ending is known.
     """
     if not side.failures:
         if side.name == "cell" and side.cell["status"] != Status.PASS:
             raise side.untested()
-        return {"ending": script.PASS, "phrases": [], "exception": None}
+        return _only(script.PASS)
     attempt = side.failures[0]
     status = Status(attempt["status"])
     if not status.is_reusable:
@@ -36,15 +36,23 @@ def recorded(side: Side, privacy: Privacy, *, varies: bool) -> Row:
             "A repro's script has no such limit, and would let it loose on another machine."
         )
     if status in LIMITS or varies:
-        return {"ending": LIMITS.get(status) or _ending(attempt), "phrases": [], "exception": None}
+        return _only(LIMITS.get(status) or _ending(attempt))
     start = 0 if _ending(attempt) == script.MATCH else -LOG_END
     logs = [failure["log"][start:] for failure in side.failures]
+    said = phrases(privacy.hide(attempt["signature"]), logs)
     exception = script.last_exception(logs[0])
+    # Without words to look for, even the lack of an exception tells this failure from others.
+    is_telling = not said or (exception and exception in attempt["signature"])
     return {
         "ending": _ending(attempt),
-        "phrases": phrases(privacy.hide(attempt["signature"]), logs),
-        "exception": exception if exception and exception in attempt["signature"] else None,
+        "phrases": said,
+        "exceptions": list(dict.fromkeys(map(script.last_exception, logs))) if is_telling else [],
+        "silent": not any(log.strip() for log in logs),
     }
+
+
+def _only(ending: str) -> Row:
+    return {"ending": ending, "phrases": [], "exceptions": [], "silent": False}
 
 
 def phrases(signature: str, logs: Sequence[str]) -> list[str]:

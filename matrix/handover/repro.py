@@ -16,11 +16,12 @@ from matrix.db.works import StoredWork
 from matrix.devices.device import KINDS
 from matrix.handover import markdown, script
 from matrix.handover.case import Case, Side
+from matrix.handover.credentials import is_secret_name
 from matrix.handover.dockerfile import dockerfile, is_fixed
 from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user, new_folder
 from matrix.handover.packing import Packer, models_of, named_files
-from matrix.handover.privacy import SECRET_NAME, Privacy
+from matrix.handover.privacy import Privacy
 from matrix.handover.recorded import recorded
 from matrix.handover.requirements import python_of, requirements
 from matrix.sandbox.launch import Devices
@@ -133,13 +134,14 @@ class Repro:
         files = self.packer.lay_out(spec.files, "files")
         tools = [self.packer.lay_out(folder, "tools") for folder in spec.tools]
         self._needed.update(files[file.path] for file in named_files(work))
-        secret = [name for name in spec.variables if SECRET_NAME.search(name)]
+        secret = list(filter(is_secret_name, spec.variables))
+        plain = {name: value for name, value in spec.variables.items() if name not in secret}
         has_device = any(kind in spec.resources for kind in KINDS)
         variables = {
             **VARIABLES,
             **dict.fromkeys(THREAD_COUNTS, str(math.ceil(spec.resources["cpu"]))),
             **({} if has_device else Devices().variables(contained=False)),
-            **{name: scrub(value) for name, value in spec.variables.items() if name not in secret},
+            **{name: scrub(value) for name, value in plain.items()},
         }
         is_read = [work.key in list(route)[:-1] for route in self._routes.values()]
         return {
@@ -153,6 +155,7 @@ class Repro:
             "variables": variables,
             "gpu": "gpu" in spec.resources,
             "passed": [*work.passed, *secret],
+            "masked": self.packer.privacy.names_in([*spec.command, *plain.values()]),
             "timeout": spec.timeout,
             "memory": spec.memory,
             "fail_if_log": work.fail_if_log,
@@ -168,13 +171,11 @@ class Repro:
         rivals = [version for version in versions if version.startswith(f"{minor}.")]
         return python_of(lock) if len(rivals) > 1 else minor
 
-    def _requirements(self, work: StoredWork) -> str:
-        name = f"requirements-{self._names[work.key]}.txt"
+    def _requirements(self, work: StoredWork) -> list[str]:
         lock = requirements(work.spec.lock, self.packer.originals)
-        (self.packer.folder / name).write_text(lock.text)
         for file in lock.files:
             self.packer.pack(file, file.path)
-        return name
+        return lock.write(self.packer.folder, self._names[work.key])
 
     def _dockerfiles(self) -> dict[str, str]:
         images = {

@@ -1,4 +1,4 @@
-"""A lock as a requirements file that pip and uv install on another machine."""
+"""A lock as requirements files that pip and uv install on another machine."""
 
 import re
 from collections.abc import Iterator
@@ -20,8 +20,19 @@ FOLDER = "packages"
 @dataclass(frozen=True)
 class Requirements:
     text: str
+    tied: tuple[str, ...]
+    """A file for each index that packages are tied to. Within one file, pip asks every index."""
     files: tuple[File, ...]
     """The packages that only the user's machine has, by their paths from the file's folder."""
+
+    def write(self, folder: Path, name: str) -> list[str]:
+        """Returns the names of the files, each of which is installed on its own."""
+        main = f"requirements-{name}.txt"
+        tied = {f"requirements-{name}.index-{n}.txt": text for n, text in enumerate(self.tied, 1)}
+        texts = {main: self.text + "".join(f"# Then install {other}.\n" for other in tied), **tied}
+        for file, text in texts.items():
+            (folder / file).write_text(text)
+        return list(texts)
 
 
 def python_of(lock: Lock) -> str:
@@ -38,22 +49,29 @@ def requirements(lock: Lock, originals: Originals) -> Requirements:
         *_options(indexes),
         *[f"--find-links {FOLDER}"] * bool(files),
     ]
+    tied: dict[str, list[str]] = {}
     for name, version in lock.packages.items():
         if own := _own_files(name, version, originals):
             is_wheel = [Path(file.path).suffix for file in own] == [".whl"]
             lines.append(f"./{own[0].path if is_wheel else Path(*Path(own[0].path).parts[:2])}")
             files += own
+        elif name in indexes.tied and not is_url(version):
+            url = indexes.tied[name].url
+            tied.setdefault(url, [f"--index-url {url}"]).append(pin(name, version))
         else:
             lines.append(pin(name, version))
+    return Requirements(_text(lines), tuple(map(_text, tied.values())), files)
+
+
+def _text(lines: list[str]) -> str:
     # A query holds the signature of a signed URL.
-    text = re.sub(r"(://[^\s?]+)\?[^\s#]*", r"\1", redact("\n".join(lines)))
-    return Requirements(text + "\n", files)
+    return re.sub(r"(://[^\s?]+)\?[^\s#]*", r"\1", redact("\n".join(lines))) + "\n"
 
 
 def _options(indexes: Indexes) -> Iterator[str]:
     if indexes.default.rstrip("/") != Indexes().default:
         yield f"--index-url {indexes.default}"
-    yield from (f"--extra-index-url {url}" for url in indexes.extra)
+    yield from (f"--extra-index-url {registry.url}" for registry in indexes.general[:-1])
     yield from (f"--find-links {url}" for url in indexes.pages)
 
 

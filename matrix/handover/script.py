@@ -28,6 +28,7 @@ HERE = Path(__file__).resolve().parent
 PASS, TIMEOUT, OUT_OF_MEMORY = "exit code 0", "timeout", "out of memory"
 MATCH = "output that counts as a failure"
 INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "VK_ICD_FILENAMES")
+SOURCES = re.compile(r"(UV|PIP)_((DEFAULT_|EXTRA_)?INDEX(_URL)?|FIND_LINKS)")
 CONDA_FORGE = """
 import asyncio, os, sys
 from rattler import Gateway, VirtualPackage, install, solve
@@ -58,8 +59,10 @@ class Run:
         if (self.name, self.ending) != (side["stages"][-1], recorded["ending"]):
             return [f"{recorded['ending']} of {side['stages'][-1]}"]
         missing = [repr(phrase) for phrase in recorded["phrases"] if not says(self.log, phrase)]
-        if recorded["exception"] not in (None, last_exception(self.log)):
-            missing.append(f"{recorded['exception']} as the last exception")
+        if (wanted := recorded["exceptions"]) and last_exception(self.log) not in wanted:
+            missing.append(f"{wanted[0]} as the last exception" if wanted[0] else "plain exit")
+        elif recorded["silent"] and self.log.strip():
+            missing.append("empty log")
         return missing
 
 
@@ -93,7 +96,8 @@ class Machine:
         tools = [lay_out(files, scratch / f"tools-{n}") for n, files in enumerate(stage["tools"])]
         variables = {
             **{n: os.environ[n] for n in (*INHERITED, *stage["passed"]) if n in os.environ},
-            **{"HOME": scratch / "home", "TMPDIR": scratch / "tmp", **stage["variables"]},
+            **{"HOME": scratch / "home", "TMPDIR": scratch / "tmp"},
+            **{n: unmasked(value, stage) for n, value in stage["variables"].items()},
             **search_paths(stage, environment, tools),
             "VIRTUAL_ENV": environment,
             "MATRIX_IN": scratch / "in",
@@ -110,26 +114,32 @@ class Machine:
         return Run(name, ending, log, metrics, scratch / "out")
 
     def environment(self, stage: dict[str, Any]) -> Path:
-        folder = self.folder / Path(stage["requirements"]).stem
-        if (folder / "whole").exists():
+        main, *tied = stage["requirements"]
+        folder, stamp = self.folder / Path(main).stem, stamp_of(stage)
+        if (folder / "whole").exists() and (folder / "whole").read_text() == stamp:
             return folder
         python, inner = self.python(stage["python"]), folder / "bin" / "python"
-        say(f"  installing {stage['requirements']} for Python {stage['python']}")
-        wanted = ["--no-deps", "-r", stage["requirements"]]
+        say(f"  installing {main} for Python {stage['python']}")
         # From a copy, since a build may write into the project that it builds.
         source = Path(tempfile.mkdtemp(dir=self.folder))
-        shutil.copy(HERE / stage["requirements"], source)
+        shutil.copy(HERE / main, source)
         if (HERE / "packages").is_dir():
             shutil.copytree(HERE / "packages", source / "packages")
+        install: list[str | Path]
         if uv := shutil.which("uv"):
-            call(python, "-m", "venv", "--without-pip", folder)
-            call(uv, "pip", "install", "--no-config", "--python", inner, *wanted, folder=source)
+            call(python, "-m", "venv", "--clear", "--without-pip", folder)
+            install = [uv, "pip", "install", "--no-config", "--python", inner]
         else:
-            call(python, "-m", "venv", folder)
+            call(python, "-m", "venv", "--clear", folder)
             if re.match(r"3\.[678]\b", stage["python"]):
                 call(inner, "-m", "pip", "install", "pip>=20.3")  # Older ones miss most wheels.
-            call(inner, "-m", "pip", "install", "--no-compile", *wanted, folder=source)
-        (folder / "whole").touch()
+            install = [inner, "-m", "pip", "install", "--no-compile"]
+        call(*install, "--no-deps", "-r", main, folder=source)
+        # These come from the index that their file names, whichever this machine prefers.
+        alone = {name: value for name, value in os.environ.items() if not SOURCES.fullmatch(name)}
+        for name in tied:
+            call(*install, "--no-deps", "-r", HERE / name, variables=alone)
+        (folder / "whole").write_text(stamp)
         return folder
 
     def python(self, version: str) -> str:
@@ -166,7 +176,10 @@ def main() -> int:
             same = compare_metric(machine, sides, plan["metric"])
         else:
             same = None not in [check_side(machine, *item) for item in sides.items()]
-        say("\nREPRODUCED" if same else "\nNOT REPRODUCED")
+        if same and given.side != "bad" and len(sides) < len(plan["sides"]):
+            say("\nThis side ends as was recorded. Only with the other does it show the finding.")
+        else:
+            say("\nREPRODUCED" if same else "\nNOT REPRODUCED")
         if absent and not same:
             say(f"That may be for want of {', '.join(absent)}.")
     return 0 if same else 1
@@ -177,7 +190,7 @@ def check_inputs(plan: dict[str, Any]) -> list[str]:
     files = [path for path in plan["left_out"] if not (HERE / path).exists()]
     if needed := [path for path in files if path in plan["needed"]]:
         give_up(f"missing: {', '.join(needed)}. Ask the sender, and put each at that path.")
-    passed = {name for stage in plan["stages"].values() for name in stage["passed"]}
+    passed = {n for stage in plan["stages"].values() for n in (*stage["passed"], *stage["masked"])}
     absent = [*files, *(f"${name}" for name in sorted(passed - set(os.environ)))]
     if absent:
         say(f"Missing, though the original run had them: {', '.join(absent)}")
@@ -228,7 +241,7 @@ def execute(
     with (scratch / "log").open("wb") as log:
         try:
             child = subprocess.Popen(
-                stage["command"],
+                [unmasked(word, stage) for word in stage["command"]],
                 cwd=scratch / "work",
                 env=variables,
                 stdin=subprocess.DEVNULL,
@@ -260,6 +273,20 @@ def execute(
         "peak_mb": usage.ru_maxrss / 1024,
     }
     return limit or (f"signal {-code}" if code < 0 else f"exit code {code}"), used
+
+
+def unmasked(text: str, stage: dict[str, Any]) -> str:
+    """With this machine's values in place of the credentials that were taken out."""
+    for name in os.environ.keys() & stage["masked"]:
+        text = text.replace(f"${{{name}}}", os.environ[name])
+    return text
+
+
+def stamp_of(stage: dict[str, Any]) -> str:
+    """It changes with anything that the stage's environment is made of."""
+    texts = [(HERE / name).read_text() for name in stage["requirements"]]
+    packages = {str(path): path.lstat().st_mtime_ns for path in HERE.glob("packages/**/*")}
+    return json.dumps([stage["python"], texts, packages], sort_keys=True)
 
 
 def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) -> dict[str, str]:
@@ -306,8 +333,12 @@ def lay_out(files: dict[str, str], folder: Path) -> Path:
     return folder
 
 
-def call(*command: str | Path, folder: Path | None = None) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+def call(
+    *command: str | Path, folder: Path | None = None, variables: dict[str, str] | None = None
+) -> None:
+    done = subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         give_up(f"this failed: {' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
 

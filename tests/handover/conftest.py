@@ -19,7 +19,8 @@ lib = ["1.0", "1.1"]
 
 [[stages]]
 name = "make"
-run = "python make.py weights.bin --api-key=typed-key"
+run = "python make.py weights.bin --api-key=typed-key --eos-token '<|endoftext|>' {model}"
+with = { model = "net.py" }
 packages = []
 pass_env = ["SESAME"]
 
@@ -59,6 +60,7 @@ def planted(tmp_path_factory):
     variables = {"MATRIX_CACHE": cache, "MATRIX_DB": "", "SESAME": "open-sesame"}
     command = Command(tmp_path_factory.mktemp("project"), flags, variables)
     files = {"job.toml": JOB, "make.py": MAKE, "use.py": USE, "weights.bin": "w:"}
+    files |= {"net.py": "LAYERS = 3", "resnet-50.tar.gz": "weights"}
     for name, text in (files | {".env": "A=1", "login.py": "KEY = 'open-sesame'"}).items():
         command.write(name, text)
     result = command("run", "job.toml")
@@ -85,12 +87,12 @@ def maintainer(tmp_path_factory):
     shutil.copy(find_uv_bin(), tools)
     python = Path(sys.base_prefix, "bin", "python3")
 
-    def run(folder, *arguments, uv=True):
+    def run(folder, *arguments, uv=True, **given):
         variables = {"PATH": f"{tools}:" * uv + os.defpath, "HOME": str(tools)}
         certificates = {n: v for n, v in os.environ.items() if n.startswith("SSL_CERT")}
         done = subprocess.run(
             [python, "-I", folder / "repro.py", *arguments],
-            env=variables | certificates,
+            env=variables | certificates | given,
             cwd="/",
             capture_output=True,
             text=True,

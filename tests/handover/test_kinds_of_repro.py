@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from matrix.sandbox.images import tag
-from tests.index import project, wheel
+from tests.index import Index, project, wheel
 
 pytestmark = pytest.mark.slow
 IMPORT = ("--", "python", "-c", "import lib")
@@ -154,3 +155,22 @@ def test_steps_on_two_pythons_with_an_older_cell_as_the_reference(real, reproduc
     said = reproduce(real, "1", "--with-model")
     assert "for Python 3.10" in said
     assert "mismatch: " in said
+
+
+@pytest.mark.parametrize("uv", [True, False])
+def test_a_tied_package_comes_from_its_index_alone(matrix, index, reproduce, uv):
+    with closing(Index()) as own:
+        own.add("lib", "1.0", "import dep", ["dep"])
+        index.add("lib", "1.0", "raise OSError('an impostor')")
+        index.add("dep", "1.0")
+        job = f"""
+            indexes = [{{ url = "{own.url}", packages = ["lib"] }}]
+            axes.lib = "all"
+            stages = [{{ name = "check", run = "python -c 'import lib'" }}]
+        """
+        matrix.write("job.toml", job)
+        cell = matrix("run", "job.toml").cell(lib="1.0")["id"]
+        preferred = dict.fromkeys(("UV_INDEX", "PIP_EXTRA_INDEX_URL"), index.url)
+        assert "passes, as recorded" in reproduce(matrix, "--cell", cell, uv=uv, **preferred)
+        shutil.rmtree(matrix.variables["MATRIX_CACHE"])
+        assert matrix.plain("shell", "--cell", cell, *IMPORT).code == 0

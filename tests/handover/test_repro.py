@@ -1,10 +1,12 @@
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from matrix.handover.recorded import phrases
-from matrix.handover.script import says
+from matrix.handover.privacy import Privacy
+from matrix.handover.recorded import phrases, recorded
+from matrix.handover.script import Run, says
 
 
 @pytest.fixture(scope="module")
@@ -15,9 +17,10 @@ def packed(planted, tmp_path_factory):
 
 @pytest.fixture
 def whole(packed, project, tmp_path):
-    """The repro, once its sender has added the weights."""
+    """The repro, once its sender has added the model."""
     folder = shutil.copytree(packed[0], tmp_path / "repro")
-    shutil.copy(project.folder / "weights.bin", folder / "files")
+    for name in ("weights.bin", "net.py"):
+        shutil.copy(project.folder / name, folder / "files")
     return folder
 
 
@@ -31,7 +34,10 @@ def test_a_repro_lists_what_it_holds_and_that_is_nothing_private(packed, project
     listed, left_out = said.split("Left out:")
     assert {line.split()[-1] for line in listed.splitlines()[1:]} == set(files)
     assert {name for name in files if "/" in name} == {"files/make.py", "files/use.py"}
-    assert all(name in left_out for name in ("weights.bin", ".env", "login.py"))
+    assert all(
+        name in left_out
+        for name in ("weights.bin", "net.py", "resnet-50.tar.gz", ".env", "login.py")
+    )
     assert "lib==1.0" in files["requirements-good-use.txt"]
     assert "lib==1.1" in files["requirements-bad-use.txt"]
     everything = "".join(files.values())
@@ -47,13 +53,14 @@ def test_a_repro_lists_what_it_holds_and_that_is_nothing_private(packed, project
 
 def test_a_model_is_packed_when_asked_but_a_credential_never(project, tmp_path):
     project.plain("repro", "1", "--with-model", "--output", tmp_path / "all")
-    assert set(files_of(tmp_path / "all/files")) == {"make.py", "use.py", "weights.bin"}
+    models = {"weights.bin", "net.py", "resnet-50.tar.gz"}
+    assert set(files_of(tmp_path / "all/files")) == {"make.py", "use.py", *models}
 
 
 def test_the_script_says_which_file_it_lacks(packed, maintainer):
     done = maintainer(packed[0])
     assert done.code == 2
-    assert "missing: files/weights.bin." in done.stderr
+    assert "missing: files/net.py, files/weights.bin." in done.stderr
 
 
 def test_the_script_shows_one_side_pass_and_the_other_fail(whole, maintainer):
@@ -61,6 +68,7 @@ def test_the_script_shows_one_side_pass_and_the_other_fail(whole, maintainer):
     good, bad = done.stdout.split("\nbad: lib 1.1\n")
     assert "passes, as recorded" in good
     assert "fails with exit code 1, as recorded" in bad
+    assert "$API_KEY" in good.partition("\ngood: ")[0]
     assert "make.py" not in bad, "a stage that the sides share runs once"
     assert (done.code, done.stdout.split("\n")[-2]) == (0, "REPRODUCED")
 
@@ -76,6 +84,39 @@ def test_a_bad_side_that_ends_in_another_way_is_not_reproduced(whole, maintainer
     done = maintainer(whole)
     assert done.code == 1
     assert done.stdout.count("NOT as recorded") == 1
+
+
+def test_the_good_side_alone_gets_its_credential_and_follows_its_requirements(
+    whole, maintainer, tmp_path
+):
+    with (whole / "files/make.py").open("a") as make:
+        make.write("assert sys.argv[2:5] == ['--api-key=theirs', '--eos-token', '<|endoftext|>']")
+    words = (whole, "good", "--keep", tmp_path / "kept")
+    done = maintainer(*words, API_KEY="theirs")
+    assert done.code == 0
+    assert "REPRODUCED" not in done.stdout
+    shutil.copy(whole / "requirements-bad-use.txt", whole / "requirements-good-use.txt")
+    done = maintainer(*words, API_KEY="theirs")
+    assert (done.code, done.stdout.count("installing")) == (1, 1)
+    assert "rank 4" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "is_same"),
+    [
+        ("", "", True),
+        ("", "ImportError: no lib", False),
+        ("", "usage: check MODEL", False),
+        ("12\n", "13\n", True),
+        ("12\n", "ImportError: no lib", False),
+    ],
+)
+def test_a_failure_without_words_does_not_match_any_other(then, now, is_same):
+    ending = "exit code 1"
+    attempt = {"status": "fail", "signal": None, "exit_code": 1, "signature": ending, "log": then}
+    record = recorded(SimpleNamespace(failures=[attempt]), Privacy({}, {}), varies=False)
+    lacks = Run("check", ending, now, {}, None).lacks({"stages": ["check"], "recorded": record})
+    assert (not lacks) is is_same
 
 
 def test_the_phrases_of_a_signature_are_what_every_log_of_it_says():
