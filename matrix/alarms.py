@@ -1,9 +1,10 @@
 """What a finished run has to own up to: its exit code, and the reasons for it."""
 
-from matrix.baseline import Baseline, Precedents, outcome_of
+from matrix.baseline import Baseline, Precedents
 from matrix.db.read import Row
 from matrix.lab.lab import Lab
 from matrix.lab.planner import compares
+from matrix.plan.cells import Cell
 from matrix.records import Result
 from matrix.report.words import count, describe
 from matrix.search.observations import Outcome
@@ -55,15 +56,17 @@ def unexpected_failures(lab: Lab) -> list[Result]:
 
 def new_failures(lab: Lab, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
     """`in_doubt` is whether a failure that has nothing to be compared with is new."""
-    precedents: Precedents[Outcome] = Precedents(
-        lab.axes,
-        {cell: outcome_of(row) for cell, row in baseline.evidence.earlier.items()},
-        {r.cell: r.outcome for r in lab.swept_results() if r.status.is_evidence},
-    )
+    swept = {r.cell: r.outcome for r in lab.swept_results() if r.status.is_evidence}
+    beside = Precedents(lab.axes, swept)
+
+    def precedents(cell: Cell) -> list[Outcome]:
+        """This run's cells come last, or those of one bad release would excuse each other."""
+        return baseline.outcomes(cell) or [swept[other] for other in beside.neighbours(cell)]
+
     return [
         result
         for result in unexpected_failures(lab)
-        for outcomes in [precedents.of(result.cell)]
+        for outcomes in [precedents(result.cell)]
         if (outcomes or in_doubt) and result.outcome not in outcomes
     ]
 

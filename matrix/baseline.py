@@ -19,35 +19,29 @@ T = TypeVar("T")
 class Precedents(Generic[T]):
     """Something known of earlier cells, and which of it bears on a cell of this run."""
 
-    def __init__(
-        self,
-        axes: Mapping[str, Axis],
-        earlier: Mapping[Cell, T],
-        current: Mapping[Cell, T] | None = None,
-    ) -> None:
-        """`current` is for cells of this run, which count as neighbours only."""
+    def __init__(self, axes: Mapping[str, Axis], earlier: Mapping[Cell, T]) -> None:
         self.earlier = earlier
-        self._known = {**(current or {}), **earlier}
         self._ranks = {
-            name: _ranks(axis, {cell.values[name] for cell in self._known if name in cell.values})
+            name: _ranks(axis, {cell.values[name] for cell in earlier if name in cell.values})
             for name, axis in axes.items()
             if axis.spec.kind is not Kind.PARAMETER
         }
         self._groups: dict[Cell, list[Cell]] = {}
-        for cell in self._known:
+        for cell in earlier:
             for free in {*((name,) for name in self._ordered(cell)), self._ordered(cell)}:
                 self._groups.setdefault(_blank(cell, free), []).append(cell)
 
     def of(self, cell: Cell) -> list[T]:
-        return [self._known[other] for other in self.cells(cell)]
+        return [self.earlier[other] for other in self.cells(cell)]
 
     def cells(self, cell: Cell) -> list[Cell]:
-        """The cell itself, or its next older neighbour on each axis that has an order.
+        return [cell] if cell in self.earlier else self.neighbours(cell)
+
+    def neighbours(self, cell: Cell) -> list[Cell]:
+        """The next older cell on each axis that has an order.
 
         Where several axes moved at once there is no neighbour, and the newest older cell stands in.
         """
-        if cell in self.earlier:
-            return [cell]
         axes = self._ordered(cell)
         neighbours = [older for name in axes for older in self._newest_older(cell, [name])]
         return neighbours or self._newest_older(cell, axes)

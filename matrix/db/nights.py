@@ -32,6 +32,15 @@ def alarms(db: Database, job: str) -> list[Row]:
     ]
 
 
+def findings(db: Database, job: str) -> set[tuple[str | None, ...]]:
+    """The kind, axis, ends, stage and signature of each finding that a night announced."""
+    query = """
+        SELECT kind, axis, "before", "after", stage, signature
+        FROM findings JOIN nights USING (run) WHERE job = ?
+    """
+    return set(db.execute(query, [job]))
+
+
 def dates(db: Database, run: int) -> Row:
     """When the run started, and its job's `as_of`."""
     query = "SELECT started_at, json_extract(spec, '$.as_of') AS as_of FROM runs WHERE id = ?"

@@ -46,7 +46,8 @@ def run_night(run: Run, deadline: float | None) -> Night:
             *([] if past.reported.rows else first_night(lab, changed)),
             *alarms.hollow_passes(lab),
         ]
-        lab.store.finish(found.findings, list(dict.fromkeys(notes)))
+        findings = past.unannounced(found.findings, lab.swept_results())
+        lab.store.finish(findings, list(dict.fromkeys(notes)))
         code = alarms.exit_code(is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed))
         return Night(
             summary=Summary.of(lab, code), changes=changed, left=lab.left, searched=not found.is_cut

@@ -1,5 +1,6 @@
 """What a job's completed nights knew and said."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from matrix.baseline import Baseline
@@ -7,7 +8,8 @@ from matrix.db import nights
 from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.lab.lab import Lab
-from matrix.records import Result
+from matrix.records import Finding, Result
+from matrix.verdicts.signature import Fault
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +18,7 @@ class Past:
     searched: Baseline
     """Without the nights whose search was cut short, so that tonight takes it up again."""
     alarms: list[Row]
+    findings: set[tuple[str | None, ...]]
 
     @classmethod
     def of(cls, lab: Lab, db: Database) -> "Past":
@@ -24,6 +27,7 @@ class Past:
             reported=Baseline(job, lab.axes, nights.results(db, job.name)),
             searched=Baseline(job, lab.axes, nights.results(db, job.name, only_searched=True)),
             alarms=nights.alarms(db, job.name),
+            findings=nights.findings(db, job.name),
         )
 
     def was_raised(self, result: Result) -> bool:
@@ -35,3 +39,24 @@ class Past:
             and all(value in night["axes"].get(name, ()) for name, value in result.cell.axes)
             for night in self.alarms
         )
+
+    def unannounced(self, findings: Iterable[Finding], swept: Iterable[Result]) -> list[Finding]:
+        """Work that a budget put off meets old boundaries again. One that has come back is news."""
+        earlier = self.reported.evidence.earlier
+        turned = {
+            signature
+            for result in swept
+            if result.cell in earlier and result.status.is_evidence
+            for signature in {earlier[result.cell]["signature"]} ^ {_signature(result.fault)}
+        }
+        return [
+            f
+            for f in findings
+            for signature in [_signature(f.attempt.fault if f.attempt else None)]
+            if signature in turned
+            or (f.kind, f.axis, f.before, f.after, f.stage, signature) not in self.findings
+        ]
+
+
+def _signature(fault: Fault | None) -> str | None:
+    return fault.signature if fault else None

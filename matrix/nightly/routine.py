@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import time
+from itertools import pairwise
 from typing import Self
 
 from matrix import host
 from matrix.errors import InputError
+from matrix.handover.credentials import is_secret_name, typed_secrets
 from matrix.nightly import webhook
 from matrix.spec.job import Job
 
@@ -37,7 +39,9 @@ class Routine:
     ) -> Self:
         for word in (*jobs, *flags, *command):
             _check(word)
+        _refuse_secrets(flags, command)
         secrets = [n for job in jobs.values() for s in job.stages.values() for n in s.pass_env]
+        secrets += [r.token_env for j in jobs.values() for r in j.indexes.registries if r.token_env]
         if notify is not None:
             secrets.append(webhook.variable_in(notify) or NOTIFY)
             flags = [*flags, "--notify", secrets[-1]]
@@ -67,4 +71,13 @@ def _check(word: str) -> None:
         raise InputError(
             f'"{host.redact(word)}" holds credentials, which a schedule must not. '
             f"Put them in ~/.netrc, or the default index's URL in {INDEX[0]}."
+        )
+
+
+def _refuse_secrets(flags: Sequence[str], command: Sequence[str]) -> None:
+    given = [value.partition("=")[0] for flag, value in pairwise(flags) if flag == "--env"]
+    if names := [*filter(is_secret_name, given), *dict(typed_secrets(command))]:
+        raise InputError(
+            f"the value of {names[0]} would be written into the schedule. "
+            f'Give the stage pass_env = ["{names[0]}"] in a job file instead.'
         )

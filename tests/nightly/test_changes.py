@@ -12,7 +12,7 @@ from matrix.baseline import Baseline
 from matrix.nightly.changes import change_lines, changes
 from matrix.nightly.past import Past
 from matrix.plan.cells import Cell, Origin
-from matrix.records import Result
+from matrix.records import Finding, FindingKind, Result
 from matrix.releases.axis import Axis
 from matrix.spec.load import build
 from matrix.spec.options import Options
@@ -56,7 +56,9 @@ class Nights:
             left=len(cells) - len(results),
         )
         self.baseline = Baseline(JOB, AXES, self.rows)
-        past = Past(reported=self.baseline, searched=self.baseline, alarms=self.alarms)
+        past = Past(
+            reported=self.baseline, searched=self.baseline, alarms=self.alarms, findings=set()
+        )
         self.changed, run = changes(self.lab, past), next(self.numbers)
         self.rows += [
             {"run": run, "target": "infer", "axes": r.cell.values, "status": r.status}
@@ -96,6 +98,10 @@ HISTORIES = {
     "every cell of a bad release is listed": [
         ({"11": "pass", "12": "pass"}, ""),
         ({"21": "fail", "22": "fail"}, "21:failing! 22:failing!"),
+    ],
+    "a failure that spreads with a release is not excused by the release's other cells": [
+        ({"11": "fail", "12": "pass", "13": "pass"}, ""),
+        ({"21": "fail", "22": "fail", "23": "fail"}, "22:failing! 23:failing!"),
     ],
     "an untestable cell is raised once, and hides nothing behind it": [
         ({"11": "pass"}, ""),
@@ -158,3 +164,20 @@ def test_cells_that_changed_alike_share_a_line_and_alarms_come_first():
         "Newly failing: infer a=2 b=2 and 1 more; fail at infer: X",
         "Fixed: infer a=1 b=1",
     ]
+
+
+@pytest.mark.parametrize(
+    ("last_night", "after", "is_announced"),
+    [("fail", "2", False), ("fail", "3", True), ("pass", "2", True)],
+)
+def test_a_finding_is_announced_again_only_if_it_came_back(last_night, after, is_announced):
+    nights = Nights()
+    nights.play({"11": None, "12": "pass", "22": last_night})
+    known = Baseline(JOB, AXES, nights.rows)
+    told = {("break", "a", "1", "2", "infer", "X")}
+    past = Past(reported=known, searched=known, alarms=[], findings=told)
+    good, bad = result("11", "pass"), result("22", "fail")
+    ends = {"axis": "a", "before": "1", "after": after, "cells": (good.cell, bad.cell)}
+    proof = {"confidence": 1, "evidence": "", "attempt": SimpleNamespace(fault=bad.fault)}
+    found = Finding(kind=FindingKind.BREAK, stage="infer", **ends, **proof)
+    assert past.unannounced([found], [good, bad]) == [found] * is_announced

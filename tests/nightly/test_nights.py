@@ -198,3 +198,19 @@ def test_neither_an_interruption_nor_an_overlap_nor_a_manual_run_takes_the_alarm
     night = matrix(*words)
     assert (night.code, night.boundaries) == (1, [("break", "lib", "1.0", "1.1")])
     assert matrix(*words).code == 0
+
+
+@pytest.mark.slow
+def test_a_dry_run_is_no_night_and_a_search_that_is_taken_up_repeats_no_finding(matrix, index):
+    index.history("lib", ["", BROKEN])
+    matrix.write("job.toml", 'axes.lib = "all"\n' + STAGE)
+    assert matrix("nightly", "job.toml", "--dry-run").code == 0
+    first = matrix("nightly", "job.toml")
+    assert (first.run, first.code, first.boundaries) == (1, 1, [("break", "lib", "1.0", "1.1")])
+    # As when the budget runs out in a second search, after the first has found something.
+    sql(matrix, "UPDATE nights SET searched = 0")
+    second = matrix("nightly", "job.toml")
+    assert (second.code, second.findings) == (0, [])
+    again = matrix("nightly", "job.toml", "--rerun")
+    assert (again.code, again.changes, again.findings) == (0, [], [])
+    assert ran(matrix, again) == {("1.0", None), ("1.1", None)}

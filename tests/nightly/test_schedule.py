@@ -148,11 +148,21 @@ def test_a_variable_with_credentials_is_only_named(folder, monkeypatch, kind):
     assert "UV_DEFAULT_INDEX" in printed.stderr
 
 
+def test_the_token_of_an_index_is_among_the_secrets(folder, monkeypatch):
+    monkeypatch.setitem(host.VARIABLES, "OURS", "hunter2")
+    index = 'indexes = [{ url = "http://127.0.0.1/simple", token_env = "OURS" }]'
+    (folder / "my job.toml").write_text(JOB + index)
+    printed = schedule("my job.toml", "--github")
+    assert "${{ secrets.OURS }}" in printed.stdout
+    assert "hunter2" not in printed.output
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--at", "24:00"], '--at "24:00"'),
         (["--budget", "soon"], '--budget "soon"'),
+        (["--env", "HF_TOKEN=value"], r'pass_env = \["HF_TOKEN"\]'),
         (["missing.toml"], "no job file"),
         (["--env", "A=1\n* * * * * true"], "line break"),
         (["--index-url", "http://me:hunter2@127.0.0.1/"], '^"http://127.0.0.1/" holds credentials'),
