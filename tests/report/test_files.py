@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from matrix import host
 from matrix.cache import written
 from matrix.cache.layout import Cache
 from matrix.errors import InputError
@@ -91,3 +92,21 @@ def test_a_run_that_showed_nothing_is_not_green_in_junit(tmp_path, ending, finis
 def test_a_wrong_output_is_a_clear_error(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         report(planted.nights(tmp_path / "nights.db"), name)
+
+
+@pytest.mark.parametrize("name", ["README.md", "index.html", "pom.xml"])
+def test_only_a_report_or_an_empty_file_is_replaced(tmp_path, name):
+    db, path = planted.nights(tmp_path / "nights.db"), tmp_path / name
+    path.touch()
+    assert report(db, name, "--run", "1") != report(db, name)
+    path.write_text(mine := f"Mine, which quotes a report:\n\n{path.read_text()}")
+    with pytest.raises(InputError, match="no report of matrix's"):
+        report(db, name)
+    assert path.read_text() == mine
+
+
+def test_a_job_summary_gets_markdown_after_what_it_has(tmp_path, monkeypatch):
+    monkeypatch.setitem(host.VARIABLES, "GITHUB_STEP_SUMMARY", str(tmp_path / "step_summary_1"))
+    (tmp_path / "step_summary_1").write_text("Built.\n")
+    text = report(planted.nights(tmp_path / "nights.db"), "step_summary_1")
+    assert text.startswith("Built.\n## matrix: ")

@@ -3,13 +3,13 @@
 Users' text is always code, where no markup, link or @mention takes effect.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 
+from matrix.report import markup
 from matrix.report.files.contents import Contents
 from matrix.report.finding import finding_text
 from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
-from matrix.report.words import clip, count, describe, printable, short
+from matrix.report.words import clip, count, describe, short
 
 MOST_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536."""
@@ -83,15 +83,8 @@ def _table(grid: Grid, marks: Marks) -> str:
 
 
 def _code(text: str) -> str:
-    line = clip(" ".join(printable(text).split()), WIDEST) or " "
-    fence, space = _fence(line, 1), " " * ("`" in line)
-    return f"{fence}{space}{line}{space}{fence}"
+    return markup.code(clip(" ".join(text.split()), WIDEST))
 
 
 def _block(text: str) -> str:
-    lines = "\n".join(clip(line, WIDEST) for line in printable(text).splitlines())
-    return f"{_fence(lines, 3)}text\n{lines}\n{_fence(lines, 3)}"
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+    return markup.block("\n".join(clip(line, WIDEST) for line in text.splitlines()))
