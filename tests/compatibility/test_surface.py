@@ -1,0 +1,74 @@
+"""`surface.txt` lists what programs may rely on. Lines are added to it, and never changed."""
+
+import inspect
+from dataclasses import fields
+from pathlib import Path
+
+from typer.main import get_command
+
+import matrix
+from matrix.cli.app import app
+from matrix.db.schema import open_database
+from matrix.lab.estimate import Estimate
+from matrix.plan.cells import Origin
+from matrix.records import Difference, FindingKind, Shift
+from matrix.run import Summary
+from matrix.spec import steps
+from matrix.spec.schema import JobTable
+from matrix.verdicts.status import Status
+from tests.db.planted import demo
+
+
+def python():
+    for name in matrix.__all__:
+        yield f"python {name}"
+        if inspect.isfunction(function := getattr(matrix, name)):
+            for at, parameter in enumerate(inspect.signature(function).parameters.values()):
+                place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else at
+                yield f"python {name} {place} {parameter.replace(annotation=parameter.empty)}"
+
+
+def commands(command, name):
+    yield name
+    for parameter in command.params:
+        yield from (f"{name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+    for inner, subcommand in getattr(command, "commands", {}).items():
+        yield from commands(subcommand, f"{name} {inner}")
+
+
+def jobs():
+    schema = JobTable.model_json_schema()
+    for table, about in {"JobTable": schema, **schema["$defs"]}.items():
+        yield from (f"key {table} {key}" for key in about.get("properties", ()))
+    for path in steps.FOLDER.glob("[a-z]*.py"):
+        name = path.stem.replace("_", "-")
+        yield f"step {name}"
+        yield from (f"step {name} {option}" for option in steps.declaration(name).options)
+
+
+def results(path):
+    with open_database(path) as db:
+        for view in ("results", "findings", "packages"):
+            yield from (f"view {view} {column}" for column in db.columns(view))
+        document = Summary(1, 0, 0, 0).document(db)
+    yield from (f"json {field}" for field in document)
+    for kind in ("cells", "findings"):
+        yield from (f"json {kind} {field}" for field in document[kind][0])
+    for name, kind in (("cause", Difference), ("metric", Shift), ("estimate", Estimate)):
+        yield from (f"json {name} {field.name}" for field in fields(kind))
+    for name, kind in (("status", Status), ("origin", Origin), ("kind", FindingKind)):
+        yield from (f"value {name} {value}" for value in kind)
+    for frame in ("results", "findings", "attempts"):
+        yield from (f"frame {frame} {column}" for column in getattr(matrix, frame)(path, job=""))
+
+
+def surface(folder):
+    lines = (*python(), *commands(get_command(app), "matrix"), *jobs())
+    return {*lines, *results(demo(folder / "demo.db"))}
+
+
+def test_the_public_surface_loses_nothing_and_grows_only_on_purpose(tmp_path):
+    promised = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+    present = surface(tmp_path)
+    assert not promised - present, "a promise is broken"
+    assert not present - promised, "if these are to be public for good, add them to surface.txt"
