@@ -3,7 +3,7 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -n)
 DEBIAN := mmdebstrap debian-archive-keyring strace iproute2 chromium mesa-vulkan-drivers libvulkan1
 
-.PHONY: setup demo test test-all lint bench-search
+.PHONY: setup demo test test-all lint bench bench-search
 
 setup: .venv/ready
 
@@ -29,6 +29,10 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest
+
+bench: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group bench
+	$(BIN)/python -m benchmarks.speed $(ONLY)
 
 bench-search: setup
 	$(BIN)/python benchmarks/search.py

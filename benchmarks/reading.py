@@ -1,21 +1,16 @@
-"""How fast results are read: a year of nights in pandas, and a large report in Chromium.
-
-python -m benchmarks.reading
-"""
+"""How fast results are read: a year of nights in pandas, and a large report in Chromium."""
 
 import json
 import random
 import sqlite3
-import tempfile
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import product
 from math import prod
-from pathlib import Path
-from statistics import median
 
+from benchmarks.measuring import Row, medians, open_desk
 from matrix import results
 from matrix.db.schema import open_database, read_database
 from matrix.report.files import write_report
@@ -24,7 +19,6 @@ from tests.report.browser import chromium
 STAGES = {"export": ["tensorflow"], "convert": ["tf2onnx"], "infer": ["onnxruntime"]}
 PACKAGES = json.dumps({f"package-{number}": f"1.{number}.0" for number in range(60)})
 LOG = "W external/runtime.cc:{} the kind of warning that a real tool prints\n" * 15
-REPEATS = 5
 PAINTED = """new Promise(done => requestAnimationFrame(() => setTimeout(
     () => done(document.querySelectorAll(".heat button").length))))"""
 """The number of squares, once a frame with them has been drawn."""
@@ -110,66 +104,42 @@ class Nightly:
         return self.db.execute(statement, values).lastrowid
 
 
-def timed(action, cpu_clock=time.process_time):
-    """Seconds by the wall and of CPU. On a busy machine only the second means much."""
-    wall, cpu = time.perf_counter(), cpu_clock()
+def timed(action):
+    began = time.perf_counter()
     action()
-    return time.perf_counter() - wall, cpu_clock() - cpu
+    return time.perf_counter() - began
 
 
-def medians(measure):
-    wall, cpu = map(median, zip(*(measure() for _ in range(REPEATS)), strict=True))
-    return f"{wall:.2f} s ({cpu:.2f} s of CPU)"
-
-
-def year_of_nights(folder, renewed):
+def year():
     """`matrix.results()` on 365 runs of 1,000 cells, and on the latest alone."""
-    path = folder / f"year-{renewed}.db"
-    build(path, nights=365, sizes=(10, 10, 10), renewed=renewed)
-    assert len(results(path, "all")) == 365_000
-    year, latest = (
-        medians(partial(timed, partial(results, path, run))) for run in ("all", "latest")
-    )
-    return f"{renewed:.0%} of cells run again each night: a year {year}, the latest run {latest}"
+    for renewed in (0.1, 1):
+        with open_desk() as desk:
+            build(path := desk.root / "year.db", nights=365, sizes=(10, 10, 10), renewed=renewed)
+            whole, latest = medians(
+                *(partial(timed, partial(results, path, run)) for run in ("all", "latest"))
+            )
+        measure = f"reading a year, {renewed:.0%} of cells new each night; the latest run"
+        measured = f"{whole:.1f} s; {latest:.2f} s"
+        yield Row(measure, "5 s; 0.5 s", measured, whole < 5 and latest < 0.5)
 
 
-def large_report(folder, sizes):
-    """Writing the report of a run with axes of these sizes, and opening it until it is drawn."""
-    path, page = folder / f"large-{sizes[0]}.db", folder / "large.html"
-    build(path, nights=1, sizes=sizes, renewed=0)
-    with read_database(path) as db:
-        writing = medians(lambda: timed(lambda: write_report(db, 1, page)))
-    squares = prod(sorted(sizes)[1:])
-    with chromium() as browser:
-        opening = medians(lambda: opened(browser, page, squares))
-    what = f"{prod(sizes):,} cells in {squares:,} squares, {page.stat().st_size / 1e6:.0f} MB"
-    return f"{what}: written in {writing}, opened in {opening}"
+def page():
+    for sizes in ((25, 20, 20), (100, 1, 100)):
+        squares = prod(sorted(sizes)[1:])
+        with open_desk() as desk, chromium() as browser:
+            build(desk.root / "large.db", nights=1, sizes=sizes, renewed=0)
+            with read_database(desk.root / "large.db") as db:
+                write_report(db, 1, desk.root / "large.html")
+            (seconds,) = medians(partial(opened, browser, desk.root / "large.html", squares))
+        measure = f"opening a report of 10,000 cells, as {squares:,} squares"
+        yield Row(measure, "about 2 s", f"{seconds:.1f} s", seconds < 2.5)
 
 
 def opened(browser, page, squares):
-    """In a new tab. The CPU time is that of the page's main thread."""
     with closing(browser.new_page()) as tab:
-        tools = tab.context.new_cdp_session(tab)
-        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
-
-        def busy():
-            metrics = tools.send("Performance.getMetrics")["metrics"]
-            return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
 
         def load():
             tab.goto(page.as_uri(), timeout=0)
             assert tab.evaluate(PAINTED) == squares
 
-        return timed(load, busy)
-
-
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        for sizes in ((25, 20, 20), (100, 1, 100)):
-            print(large_report(Path(name), sizes), flush=True)
-        for renewed in (0.1, 1):
-            print(year_of_nights(Path(name), renewed), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        return timed(load)

@@ -17,7 +17,7 @@ from matrix.cache.layout import MADE_IN_PLACE, Cache, remove
 from matrix.errors import InputError
 
 OUTPUTS = ("artefacts", "files")
-DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "remade")
+DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade")
 """Stores that others link to. They keep no record of use, so they go whole, and between runs."""
 
 

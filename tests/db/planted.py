@@ -136,7 +136,9 @@ def hostile(path):
 
 def demo(path):
     """A real run of jobs/tf-onnx.toml, dumped without the names of its machine and folders."""
-    dump = lzma.decompress((Path(__file__).parents[1] / "compatibility/format-1.sql.xz").read_bytes())
+    dump = lzma.decompress(
+        (Path(__file__).parents[1] / "compatibility/format-1.sql.xz").read_bytes()
+    )
     with closing(sqlite3.connect(path)) as db:
         db.executescript(dump.decode())
     return path

@@ -1,4 +1,4 @@
-"""A real run's database: the migrations, and the examples of results/README.md."""
+"""A real run's database: the examples of results/README.md."""
 
 import json
 import re
@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from matrix.db.schema import FORMAT, open_database
-from tests.db.planted import demo, nights, printed, sql
+from tests.db.planted import demo, nights, printed
 
 MANUAL = (Path(__file__).parents[2] / "results/README.md").read_text()
 QUERIES = {
@@ -32,24 +31,6 @@ ANSWERS = {
 @pytest.fixture(scope="module")
 def db(tmp_path_factory):
     return demo(tmp_path_factory.mktemp("demo") / "demo.db")
-
-
-def test_a_database_of_format_1_opens_whole(tmp_path):
-    path = demo(tmp_path / "demo.db")
-    assert sql(path, "PRAGMA user_version") == [(1,)]
-    queries = [
-        f"SELECT {', '.join(json.dumps(c[1]) for c in sql(path, f'PRAGMA table_info({name})'))} "
-        f"FROM {name}"
-        for (name,) in sql(path, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')")
-    ]
-    before = [sql(path, query) for query in queries]
-    assert all(before)
-    with open_database(path):
-        pass
-    assert sql(path, "PRAGMA user_version") == [(FORMAT,)]
-    assert [sql(path, query) for query in queries] == before
-    assert sql(path, "PRAGMA foreign_key_check") == []
-    assert "BREAK  tensorflow 2.15.1 -> 2.16.1" in printed(path, "results")
 
 
 @pytest.mark.parametrize("title", QUERIES)

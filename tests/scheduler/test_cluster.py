@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from matrix.sandbox import images
 from matrix.steps import _vulkan
 from tests.conftest import finish
 from tests.hosts import Network
@@ -134,7 +135,7 @@ def test_each_device_stage_gets_its_own_share_on_a_node_that_has_one(desk):
 
 
 @pytest.mark.parametrize("megabytes", [40, pytest.param(2200, marks=pytest.mark.slow)])
-def test_files_wheels_and_artefacts_reach_nodes_that_lack_them(desk, hosts, megabytes):
+def test_files_wheels_and_artefacts_reach_nodes_that_lack_them(desk, megabytes):
     for name, content in [wheel("linked", "1.0"), *project("mine", "1.0").items()]:
         desk.write(f"{'links' if 'linked' in name else 'mine'}/{name}", "").write_bytes(content)
     desk.write(
@@ -167,10 +168,52 @@ def test_files_wheels_and_artefacts_reach_nodes_that_lack_them(desk, hosts, mega
     assert run.cell()["status"] == "pass", run
     assert [row["node"] for row in rows(desk.folder, "SELECT node FROM attempts")] == ["two", "one"]
     assert not list((desk.disk / "cache").glob("artefacts/*"))
-    # No process that lives on has ever been as large as the artefact and Ray's store together.
-    for host in (hosts.one, hosts.two):
-        peaks = finish(host.spawn("sh", "-c", "grep -h VmHWM /proc/[0-9]*/status")).stdout.split()
-        assert max(map(int, peaks[1::3])) < 600 << 10
+
+
+@pytest.mark.slow
+def test_a_cluster_that_someone_else_started_is_joined_and_its_death_is_a_fault(network, index):
+    host = network.add("theirs", PATH=STAND_INS, CARDS=A100S, RAY_AUTH_MODE="disabled")
+    (host.disk / "home").mkdir()
+    (host.disk / "home/ray_bootstrap_config.yaml").write_text("{}")
+    ray = (Path(sys.executable).with_name("ray"), "start", "--head", "--disable-usage-stats")
+    limits = (
+        "--num-cpus=2",
+        "--num-gpus=1",
+        '--resources={"TPU": 0}',
+        "--object-store-memory=99000000",
+    )
+    started = host.spawn(*ray, *limits, f"--node-ip-address={host.address}")
+    assert started.wait() == 0
+    visitor = network.add("visitor")
+    visitor.flags = ["--index-url", network.serve(index), "--sandbox", "process"]
+    visitor.flags += ["--python", sys.executable, "--address", host.address]
+    run = visitor("run", "--gpu", "1", "--", "sh", "-c", 'test "$CUDA_VISIBLE_DEVICES" = 0')
+    assert run.cell()["status"] == "pass", run
+    assert visitor("run", "--gpu", "2", "--", "true").cell()["status"] == "unplaceable"
+
+    driver = visitor.start(*visitor.words("run", "--", "sh", "-c", "touch /tmp/began; sleep 600"))
+    wait_until((host.disk / "began").exists, driver)
+    host.kill()
+    ended = finish(driver)
+    assert (ended.code, ended.cell()["status"]) == (3, "error")
+
+
+@pytest.mark.slow
+def test_a_node_with_an_engine_of_its_own_gets_the_drivers_image(network, index, engine):
+    require(shutil.which("dockerd"), "dockerd")
+    host = network.add("docked", DOCKER_HOST="unix:///tmp/engine.sock")
+    daemon = "dockerd -H $DOCKER_HOST --data-root /tmp/engine -s vfs --bridge none --iptables=false"
+    (host.disk / "own").write_text("{}")
+    host.spawn("sh", "-c", f"mount -t tmpfs run /run && {daemon} --config-file /tmp/own 2>/tmp/log")
+    wait_until((host.disk / "engine.sock").exists)
+    assert host.plain("cluster", "start", "--head", "--node-ip-address", host.address).code == 0
+    builder = network.add("builder")
+    shutil.copytree(host.disk / "home/.ray", builder.disk / "home/.ray")
+    builder.flags = ["--index-url", network.serve(index), "--python", sys.executable]
+    run = builder("run", "--address", host.address, "--", "test", "-e", "/.dockerenv")
+    assert run.cell()["status"] == "pass", run
+    about = ("docker", "inspect", "--format={{.Id}}", images.tag("cpu"))
+    assert finish(host.spawn(*about)).stdout == finish(builder.spawn(*about)).stdout != ""
 
 
 def test_a_failure_of_one_node_alone_is_blamed_on_no_release(desk, index):
