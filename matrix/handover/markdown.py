@@ -8,10 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from matrix.cache.layout import Cache
 from matrix.cache.lock import pin
+from matrix.credentials import is_secret_name
 from matrix.db.read import Row
 from matrix.errors import InputError
 from matrix.handover.case import Case, Side
-from matrix.handover.credentials import is_secret_name
 from matrix.handover.originals import Originals
 from matrix.handover.packing import Packer, models_of, named_files
 from matrix.handover.privacy import Privacy

@@ -10,8 +10,8 @@ from matrix import host
 from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
 from matrix.cache.lock import SHORTEST_SECRET
+from matrix.credentials import MASK, is_secret_name, typed_secrets
 from matrix.handover.case import Case
-from matrix.handover.credentials import MASK, is_secret_name, typed_secrets
 
 SECRET_FILE = re.compile(
     r"\.env(rc|\..+)?|.+\.(env|pem|key|p12|pfx)|[._](netrc|pypirc|npmrc|git-credentials)"

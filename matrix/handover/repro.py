@@ -11,12 +11,12 @@ from pathlib import Path
 from matrix.cache.files import File
 from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
+from matrix.credentials import is_secret_name
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
 from matrix.devices.device import KINDS
 from matrix.handover import markdown, script
 from matrix.handover.case import Case, Side
-from matrix.handover.credentials import is_secret_name
 from matrix.handover.dockerfile import dockerfile, is_fixed
 from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user, new_folder

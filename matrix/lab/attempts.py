@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from matrix.credentials import masked
 from matrix.db.store import Store, timestamp
 from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
 from matrix.lab.history import History
@@ -146,7 +147,7 @@ class Attempts:
     async def _execute(self, order: Order, at: Placement) -> Attempt:
         work, uid = order.work, _new_uid()
         outcome = await self.queue.run(order, uid, at)
-        ending = outcome.ending
+        ending = replace(outcome.ending, log=masked(outcome.ending.log, work.spec.variables))
         status = status_of(ending, is_step=work.is_step, fail_if_log=work.fail_if_log)
         attempt = replace(
             self._blank(order, status, explain(status, ending, work.fail_if_log), at),

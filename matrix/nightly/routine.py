@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Self
 
 from matrix import host
+from matrix.credentials import is_secret_name, typed_secrets
 from matrix.errors import InputError
-from matrix.handover.credentials import is_secret_name, typed_secrets
 from matrix.nightly import webhook
 from matrix.spec.job import Job
 

@@ -1,8 +1,8 @@
 import pytest
 
 from matrix import host
+from matrix.credentials import is_secret_name, masked, typed_secrets
 from matrix.handover.bench import indexes_of
-from matrix.handover.credentials import is_secret_name, masked, typed_secrets
 from matrix.handover.privacy import Privacy
 
 

@@ -94,10 +94,10 @@ def test_a_stage_sees_its_files_inputs_and_variables_and_no_others(matrix, index
         packages = []
         files = ["look.py"]
         env = { OPSET = "op{opset} {unknown} $HOME" }
-        pass_env = ["WANTED"]
+        pass_env = ["WANTED", "HUB_TOKEN"]
         """,
     )
-    result = matrix("run", "job.toml", WANTED="yes", UNWANTED="no")
+    result = matrix("run", "job.toml", WANTED="yes", UNWANTED="no", HUB_TOKEN="s3cr3t-value")
     assert result.cell()["status"] == "pass", result.cell()
     query = "SELECT text FROM logs JOIN attempts ON uid = attempt WHERE stage = 'look'"
     (log,) = sqlite3.connect(matrix.folder / "results/matrix.db").execute(query).fetchone()
@@ -111,6 +111,7 @@ def test_a_stage_sees_its_files_inputs_and_variables_and_no_others(matrix, index
         "lib": False,
     }
     assert (variables["OPSET"], variables["WANTED"]) == ("op13 {unknown} $HOME", "yes")
+    assert variables["HUB_TOKEN"] == "<secret>"
     assert variables["MATRIX_AXIS_OPSET"] == "13"
     assert not {"UNWANTED", "RAY_AUTH_TOKEN", "MATRIX_AXIS_LIB"} & set(variables)
     assert "import os" in (matrix.folder / "make.py").read_text()
