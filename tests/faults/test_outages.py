@@ -1,6 +1,7 @@
 """A fault of the engine, the index or the disk is an error: tried again, and never evidence."""
 
 import os
+import re
 import socket
 import subprocess
 from contextlib import suppress
@@ -92,7 +93,7 @@ def test_a_full_disk_is_an_error_whatever_the_stage_makes_of_it(matrix, index):
     )
     assert (full.code, full.findings) == (3, [])
     assert full.statuses("size") == {"1K": "pass", "40M": "error"}
-    assert "is full" in full.cell(size="40M")["message"]
+    assert re.search("is full|No space left", full.cell(size="40M")["message"])
     assert len(rows(matrix.folder, ERRORS)) >= 4
     roomy = matrix.plain(*words)
     assert (roomy.code, roomy.executed, roomy.cell(size="40M")["status"]) == (0, 1, "pass")
