@@ -81,6 +81,7 @@ class Desk:
             seconds = time.time() - started
             stdout.seek(0), stderr.seek(0)
             assert not process.returncode, stdout.read()[-2000:] + stderr.read()[-2000:]
+            print(f"{seconds:7.1f} s ", *map(str, command[:3]), file=sys.stderr)
             return Timed(started, seconds, usage.ru_maxrss / 1024, stdout.read())
 
     def attempts(self):

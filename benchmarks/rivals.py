@@ -19,7 +19,7 @@ REFERENCE = (
     *("--axis", f"tensorflow={','.join(TENSORFLOWS)}"),
     *("--axis", f"onnxruntime={','.join(RUNTIMES)}"),
 )
-BUILT = ("environments", "bytecode", "files")
+BUILT = ("environments", "files")
 
 
 def tox_ini(python):
@@ -43,9 +43,9 @@ def tox_ini(python):
 def reference():
     with open_desk() as desk:
 
-        def ours(*forgotten, sandbox="docker"):
+        def ours(*forgotten):
             desk.forget(*forgotten)
-            timed = desk.matrix(*REFERENCE, "--sandbox", sandbox)
+            timed = desk.matrix(*REFERENCE, "--sandbox", "docker")
             assert [cell["status"] for cell in timed.json["cells"]] == ["pass"] * 48
             return timed.seconds
 
@@ -73,9 +73,12 @@ def reference():
         shutil.copy(PEERS / "cell.py", desk.folder)
         shutil.copy(host.shipped("jobs") / "models/cnn.py", desk.folder)
         desk.time(BIN / "tox", "run", "--notest", UV_CACHE_DIR=str(desk.cache / "uv"))
-        cold, warm, bare, theirs = medians(lambda: ours(*BUILT), ours, limit, tox)
+        cold, warm = medians(lambda: ours(*BUILT), ours)
+        uncompiled, bare, theirs = ours(*BUILT, "bytecode"), limit(), tox()
     measured = f"{theirs / cold:.1f} ({cold:.0f} s against {theirs:.0f} s)"
     yield Row("the reference matrix, times faster than tox", "5", measured, theirs / cold >= 5)
+    measured = f"{theirs / uncompiled:.1f} ({uncompiled:.0f} s)"
+    yield Row("the same, with no wheel's bytecode yet", "5", measured, theirs / uncompiled >= 5)
     measured = f"{warm / bare:.2f} ({warm:.0f} s against {bare:.0f} s)"
     yield Row(
         "the same, environments built, to its limit", "at most 1.25", measured, warm <= 1.25 * bare
