@@ -25,7 +25,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not slow"
 
 test-all: lint
 	$(BIN)/pytest

@@ -30,6 +30,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("sandbox", kinds, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one worker, in order. The others spread freely."""
+    for item in items:
+        used = (fixture for *_, fixture in item._fixtureinfo.name2fixturedefs.values())
+        if owners := [f.baseid for f in used if f.scope != "function" and "/" in f.baseid]:
+            item.add_marker(pytest.mark.xdist_group(min(owners)))
+
+
 @pytest.fixture
 def engine():
     if not cache(engine_answers)():

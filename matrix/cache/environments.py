@@ -37,7 +37,8 @@ def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) ->
         )
     if lock.from_source:
         _build_sdists(uv, lock, python, image, folder)
-    done = host.call([python.executable, "-I", "-S", BYTECODE, folder, uv.cache.folder("bytecode")])
+    store = uv.cache.folder("bytecode")
+    done = host.call([*host.TIED, python.executable, "-I", "-S", BYTECODE, folder, store])
     if done.returncode:
         # Without its bytecode a release would seem slower than its neighbours.
         raise InfrastructureError(f"compiling an environment failed. {done.stderr[-500:]}")

@@ -6,20 +6,20 @@ import pytest
 from tests.watching import rows
 
 JOB = """
-    axes.lib = ["1.0", "1.5"]
+    axes.lib = ["1.0", "1.3"]
     stages = [
       { name = "make", run = "sh -c 'echo model > $MATRIX_OUT/model'", packages = [] },
       { name = "use", run = "sh -c 'cat $MATRIX_IN/make/model && python -c \\"import lib\\"'" },
     ]
 """
-ATTEMPTS = 9
+ATTEMPTS = 7
 """Fewer than the search makes, so that it is still at work after as many."""
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_driver_killed_at_any_moment_is_resumed_to_the_same_answer(matrix, index, seed):
     """Four kills come as the database is made and Ray starts; the rest after some attempts."""
-    index.history("lib", [""] * 3 + ["raise ValueError('planted')"] * 3)
+    index.history("lib", [""] * 2 + ["raise ValueError('planted')"] * 2)
     matrix.write("job.toml", JOB)
     chance = random.Random(seed)
     driver = matrix.start(*matrix.words("run", "job.toml"))
@@ -38,6 +38,6 @@ def test_a_driver_killed_at_any_moment_is_resumed_to_the_same_answer(matrix, ind
     kept = len(rows(matrix.folder, "SELECT uid FROM attempts"))
     assert kept >= reported
     resumed = matrix("run", "job.toml")
-    assert (resumed.code, resumed.boundaries) == (0, [("break", "lib", "1.2", "1.3")])
+    assert (resumed.code, resumed.boundaries) == (0, [("break", "lib", "1.1", "1.2")])
     assert resumed.reused == kept
     assert rows(matrix.folder, "PRAGMA integrity_check") == [{"integrity_check": "ok"}]

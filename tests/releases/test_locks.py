@@ -35,7 +35,7 @@ def test_each_environment_is_what_a_user_who_upgraded_one_pin_at_a_time_had(matr
     assert locked(matrix, today.cell(runtime="1.0"))["numpy"] == "3.0"
 
 
-@pytest.mark.parametrize("status", [401, 403])
+@pytest.mark.parametrize("status", [401, pytest.param(403, marks=pytest.mark.slow)])
 def test_an_index_that_refuses_is_an_error_and_is_never_remembered(matrix, index, status):
     index.add("lib", "1.0", requires=["dependency"])
     index.add("dependency", "1.0")

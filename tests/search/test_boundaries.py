@@ -50,7 +50,7 @@ def every_search(size, letters, seen):
     yield letters, boundaries(seen)
 
 
-@pytest.mark.parametrize("size", range(2, 9))
+@pytest.mark.parametrize("size", [*range(2, 8), pytest.param(8, marks=pytest.mark.slow)])
 def test_on_every_history_it_names_the_boundaries_that_it_met_and_no_other(size):
     covered = 0
     for letters, found in every_search(size, {}, {}):
