@@ -88,6 +88,7 @@ def test_two_runs_on_one_machine_never_hold_one_device_at_once(matrix):
     assert (len(spans), times) == (8, sorted(times))
 
 
+@pytest.mark.slow
 def test_a_vulkan_stage_gets_the_lavapipe_of_its_container(matrix, engine):
     matrix.write("vulkan.py", Path(_vulkan.__file__).read_text())
     stage = '{ name = "look", run = "python vulkan.py", resources.vulkan = 1 }'
