@@ -104,17 +104,22 @@ def many():
         big = desk.matrix("run", *PROCESS, *grid(10, 10, 10, 10), "--", "true")
         ends = [end for _, end in desk.attempts()]
         ratio = (ends[-1] - ends[-1000]) / (ends[999] - ends[0])
+    measured = f"{big.peak_mb:.0f} MB; the last 1,000 take {ratio:.2f} times the first"
+    yield Row("10,000 cells", "500 MB, no slowing", measured, big.peak_mb < 500 and ratio <= 1.1)
 
-        def repeat():
-            words = ("run", "--json", *PROCESS, *grid(1, 10, 10, 10), "--", "true")
+
+def repeat():
+    with open_desk() as desk:
+        words = ("run", "--json", *PROCESS, *grid(10, 10, 10), "--", "true")
+        desk.matrix(*words)
+
+        def again():
             timed = desk.matrix(*words)
             assert (timed.json["executed"], timed.json["reused"]) == (0, 1000)
             return timed.seconds
 
-        (again,) = medians(repeat, repeats=5)
-    measured = f"{big.peak_mb:.0f} MB; the last 1,000 take {ratio:.2f} times the first"
-    yield Row("10,000 cells", "500 MB, no slowing", measured, big.peak_mb < 500 and ratio <= 1.1)
-    yield Row("repeating 1,000 cells", "under 2 s", f"{again:.1f} s", again < 2)
+        (seconds,) = medians(again, repeats=5)
+    yield Row("repeating 1,000 cells", "under 2 s", f"{seconds:.1f} s", seconds < 2)
 
 
 def model():

@@ -12,7 +12,14 @@ BENCHMARKS = {
     for benchmark in (
         *(rivals.reference, rivals.bisection, rivals.disk),
         *(overheads.waits, overheads.attempt, overheads.start, overheads.planning),
-        *(overheads.many, overheads.model, reading.year, reading.page, simulation.simulation),
+        *(
+            overheads.many,
+            overheads.repeat,
+            overheads.model,
+            reading.year,
+            reading.page,
+            simulation.simulation,
+        ),
     )
 }
 

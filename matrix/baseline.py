@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from packaging.version import InvalidVersion, Version
@@ -63,22 +64,30 @@ class Precedents(Generic[T]):
 
 
 class Baseline:
-    """A job's earlier rows, given oldest first."""
+    """A job's earlier rows, given oldest first. Most runs need none, so they are read late."""
 
     def __init__(self, job: Job, axes: Mapping[str, Axis], rows: Iterable[Row]) -> None:
-        shapes = {target: job.axes_of(target) for target in job.stages}
-        self.rows = [
+        self._job, self._axes, self._given = job, axes, rows
+
+    @cached_property
+    def rows(self) -> list[tuple[Cell, Row]]:
+        shapes = {target: self._job.axes_of(target) for target in self._job.stages}
+        return [
             (Cell(row["target"], tuple((name, row["axes"][name]) for name in names)), row)
-            for row in rows
+            for row in self._given
             for names in [shapes.get(row["target"])]
             if names is not None and set(names) == set(row["axes"])
         ]
-        self.evidence = Precedents(
-            axes, {cell: row for cell, row in self.rows if Status(row["status"]).is_evidence}
-        )
-        self.latest = Precedents(
-            axes, {cell: row for cell, row in self.rows if row["status"] != Status.ERROR}
-        )
+
+    @cached_property
+    def evidence(self) -> Precedents[Row]:
+        rows = {cell: row for cell, row in self.rows if Status(row["status"]).is_evidence}
+        return Precedents(self._axes, rows)
+
+    @cached_property
+    def latest(self) -> Precedents[Row]:
+        rows = {cell: row for cell, row in self.rows if row["status"] != Status.ERROR}
+        return Precedents(self._axes, rows)
 
     def outcomes(self, cell: Cell) -> list[Outcome]:
         return [outcome_of(row) for row in self.evidence.of(cell)]

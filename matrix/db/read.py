@@ -93,13 +93,13 @@ def kept_python(db: Database, job: str) -> str | None:
     return next((row["python"] for row in rows(db, query, [job])), None)
 
 
-def earlier_results(db: Database, job: str, run: int) -> list[Row]:
+def earlier_results(db: Database, job: str, run: int) -> Iterator[Row]:
     """The latest row of each cell and status in the job's runs before this one, oldest first."""
     query = """
         SELECT max(cell) AS cell, target, axes, status, stage, signature FROM results
         WHERE job = ? AND run < ? AND origin != 'probe' GROUP BY target, axes, status ORDER BY 1
     """
-    return list(rows(db, query, [job, run]))
+    return rows(db, query, [job, run])
 
 
 def _utc(since: str | date) -> str:
