@@ -118,8 +118,8 @@ def disk():
 
         def size(releases):
             desk.matrix(
-                *("run", "--python", "3.11", "--as-of", "2024-06-01", "--axis", f"tqdm={releases}"),
-                *("--with", "tensorflow-cpu==2.15.1", "--", "python", "-c", "import tensorflow"),
+                *("run", "--python", "3.11", "--as-of", "2025-01-01", "--axis", f"tqdm={releases}"),
+                *("--with", "tensorflow-cpu==2.15.1", "--", "true"),
             )
             folders = [desk.cache / kind for kind in ("environments", "bytecode", "uv")]
             return int(desk.time("du", "-scm", *folders).stdout.split()[-2])
