@@ -21,7 +21,7 @@ from matrix.db.schema import open_database
 from matrix.devices.machine import Machine
 from matrix.lab.opening import assemble
 from matrix.lab.setup import set_up
-from matrix.report.progress import Progress
+from matrix.progress import Progress
 from matrix.sandbox.launch import Ending
 from matrix.sandbox.process import ProcessSandbox
 from matrix.scheduler.nodes import Home, Node

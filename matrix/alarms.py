@@ -6,10 +6,10 @@ from matrix.lab.lab import Lab
 from matrix.lab.planner import compares
 from matrix.plan.cells import Cell
 from matrix.records import Result
-from matrix.report.words import count, describe
 from matrix.search.observations import Outcome
 from matrix.spec.options import FailOn
 from matrix.verdicts.status import Status
+from matrix.words import count, describe
 
 
 def exit_code(*, is_faulty: bool, has_failed: bool) -> int:

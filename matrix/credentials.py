@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from matrix.cache.lock import SHORTEST_SECRET
-
+SHORTEST_SECRET = 6
 MASK = "<secret>"
 SECRET_NAME = re.compile(
     r"((^|_)(TOKEN|SECRET|CREDENTIALS?)|PASS(WORD|WD|PHRASE)|(API|ACCESS|PRIVATE)_?KEY)(_|$)"

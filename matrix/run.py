@@ -18,12 +18,12 @@ from matrix.inquiry.sweep import Inquiry
 from matrix.lab.lab import Lab
 from matrix.lab.opening import open_lab
 from matrix.lab.setup import Setup
+from matrix.progress import Progress
 from matrix.records import Finding
 from matrix.report.document import run_document
-from matrix.report.progress import Progress
-from matrix.report.words import describe
 from matrix.spec.ends import Freezes, Pins
 from matrix.spec.options import FailOn, Options
+from matrix.words import describe
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _not_varied(lab: Lab) -> str:
         *(line for stage in job.stages.values() for line in stage.requirements),
         "the command and its files",
         "environment variables",
-        f"the system ({lab.planner.uv.sandbox.kind}) and the hardware",
+        f"the system ({lab.locks.uv.sandbox.kind}) and the hardware",
     ]
     dated = not (job.as_of or "date" in job.axes) and bool(job.axes)
     hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated

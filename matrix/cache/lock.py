@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
+from matrix.credentials import SHORTEST_SECRET
 from matrix.digest import digest
 from matrix.host import redact
-
-SHORTEST_SECRET = 6
 
 
 class Token:

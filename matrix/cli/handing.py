@@ -164,6 +164,6 @@ def _bench(
 
 
 def _notice(text: str) -> None:
-    from matrix.report.words import printable
+    from matrix.words import printable
 
     print(printable(text), file=sys.stderr, flush=True)

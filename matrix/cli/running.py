@@ -16,14 +16,14 @@ from matrix.inquiry.gauge import check_metric
 from matrix.lab.estimate import estimate
 from matrix.lab.setup import set_up
 from matrix.plan.cells import distinct_attempts
+from matrix.progress import Progress
 from matrix.report import terminal
 from matrix.report.document import empty_document
 from matrix.report.plan import plan_report
-from matrix.report.progress import Progress
-from matrix.report.words import count
 from matrix.run import Run, Summary
 from matrix.spec.job import Job
 from matrix.spec.options import Options
+from matrix.words import count
 
 if TYPE_CHECKING:
     from matrix.nightly.webhook import Webhook

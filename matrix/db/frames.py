@@ -16,8 +16,8 @@ from matrix.db.connection import Database
 from matrix.db.schema import read_database
 from matrix.db.version_array import VersionArray, VersionDtype
 from matrix.errors import InputError, way_out
-from matrix.report.words import tally
 from matrix.spec.options import DEFAULT_DB
+from matrix.words import tally
 
 Location = str | os.PathLike[str] | None
 CHOSEN = "(SELECT value FROM json_each(:ids))"

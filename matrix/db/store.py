@@ -53,6 +53,20 @@ class Store:
         with transaction(self._db):
             self.run = self._insert("runs", row | details)
 
+    def begin_reduction(self, of_run: int, *, started: datetime, sandbox: str) -> None:
+        """A run of probes alone, under the job of an earlier run."""
+        self._derive_signatures_again()
+        earlier = self._db.row("runs", id=of_run)
+        stages = json.loads(earlier["spec"])["stages"].values()
+        self._works = WorkRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
+        row = {"verb": "reduce", "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
+        row |= {name: earlier[name] for name in ("job", "python", "spec", "files")}
+        with transaction(self._db):
+            self.run = self._insert("runs", row)
+
+    def id_of(self, cell: Cell) -> int:
+        return self._cells[cell]
+
     def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
         with transaction(self._db):
             for finding in findings:
@@ -82,15 +96,18 @@ class Store:
         public = {name: redact(text) for name, text in row.items()}
         # A lock is no use without the credentials in its URLs, so such a one is resolved each time.
         lasting &= public == row
+        if isinstance(answer, Lock):
+            self.save_lock(answer)
         with transaction(self._db):
             self._insert(
                 "resolutions", {"recipe": recipe, "lasting": lasting, **public}, "OR REPLACE"
             )
-            if isinstance(answer, Lock):
-                python = answer.interpreter.split("-")[1]
-                packages = redact(_json(answer.packages))
-                lock = {"digest": answer.digest, "python": python, "packages": packages}
-                self._insert("locks", lock, "OR IGNORE")
+
+    def save_lock(self, lock: Lock) -> None:
+        python, packages = lock.interpreter.split("-")[1], redact(_json(lock.packages))
+        with transaction(self._db):
+            row = {"digest": lock.digest, "python": python, "packages": packages}
+            self._insert("locks", row, "OR IGNORE")
 
     def attempts(self, key: str) -> list[Attempt]:
         return [

@@ -76,7 +76,7 @@ class WorkRows:
 
     def _row(self, work: Work) -> Row:
         spec = work.spec
-        passed = [name for name in spec.variables if name in self._passed[work.stage]]
+        passed = [name for name in spec.variables if name in self._passed.get(work.stage, ())]
         plain = {field.name: getattr(spec, field.name) for field in fields(spec)} | {
             "lock": self._parts[id(spec.lock)][1],
             "files": self._parts[id(spec.files)][1],

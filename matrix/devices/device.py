@@ -1,9 +1,10 @@
 """A device, and what a stage asks of a node."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 KINDS = ("gpu", "vulkan", "edgetpu")
 
@@ -57,6 +58,13 @@ class Demand:
     """Set by the planner, so that every cell meets the same model and driver."""
     nodes: frozenset[str] = frozenset()
     """If any of these is alive and suits it, one of them."""
+
+    @classmethod
+    def of(cls, resources: Mapping[str, float], hardware: str = "") -> Self:
+        """The demand of a stage that once held these."""
+        kind = next((kind for kind in KINDS if kind in resources), "")
+        cpu, memory, amount = (resources.get(name, 0) for name in ("cpu", "memory", kind))
+        return cls(cpu=cpu, memory=memory, kind=kind, amount=amount, hardware=hardware)
 
     @property
     def count(self) -> int:

@@ -6,15 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matrix.devices.choice import choose
-from matrix.devices.device import KINDS, Demand, Device
+from matrix.devices.device import Demand, Device
 from matrix.devices.machine import Machine
 from matrix.sandbox.launch import Devices
-
-if TYPE_CHECKING:
-    from matrix.worker.execute import Spec
 
 SLOTS = 100
 
@@ -29,14 +25,13 @@ def granting(kind: str, devices: Sequence[Device]) -> Devices:
     )
 
 
-def local_devices(spec: "Spec", sandbox_kind: str) -> Devices:
+def local_devices(resources: Mapping[str, float], hardware: str, sandbox_kind: str) -> Devices:
     """This machine's devices for a stage that is run by hand, outside any queue."""
-    kind = next((kind for kind in KINDS if kind in spec.resources), None)
-    if not kind:
+    demand = replace(Demand.of(resources), cpu=0, memory=0)
+    if not demand.kind:
         return Devices()
-    demand = Demand(cpu=0, kind=kind, amount=spec.resources[kind])
     machine = Machine.here(contained=sandbox_kind == "docker")
-    same = replace(demand, hardware=spec.hardware)
+    same = replace(demand, hardware=hardware)
     best = choose(same if machine.suits(same) else demand, [machine])
     alike = [device for device in machine.devices if best and device.hardware == best.hardware]
     return granting(demand.kind, alike[: demand.count])

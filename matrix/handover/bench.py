@@ -19,10 +19,10 @@ from matrix.digest import digest
 from matrix.errors import InfrastructureError
 from matrix.handover.case import Case
 from matrix.handover.originals import Originals
-from matrix.report.words import printable
 from matrix.sandbox.choice import open_sandbox
 from matrix.sandbox.launch import Launch
 from matrix.verdicts.judge import explain, is_disk_full, status_of
+from matrix.words import printable
 from matrix.worker.execute import Spec, execute, launch_for, prepare
 
 Lineage = Mapping[str, str]
@@ -81,7 +81,7 @@ class Bench:
 
     def launch(self, uv: Uv, work: StoredWork, lineage: Lineage, scratch: Path) -> Launch:
         spec = self._prepared(uv, work)
-        devices = local_devices(spec, uv.sandbox.kind)
+        devices = local_devices(spec.resources, spec.hardware, uv.sandbox.kind)
         return launch_for(uv, spec, _inputs(work, lineage), devices, scratch)
 
     def _holds(self, uid: str) -> bool:
@@ -98,7 +98,7 @@ class Bench:
         uid = secrets.token_hex(8)
         with self.opened(work) as uv:
             spec = self._prepared(uv, work)
-            devices = local_devices(spec, uv.sandbox.kind)
+            devices = local_devices(spec.resources, spec.hardware, uv.sandbox.kind)
             ending = execute(uv, spec, uid, _inputs(work, read), devices).ending
         if is_disk_full(ending):
             raise InfrastructureError(f"the disk is full at {self.cache.root}. Try `matrix gc`.")

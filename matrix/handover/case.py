@@ -7,7 +7,7 @@ from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
 from matrix.errors import InputError, way_out
-from matrix.report.words import describe, printable, short
+from matrix.words import describe, printable, short
 
 SIDE_NAMES = {"break": ("good", "bad"), "fix": ("bad", "good")}
 

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from matrix.handover.case import Side
 from matrix.handover.packing import Packer, Withheld
-from matrix.report.words import describe, printable
 from matrix.spec.steps import PACKAGE
+from matrix.words import describe, printable
 
 
 def export_listing(side: Side, folder: Path) -> Iterator[str]:

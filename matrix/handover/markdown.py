@@ -19,7 +19,7 @@ from matrix.report import markup
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import shift_text
 from matrix.report.terminal import log_end
-from matrix.report.words import short
+from matrix.words import short
 
 SHORT_SCRIPT = 6000
 

@@ -9,8 +9,7 @@ from typing import Self
 from matrix import host
 from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
-from matrix.cache.lock import SHORTEST_SECRET
-from matrix.credentials import MASK, is_secret_name, typed_secrets
+from matrix.credentials import MASK, SHORTEST_SECRET, is_secret_name, typed_secrets
 from matrix.handover.case import Case
 
 SECRET_FILE = re.compile(

@@ -13,10 +13,10 @@ from matrix import host
 from matrix.errors import InfrastructureError
 from matrix.handover.bench import Bench
 from matrix.handover.case import Side
-from matrix.report.words import describe
 from matrix.sandbox.docker import DockerSandbox, engine
 from matrix.sandbox.launch import Launch
 from matrix.sandbox.process import SYSTEM_PATH, ProcessSandbox
+from matrix.words import describe
 
 ENTER = Path(__file__).with_name("enter.py")
 SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")

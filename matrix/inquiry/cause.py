@@ -46,7 +46,7 @@ class Sides:
         )
         swaps = {
             stage.name: Swap(
-                lab.planner, lab.planner.recipe(stage, lead.bad), bad[stage.name], good[stage.name]
+                lab.locks, lab.planner.recipe(stage, lead.bad), bad[stage.name], good[stage.name]
             )
             for stage in lab.job.chain(lead.bad.target)
             if stage.name in bad and stage.name in good

@@ -9,7 +9,7 @@ from matrix.inquiry.line import Lead, pin
 from matrix.lab.lab import Lab
 from matrix.plan.cells import is_excluded
 from matrix.records import Finding, FindingKind
-from matrix.report.words import short
+from matrix.words import short
 
 
 async def explain(lab: Lab, leads: Iterable[Lead]) -> list[Finding]:

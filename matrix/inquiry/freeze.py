@@ -28,7 +28,7 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     lab = inquiry.lab
     inquiry.notes += ends.notes
     (stage,) = lab.job.stages.values()
-    as_of = lab.job.as_of or await lab.planner.queue.aside(lambda: _date_of(lab, ends))
+    as_of = lab.job.as_of or await lab.queue.aside(lambda: _date_of(lab, ends))
     plain = lab.planner.recipe(stage, Cell(stage.name, ()))
     recipes = [
         replace(plain, requirements=(*plain.requirements, *lines), as_of=as_of)
@@ -37,7 +37,7 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     ]
     try:
         for recipe in recipes:
-            await lab.planner.lock(recipe)
+            await lab.locks.lock(recipe)
     except (Unresolvable, InfrastructureError):
         # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
         recipes = [replace(recipe, exact=True) for recipe in recipes]
@@ -50,9 +50,7 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     if not inquiry.metric:
         await failing_pairs(lab, [pair])
     symptom = await symptom_of(lab, pair, inquiry.metric)
-    swap = Swap(
-        lab.planner, recipes[0], *(lab.chains[end].works[0].spec.lock for end in (good, bad))
-    )
+    swap = Swap(lab.locks, recipes[0], *(lab.chains[end].works[0].spec.lock for end in (good, bad)))
     if not swap.differences:
         raise NoAnswer("the two files give the same environment.")
     mixes = Mixes(lab, swap, good, bad)
@@ -95,8 +93,7 @@ class Mixes:
         ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
         values = ends
         if ABSENT not in ends and not any(map(is_url, ends)):
-            planner = self.lab.planner
-            releases = await planner.queue.aside(lambda: planner.index.releases(name))
+            releases = await self.lab.queue.aside(lambda: self.lab.locks.index.releases(name))
             low, high = sorted(map(Version, ends))
             usual = (
                 v
@@ -134,8 +131,8 @@ def _date_of(lab: Lab, ends: Freezes) -> str:
     dates: list[datetime] = []
     for requirement in map(Requirement, {*ends.good.requirements, *ends.bad.requirements}):
         if version := pinned_version(requirement):
-            release = lab.planner.index.releases(requirement.name).get(Version(version))
+            release = lab.locks.index.releases(requirement.name).get(Version(version))
             python = next(iter(lab.planner.layouts.pythons.values()))
-            file = release and release.file_for(lab.planner.python_version(python))
+            file = release and release.file_for(lab.locks.python_version(python))
             dates += [file.upload_time + SETTLING] if file and file.upload_time else []
-    return max(dates).isoformat() if dates and max(dates) < lab.planner.now else "now"
+    return max(dates).isoformat() if dates and max(dates) < lab.locks.now else "now"

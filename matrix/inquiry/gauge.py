@@ -10,10 +10,10 @@ from matrix.inquiry.line import Lead, Line, origin_of
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import USAGE, Attempt, Finding, FindingKind, Shift
-from matrix.report.words import short
 from matrix.search.steps import FEWEST, Step, ends_differ, is_exact, next_samples, steps
 from matrix.spec.job import Job
 from matrix.verdicts.status import Status
+from matrix.words import short
 
 NOISY = (*USAGE, "latency_ms", "compile_seconds")
 NOISE_FLOOR = 0.05

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matrix.inquiry.sweep import rows_of
 from matrix.lab.lab import Lab
 from matrix.records import Finding
-from matrix.report.words import short
 from matrix.search.observations import Failure
+from matrix.words import short
 
 
 def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Protocol
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin, is_excluded
 from matrix.records import Finding
-from matrix.report.words import short
 from matrix.spec.job import Kind
+from matrix.words import short
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class Lead:
 
 
 def origin_of(cell: Cell) -> Origin:
-    return Origin.PROBE if cell.overrides else Origin.SEARCH
+    return Origin.PROBE if cell.overrides or cell.candidate else Origin.SEARCH
 
 
 def pin(lab: Lab, name: str, value: str) -> str:

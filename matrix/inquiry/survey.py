@@ -10,7 +10,6 @@ from matrix.inquiry.symptom import FailureSymptom, evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Finding, FindingKind
-from matrix.report.words import short
 from matrix.search.boundaries import (
     Boundary,
     boundaries,
@@ -18,6 +17,7 @@ from matrix.search.boundaries import (
     outward_probes,
 )
 from matrix.search.observations import VARYING, Point, stretches
+from matrix.words import short
 
 FRUITLESS_RUNS = 3
 
@@ -46,7 +46,7 @@ class Survey:
         while True:
             seen = self.seen()
             probes = outward_probes(seen, start[0], size) if outwards else []
-            probes = probes or next_probes(seen, count=max(1, self.lab.planner.queue.idle))
+            probes = probes or next_probes(seen, count=max(1, self.lab.queue.idle))
             if not probes:
                 break
             left = self.line.remaining(self.disagreements()) or "looking further"

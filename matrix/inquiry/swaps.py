@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from matrix.cache.lock import Lock, is_url, pin
 from matrix.errors import InfrastructureError, Unresolvable
-from matrix.lab.planner import Planner
+from matrix.lab.locks import Locks
 from matrix.releases.recipe import Recipe
 
 PYTHON = "python"
@@ -22,7 +22,7 @@ def versions(lock: Lock) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Swap:
-    planner: Planner
+    locks: Locks
     recipe: Recipe
     base: Lock
     other: Lock
@@ -46,7 +46,7 @@ class Swap:
             image=self.recipe.image,
             exact=self.recipe.exact,
             cuda=self.recipe.cuda,
-            as_of="now" if latest >= self.planner.now else latest.isoformat(),
+            as_of="now" if latest >= self.locks.now else latest.isoformat(),
             keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
             otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),
             without=tuple(sorted(name for name, version in changes.items() if version is None)),
@@ -55,7 +55,7 @@ class Swap:
     async def moved(self, packages: Collection[str]) -> dict[str, str | None]:
         """The new version of all that taking these changes; nothing if it cannot be done."""
         try:
-            lock = await self.planner.lock(self.taking(packages))
+            lock = await self.locks.lock(self.taking(packages))
         except (Unresolvable, InfrastructureError):
             return {}
         return {name: versions(lock).get(name) for name in _differing(self.base, lock)}

@@ -12,11 +12,11 @@ from matrix.inquiry.symptom import evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin
 from matrix.records import FindingKind
-from matrix.report.words import short
 from matrix.search.boundaries import Boundary
 from matrix.search.observations import Outcome
 from matrix.spec.job import Kind
 from matrix.verdicts.status import Status
+from matrix.words import short
 
 Row = tuple[str, tuple[Cell, ...]]
 """An axis, and the swept cells that differ in it alone."""

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from matrix.credentials import masked
 from matrix.db.store import Store, timestamp
@@ -13,8 +14,8 @@ from matrix.lab.history import History
 from matrix.lab.planner import status_for
 from matrix.lab.retry import retried
 from matrix.plan.keys import Chain, Work
+from matrix.progress import Progress
 from matrix.records import USAGE, Attempt
-from matrix.report.progress import Progress
 from matrix.sandbox.launch import Ending
 from matrix.scheduler.queue import Order, Placement, Queue
 from matrix.verdicts.judge import explain, obstacle, status_of
@@ -39,11 +40,14 @@ class Making:
 class Attempts:
     queue: Queue
     store: Store
-    history: History
     progress: Progress
     rerun: bool
     executed: int = 0
     _running: dict[str, list[Making]] = field(default_factory=dict)
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.store, rerun=self.rerun)
 
     async def walk(
         self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool

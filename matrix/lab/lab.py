@@ -2,48 +2,38 @@
 
 import asyncio
 import re
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 
-from matrix.db.store import Store
-from matrix.lab.attempts import Attempts
-from matrix.lab.budget import Budget, OutOfTime
-from matrix.lab.history import History, Trial
+from matrix.lab.budget import OutOfTime
+from matrix.lab.locks import Locks
 from matrix.lab.planner import Planner, compares
+from matrix.lab.rig import Rig
 from matrix.plan.cells import Cell, Origin, pioneers_first
 from matrix.plan.keys import Chain, Work
 from matrix.records import Result
 from matrix.releases.axis import Axis
-from matrix.report.progress import Progress
 from matrix.spec import steps
 from matrix.spec.job import Job, Kind
 from matrix.spec.patterns import matches
-from matrix.verdicts.judge import obstacle
 from matrix.verdicts.status import Status
 
 CELLS_AT_ONCE, CELLS_FOR_EACH_CORE = 256, 8
 
 
 @dataclass(kw_only=True)
-class Lab:
+class Lab(Rig):
     job: Job
     axes: dict[str, Axis]
     planner: Planner
-    attempts: Attempts
-    history: History
-    store: Store
-    progress: Progress
-    alone: bool
-    """Whether every attempt has the machine to itself."""
-    budget: Budget | None = None
     swept: Sequence[Cell] = ()
-    results: dict[Cell, Result] = field(default_factory=dict)
-    chains: dict[Cell, Chain] = field(default_factory=dict)
     _refreshed: int = 0
-    _taken: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    @property
+    def locks(self) -> Locks:
+        return self.planner.locks
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
         """Under a budget the newest go first, and those that it does not reach have no result."""
@@ -68,18 +58,6 @@ class Lab:
         """How many cells of the sweep the budget did not reach."""
         return len(set(self.swept)) - len(self.swept_results())
 
-    async def ensure(self, cell: Cell, origin: Origin) -> Result:
-        """The cell's result, running only what has no attempt yet."""
-        chain = await self.chain(cell)
-        known = self.history.result(cell, chain, origin)
-        # A flaky stage has passed too, and must not hide what the stages after it do.
-        is_cut_short = known and known.status is Status.FLAKY and known.stage != cell.target
-        if self.attempts.rerun or not known or is_cut_short:
-            # What the run has already taken up stands, however late it is.
-            with suppress(OutOfTime) if cell in self.results else nullcontext():
-                await self._walk(chain, fresh=(), taken=set(), alone=self.alone)
-        return self._record(cell, origin)
-
     async def recall(self, cell: Cell, origin: Origin) -> bool:
         """Take up the cell if stored attempts already give its result."""
         if self.attempts.rerun or not self.planner.is_familiar(cell):
@@ -87,26 +65,6 @@ class Lab:
         if known := self.history.result(cell, await self.chain(cell), origin):
             self._record(cell, origin)
         return known is not None
-
-    async def repeat(self, cell: Cell, fresh: frozenset[str]) -> bool:
-        """Run the `fresh` stages once more. Returns whether that gave a further trial."""
-        chain, before = self.chains[cell], self.trials(cell, fresh)
-        taken = self._taken[cell, fresh]
-        taken.update(uid for trial in before for uid in trial.own)
-        alone = self.alone or any(trial.attempt.status.is_limit for trial in before)
-        await self._walk(chain, fresh=fresh, taken=taken, alone=alone)
-        self._record(cell, self.results[cell].origin)
-        return self.trials(cell, fresh) != before
-
-    async def observe(self, cell: Cell, fresh: frozenset[str], origin: Origin) -> None:
-        """`ensure`, for evidence: a limit that was hit in a crowd is first tried alone."""
-        await self.ensure(cell, origin)
-        limits = [t.attempt for t in self.trials(cell, fresh) if t.attempt.status.is_limit]
-        if limits and not any(attempt.alone for attempt in limits):
-            await self.repeat(cell, fresh)
-
-    def trials(self, cell: Cell, fresh: Collection[str]) -> list[Trial]:
-        return self.history.trials(self.chains[cell], fresh)
 
     async def refresh(self) -> None:
         """Bring every result up to date with the attempts made for other cells since."""
@@ -128,14 +86,8 @@ class Lab:
             for cell in waiting:
                 await do(cell)
 
-        width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.planner.queue.cores)
+        width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.queue.cores)
         await asyncio.gather(*(work() for _ in range(self.budget.width if self.budget else width)))
-
-    async def _walk(
-        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
-    ) -> None:
-        async with self.budget.turn() if self.budget else nullcontext():
-            await self.attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
 
     def _age(self, cell: Cell) -> int:
         """How many swept values are newer than the cell's, over all axes that have an order."""
@@ -165,27 +117,6 @@ class Lab:
                 if result.status is Status.PASS:
                     return self.chains[candidate].works[-1]
         return None
-
-    def _record(self, cell: Cell, origin: Origin) -> Result:
-        known = self.results.get(cell)
-        if known and origin is not Origin.SWEEP:
-            origin = known.origin
-        result = self.history.result(cell, self.chains[cell], origin)
-        if result is None:
-            lost = obstacle("the output of an earlier stage was lost, and making it again failed.")
-            result = Result(
-                cell=cell,
-                origin=origin,
-                status=Status.ERROR,
-                stage=cell.target,
-                fault=lost,
-                attempts={},
-            )
-        result = replace(result, expected=self._expected(result))
-        if result != known:
-            self.results[cell] = result
-            self.store.save_result(result, self.chains[cell])
-        return result
 
     def _expected(self, result: Result) -> str | None:
         for entry in self.job.expects:

@@ -5,15 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 from matrix import host
+from matrix.cache.layout import Cache
+from matrix.cache.lock import Indexes
 from matrix.cache.uv import Uv
 from matrix.db.connection import Database
 from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
-from matrix.lab.history import History
 from matrix.lab.lab import Lab
+from matrix.lab.locks import Locks
 from matrix.lab.planner import Planner
 from matrix.lab.setup import Setup
-from matrix.report.progress import Progress
+from matrix.progress import Progress
 from matrix.sandbox.choice import open_sandbox
 from matrix.scheduler.cluster import open_cluster
 from matrix.scheduler.fleet import Fleet, Solo
@@ -26,8 +28,14 @@ from matrix.spec.options import Options, SandboxKind
 def open_lab(
     setup: Setup, options: Options, db: Database, progress: Progress, verb: str
 ) -> Iterator[Lab]:
-    with ExitStack() as stack:
-        uv, queue = _open_queue(stack, setup, options, progress)
+    with open_queue(
+        setup.cache,
+        setup.job.indexes,
+        progress,
+        kind=options.sandbox,
+        address=options.address,
+        is_pinned=options.metric is not None,
+    ) as (uv, queue):
         yield assemble(setup, options, db, progress, verb, uv, queue)
 
 
@@ -50,51 +58,44 @@ def assemble(
         axes={name: axis.swept for name, axis in setup.axes.items()},
         files=setup.files,
     )
-    history = History(store, rerun=options.rerun)
+    locks = Locks(
+        uv=uv, index=setup.index, queue=queue, store=store, progress=progress, now=setup.now
+    )
     return Lab(
         job=setup.job,
         axes=setup.axes,
-        planner=Planner(
-            layouts=setup.layouts,
-            uv=uv,
-            index=setup.index,
-            queue=queue,
-            store=store,
-            progress=progress,
-            now=setup.now,
-        ),
-        attempts=Attempts(
-            queue=queue,
-            store=store,
-            history=history,
-            progress=progress,
-            rerun=options.rerun,
-        ),
-        history=history,
-        store=store,
-        progress=progress,
+        planner=Planner(layouts=setup.layouts, locks=locks, queue=queue),
+        attempts=Attempts(queue=queue, store=store, progress=progress, rerun=options.rerun),
         alone=options.metric is not None,
     )
 
 
-def _open_queue(
-    stack: ExitStack, setup: Setup, options: Options, progress: Progress
-) -> tuple[Uv, Queue]:
-    setup.cache.lease()
-    setup.cache.clear_up()
-    stack.callback(setup.cache.clear_up)
-    kind, cluster = options.sandbox, None
-    if options.address:
-        cluster = stack.enter_context(open_cluster(options.address, progress.notice))
-        if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
-            kind = SandboxKind.PROCESS
-    sandbox = stack.enter_context(open_sandbox(kind, setup.cache.folder("runs"), progress.notice))
-    uv = Uv(setup.cache, sandbox, setup.job.indexes)
-    threads = ThreadPoolExecutor(32)
-    stack.callback(host.end_calls)
-    stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-    home = Home(uv, threads)
-    fleet: Fleet = cluster or stack.enter_context(closing(Solo(home)))
-    if cluster:
-        cluster.open(uv)
-    return uv, Queue(home, fleet, progress, is_pinned=options.metric is not None)
+@contextmanager
+def open_queue(
+    cache: Cache,
+    indexes: Indexes,
+    progress: Progress,
+    *,
+    kind: SandboxKind,
+    address: str | None,
+    is_pinned: bool = False,
+) -> Iterator[tuple[Uv, Queue]]:
+    with ExitStack() as stack:
+        cache.lease()
+        cache.clear_up()
+        stack.callback(cache.clear_up)
+        cluster = None
+        if address:
+            cluster = stack.enter_context(open_cluster(address, progress.notice))
+            if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
+                kind = SandboxKind.PROCESS
+        sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))
+        uv = Uv(cache, sandbox, indexes)
+        threads = ThreadPoolExecutor(32)
+        stack.callback(host.end_calls)
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        home = Home(uv, threads)
+        fleet: Fleet = cluster or stack.enter_context(closing(Solo(home)))
+        if cluster:
+            cluster.open(uv)
+        yield uv, Queue(home, fleet, progress, is_pinned=is_pinned)

@@ -1,29 +1,21 @@
-"""From a cell to its chain of keyed work, resolving each distinct lock once."""
+"""From a cell to its chain of keyed work."""
 
 import asyncio
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
-from datetime import datetime
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from matrix.cache import interpreters
 from matrix.cache.lock import Lock
-from matrix.cache.uv import Uv
-from matrix.db.store import Store
 from matrix.devices.device import Device
-from matrix.digest import digest
 from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
 from matrix.lab.layout import Layouts
+from matrix.lab.locks import Locks
 from matrix.lab.retry import retried
 from matrix.plan.cells import Cell
 from matrix.plan.keys import Chain, Obstacle, Work
 from matrix.releases import cuda
-from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
-from matrix.releases.resolver import resolve
-from matrix.report.progress import Progress
-from matrix.report.words import describe
 from matrix.sandbox.launch import DISK_LIMIT
 from matrix.scheduler.queue import Queue
 from matrix.spec import steps
@@ -31,6 +23,7 @@ from matrix.spec.job import Stage
 from matrix.steps._step import BASELINE
 from matrix.verdicts.judge import obstacle
 from matrix.verdicts.status import Status
+from matrix.words import describe
 from matrix.worker.execute import Spec
 
 
@@ -52,13 +45,8 @@ def _check_driver(lock: Lock, gpu: Device) -> None:
 @dataclass(kw_only=True)
 class Planner:
     layouts: Layouts
-    uv: Uv
-    index: Index
+    locks: Locks
     queue: Queue
-    store: Store
-    progress: Progress
-    now: datetime
-    _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
     _works: dict[Hashable, Work | Obstacle] = field(default_factory=dict)
     _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
 
@@ -70,7 +58,7 @@ class Planner:
         for stage in new[1:]:  # So that they resolve side by side.
             with suppress(InfrastructureError):
                 self.queue.hardware(self.layouts.layout(stage, cell.values).demand)
-                self._locking(self.recipe(stage, cell))
+                self.locks.begin(self.recipe(stage, cell))
         works: dict[str, Work] = {}
         for stage, name in zip(stages, names, strict=True):
             if name not in self._works:
@@ -85,30 +73,10 @@ class Planner:
     def recipe(self, stage: Stage, cell: Cell) -> Recipe:
         return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
 
-    def python_version(self, request: str) -> str:
-        return interpreters.interpreter(self.uv.cache, request).version
-
     def is_familiar(self, cell: Cell) -> bool:
         """Whether some run has locked this cell before, and so may have left attempts."""
         recipes = [self.recipe(stage, cell) for stage in self.layouts.job.chain(cell.target)]
-        return all(
-            interpreters.is_installed(self.uv.cache, recipe.python)
-            and self.store.was_resolved(self._name(recipe))
-            for recipe in recipes
-        )
-
-    async def lock(self, recipe: Recipe) -> Lock:
-        if (locking := self._locking(recipe)).done():
-            return locking.result()
-        with self.progress.waiting("Getting interpreters and resolving locks."):
-            return await locking
-
-    def _locking(self, recipe: Recipe) -> asyncio.Task[Lock]:
-        if recipe not in self._locks:
-            self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
-            # It is no fault if a stage before it has an obstacle, and nobody asks how it ended.
-            self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._locks[recipe]
+        return all(map(self.locks.is_familiar, recipes))
 
     @cached_property
     def chains(self) -> dict[str, list[Stage]]:
@@ -132,7 +100,7 @@ class Planner:
         try:
             device = self.queue.hardware(layout.demand)
             system = await self._system(layout.image)
-            lock = await self.lock(self.recipe(stage, cell))
+            lock = await self.locks.lock(self.recipe(stage, cell))
             if device and layout.demand.kind == "gpu":
                 _check_driver(lock, device)
         except (Unresolvable, InfrastructureError) as error:
@@ -158,7 +126,7 @@ class Planner:
             label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
             spec=spec,
             demand=demand,
-            system=(self.uv.sandbox.kind, system),
+            system=(self.locks.uv.sandbox.kind, system),
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
             inputs=inputs,
@@ -166,32 +134,8 @@ class Planner:
 
     async def _system(self, image: str) -> str:
         if image not in self._systems:
-            asking = retried(lambda: self.queue.aside(lambda: self.uv.sandbox.identify(image)))
+            asking = retried(
+                lambda: self.queue.aside(lambda: self.locks.uv.sandbox.identify(image))
+            )
             self._systems[image] = asyncio.create_task(asking)
         return await self._systems[image]
-
-    async def _resolve(self, recipe: Recipe) -> Lock:
-        await self.queue.aside(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
-        name = self._name(recipe)
-        answer = self.store.resolution(name)
-        if answer is None:
-            if not self.store.was_resolved(name):
-                self.queue.warm_up()  # A new recipe all but surely means a new attempt.
-            try:
-                answer = await self.queue.aside(
-                    lambda: resolve(recipe, self.uv, self.index, self.now)
-                )
-                lasting = datetime.fromisoformat(answer.as_of) < self.now
-            except Unresolvable as error:
-                answer, lasting = error, error.lasting
-            # Files without dates can appear in the past.
-            dated = not (self.uv.indexes.find_links or self.index.met_undated)
-            self.store.save_resolution(name, answer, lasting=lasting and dated)
-        if isinstance(answer, Unresolvable):
-            raise answer
-        return answer
-
-    def _name(self, recipe: Recipe) -> str:
-        python = interpreters.interpreter(self.uv.cache, recipe.python)
-        indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
-        return digest(astuple(recipe), python.identity, indexes, self.uv.platform)

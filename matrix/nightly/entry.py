@@ -9,7 +9,7 @@ from rich.text import Text
 from matrix.db.read import Row
 from matrix.nightly.night import Night
 from matrix.report.finding import finding_text
-from matrix.report.words import count, printable
+from matrix.words import count, printable
 
 
 @dataclass(frozen=True, kw_only=True)

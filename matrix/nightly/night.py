@@ -10,9 +10,9 @@ from matrix.lab.opening import open_lab
 from matrix.nightly.changes import Change, change_lines, changes, first_night
 from matrix.nightly.past import Past
 from matrix.nightly.search import Found, Search
-from matrix.report.words import count
 from matrix.run import Run, Summary
 from matrix.search.observations import Failure
+from matrix.words import count
 
 SWEEP_SHARE = 0.75
 """Of a budget. A sweep that never fits would otherwise leave the search no time on any night."""
@@ -68,7 +68,7 @@ async def _work_until(run: Run, search: Search, deadline: float) -> Found:
     lab, start = search.lab, time.monotonic()
     budget = lab.budget = Budget(
         deadline=start + SWEEP_SHARE * (deadline - start),
-        width=max(1, lab.planner.queue.cores),
+        width=max(1, lab.queue.cores),
         has_progressed=lambda: lab.attempts.executed > 0,
     )
 

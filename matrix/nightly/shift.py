@@ -18,8 +18,8 @@ from matrix.lab.setup import set_up
 from matrix.nightly.entry import Entry
 from matrix.nightly.night import run_night
 from matrix.nightly.webhook import Webhook
+from matrix.progress import Progress
 from matrix.report.document import empty_document
-from matrix.report.progress import Progress
 from matrix.run import Run
 from matrix.spec.job import Job
 from matrix.spec.load import build, draft

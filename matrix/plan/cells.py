@@ -30,6 +30,8 @@ class Cell:
     axes: tuple[tuple[str, str], ...]
     overrides: tuple[tuple[str, Recipe], ...] = ()
     """Stages whose environments are not the ones that the axes would give."""
+    candidate: str = ""
+    """In a reduction, what stands in for the model."""
 
     @cached_property
     def values(self) -> dict[str, str]:
@@ -38,7 +40,7 @@ class Cell:
     def at(self, changes: Mapping[str, str]) -> Self:
         """The cell with other values for those of these axes that it has."""
         axes = tuple([(name, changes.get(name, value)) for name, value in self.axes])
-        return type(self)(self.target, axes, self.overrides)
+        return type(self)(self.target, axes, self.overrides, self.candidate)
 
     def up_to(self, stage: str, job: Job) -> "Cell":
         """The cell that stops at an earlier stage."""

@@ -6,7 +6,7 @@ from datetime import date
 
 from matrix.db.read import Row
 from matrix.records import Difference
-from matrix.report.words import short
+from matrix.words import short
 
 
 @dataclass(frozen=True)

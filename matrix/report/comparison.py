@@ -9,8 +9,8 @@ from rich.text import Text
 
 from matrix.db.read import Row
 from matrix.report.tables import Table
-from matrix.report.words import count, describe, printable, tally
 from matrix.verdicts.status import Status
+from matrix.words import count, describe, printable, tally
 
 SIDE = ("status", "stage", "signature")
 SHOWN = 5

@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from matrix.db.read import Row
-from matrix.report.words import printable, short
+from matrix.words import printable, short
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
 INDENT = "\n" + " " * 7

@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from matrix.db.read import Row
-from matrix.report.words import count, describe, printable, short
 from matrix.verdicts.status import Status
+from matrix.words import count, describe, printable, short
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]

@@ -15,7 +15,7 @@ from matrix.report.comparison import Comparison
 from matrix.report.document import run_document
 from matrix.report.grid import grids
 from matrix.report.tables import Form, Table
-from matrix.report.words import count, tally
+from matrix.words import count, tally
 
 
 def print_csv(db: Database, runs: Sequence[int], where: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from rich.text import Text
 from matrix.cache.gc import Collected
 from matrix.db.read import Row
 from matrix.devices.device import in_bytes
-from matrix.report.words import count, printable
+from matrix.words import count, printable
 
 if TYPE_CHECKING:
     from matrix.doctor import Check

@@ -2,7 +2,7 @@
 
 import re
 
-from matrix.report.words import printable
+from matrix.words import printable
 
 
 def code(text: str) -> str:

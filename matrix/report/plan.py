@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from matrix.devices.device import in_bytes
 from matrix.lab.estimate import Estimate
 from matrix.plan.cells import Cell
-from matrix.report.words import count, describe
 from matrix.spec.job import Job
+from matrix.words import count, describe
 
 LISTED = 200
 

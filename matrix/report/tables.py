@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from matrix.db.order import is_number
 from matrix.db.read import Row
 from matrix.errors import InputError
-from matrix.report.words import printable
+from matrix.words import printable
 
 FORMULA = tuple("=+-@")
 """What a spreadsheet takes for the start of a formula."""

@@ -15,7 +15,7 @@ from matrix.db.read import Row
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import finding_text
 from matrix.report.grid import grids, newest_passing
-from matrix.report.words import count, describe, printable
+from matrix.words import count, describe, printable
 
 LOG_END = 20
 

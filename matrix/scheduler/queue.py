@@ -11,7 +11,7 @@ from matrix.devices.choice import choose
 from matrix.devices.device import Demand, Device
 from matrix.errors import InfrastructureError, InputsLost, MatrixError
 from matrix.plan.keys import Work
-from matrix.report.progress import Progress
+from matrix.progress import Progress
 from matrix.scheduler.fleet import Fleet
 from matrix.scheduler.gate import Gate
 from matrix.scheduler.nodes import Home, Node

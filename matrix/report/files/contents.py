@@ -7,7 +7,7 @@ from matrix.db.connection import Database
 from matrix.db.order import axis_values
 from matrix.report.comparison import Comparison
 from matrix.report.grid import marks_of, newest_passing
-from matrix.report.words import count, tally
+from matrix.words import count, tally
 
 MOST_EARLIER = 29
 

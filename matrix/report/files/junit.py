@@ -8,8 +8,8 @@ from matrix.db import logs
 from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 from matrix.report.finding import finding_text
-from matrix.report.words import describe, printable
 from matrix.verdicts.status import Status
+from matrix.words import describe, printable
 
 LOG_CHARACTERS = 4000
 COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -9,7 +9,7 @@ from matrix.report import markup
 from matrix.report.files.contents import Contents
 from matrix.report.finding import finding_text
 from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
-from matrix.report.words import clip, count, describe, short
+from matrix.words import clip, count, describe, short
 
 MOST_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from matrix import words
 from matrix.db.read import Row
-from matrix.report import words
 from matrix.report.files.contents import Contents
 from matrix.report.files.page.data import page_data
 from matrix.report.files.page.history import history

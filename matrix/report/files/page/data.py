@@ -6,7 +6,7 @@ from matrix.db import logs, read
 from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 from matrix.report.files.page.tones import GLYPHS, tone
-from matrix.report.words import clip, printable
+from matrix.words import clip, printable
 
 ALL_LOGS = 8_000_000
 """The characters that the logs may take together: half for passes, and half for the rest."""
