@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def short(value: str) -> str:
@@ -18,9 +18,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def tally(words: Iterable[str]) -> str:
+def tally(words: Iterable[str], most: int | None = None) -> str:
     """Such as "32 pass, 8 fail"."""
-    return ", ".join(f"{number:,} {word}" for word, number in Counter(words).most_common())
+    return ", ".join(f"{number:,} {word}" for word, number in Counter(words).most_common(most))
+
+
+def cell_tally(statuses: Sequence[str]) -> str:
+    """Such as "40 cells (32 pass, 8 fail)"."""
+    return count(len(statuses), "cell") + f" ({tally(statuses)})" * bool(statuses)
 
 
 def clip(text: str, most: int) -> str:

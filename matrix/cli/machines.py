@@ -6,7 +6,7 @@ import typer
 
 from matrix.cli import cluster
 from matrix.errors import InfrastructureError, InputError
-from matrix.spec.options import Json
+from matrix.spec.options import IndexUrl, Json
 
 commands = typer.Typer()
 images = typer.Typer(help="The base images of the containers.", no_args_is_help=True)
@@ -16,14 +16,7 @@ Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Each nod
 
 
 @commands.command()
-def doctor(
-    address: Address = None,
-    index_url: Annotated[
-        str,
-        typer.Option(metavar="URL", envvar=["UV_DEFAULT_INDEX", "UV_INDEX_URL"], help="To try."),
-    ] = "https://pypi.org/simple",
-    json: Json = False,
-) -> None:
+def doctor(address: Address = None, index_url: IndexUrl = None, json: Json = False) -> None:
     """Say what this machine or a cluster can run, and what is missing. Exits 3 if one is broken.
 
     matrix doctor --address 10.0.0.5:6379
@@ -37,7 +30,8 @@ def doctor(
     from matrix.report import machines, terminal
     from matrix.scheduler.errands import on_each_node
 
-    nodes, problems = on_each_node(address, partial(examine, Indexes(default=index_url)))
+    indexes = Indexes(index_url or Indexes.default)
+    nodes, problems = on_each_node(address, partial(examine, indexes))
     if json:
         checks = [{"node": name, **asdict(check)} for name in nodes for check in nodes[name]]
         print(dumps({"checks": checks, "notes": problems}))

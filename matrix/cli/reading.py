@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from matrix.errors import InputError
-from matrix.spec.options import DEFAULT_DB, Database
+from matrix.spec.options import DEFAULT_DB, Database, Json
 
 commands = typer.Typer()
 Job = Annotated[str | None, typer.Option(metavar="NAME", help="Among this job's runs.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 

@@ -21,6 +21,7 @@ from matrix.handover.case import Case
 from matrix.handover.originals import Originals
 from matrix.sandbox.choice import open_sandbox
 from matrix.sandbox.launch import Launch
+from matrix.spec.options import INDEX_VARIABLES
 from matrix.verdicts.judge import explain, is_disk_full, status_of
 from matrix.words import printable
 from matrix.worker.execute import Spec, execute, launch_for, prepare
@@ -33,7 +34,7 @@ Notice = Callable[[str], None]
 def indexes_of(job: Row) -> Indexes:
     """The job's indexes. The database has no credentials, but the usual variables may."""
     stored = job["indexes"]
-    given = (host.VARIABLES.get(name, "") for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"))
+    given = (host.VARIABLES.get(name, "") for name in INDEX_VARIABLES)
     same = (url for url in given if host.redact(url) == stored["default"])
     links = (link for link in stored["find_links"] if "://" in link or Path(link).is_dir())
     registries = tuple(map(_registry, stored.get("registries", ())))

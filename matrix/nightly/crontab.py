@@ -14,10 +14,12 @@ from platformdirs import user_config_path
 from matrix import host
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
-from matrix.nightly.routine import INDEX, Routine
+from matrix.nightly.routine import Routine
+from matrix.spec.options import INDEX_VARIABLES
 
 CARRIED = (
-    *("HOME", "XDG_CACHE_HOME", "MATRIX_CACHE", "MATRIX_RESOURCES", "DOCKER_HOST", *INDEX),
+    *("HOME", "XDG_CACHE_HOME", "MATRIX_CACHE", "MATRIX_RESOURCES", "DOCKER_HOST"),
+    *INDEX_VARIABLES,
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
     *(case(f"{kind}_proxy") for kind in ("http", "https", "no") for case in (str.lower, str.upper)),
 )

@@ -9,7 +9,7 @@ from rich.text import Text
 from matrix.db.read import Row
 from matrix.nightly.night import Night
 from matrix.report.finding import finding_text
-from matrix.words import count, printable
+from matrix.words import cell_tally, count, printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +66,9 @@ class Entry:
 
     def _tally(self) -> str:
         run = self.document
-        statuses = Counter(cell["status"] for cell in run["cells"] if cell["origin"] == "sweep")
-        tally = ", ".join(f"{amount:,} {status}" for status, amount in statuses.most_common())
+        statuses = [cell["status"] for cell in run["cells"] if cell["origin"] == "sweep"]
         return (
-            f"Run {run['run']}: {count(statuses.total(), 'cell')} ({tally}); "
+            f"Run {run['run']}: {cell_tally(statuses)}; "
             f"{count(run['executed'], 'attempt')} executed, {run['reused']:,} reused."
         )
 

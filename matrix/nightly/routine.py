@@ -12,9 +12,9 @@ from matrix.credentials import is_secret_name, typed_secrets
 from matrix.errors import InputError
 from matrix.nightly import webhook
 from matrix.spec.job import Job
+from matrix.spec.options import INDEX_VARIABLES
 
 NOTIFY = "MATRIX_NOTIFY"
-INDEX = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def _check(word: str) -> None:
     if re.search(r"https?://[^/\s]+@", word):
         raise InputError(
             f'"{host.redact(word)}" holds credentials, which a schedule must not. '
-            f"Put them in ~/.netrc, or the default index's URL in {INDEX[0]}."
+            f"Put them in ~/.netrc, or the default index's URL in {INDEX_VARIABLES[0]}."
         )
 
 

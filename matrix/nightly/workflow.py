@@ -15,9 +15,9 @@ from jinja2 import Environment, StrictUndefined
 from matrix import host
 from matrix.digest import digest
 from matrix.errors import InputError
-from matrix.nightly.routine import INDEX, Routine
+from matrix.nightly.routine import Routine
 from matrix.spec.job import Job
-from matrix.spec.options import DEFAULT_DB
+from matrix.spec.options import DEFAULT_DB, INDEX_VARIABLES
 
 DISTRIBUTION = "matrix-bisect"
 SOURCE = "MATRIX_SOURCE"
@@ -30,7 +30,7 @@ class Workflow:
     routine: Routine
 
     def text(self) -> str:
-        variables, secrets = self.routine.variables(INDEX)
+        variables, secrets = self.routine.variables(INDEX_VARIABLES)
         jobs = [self._in_repository(word, job) for word, job in self.routine.jobs.items()]
         words = self.routine.words(jobs)
         folder = Path.cwd().relative_to(self._root)
@@ -64,7 +64,7 @@ class Workflow:
         return f"Wrote {path}; commit it to the default branch."
 
     def advice(self) -> list[str]:
-        _, secrets = self.routine.variables(INDEX)
+        _, secrets = self.routine.variables(INDEX_VARIABLES)
         source = f"Set the repository variable {SOURCE} to where pip gets matrix, such as git+URL."
         return [
             f"It runs at {self.routine.at:%H:%M} UTC, and keeps {DEFAULT_DB} in GitHub's cache.",

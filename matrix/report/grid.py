@@ -1,6 +1,5 @@
 """The swept cells of each target as a table, and the key to its marks."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,7 +10,7 @@ from rich.text import Text
 
 from matrix.db.read import Row
 from matrix.verdicts.status import Status
-from matrix.words import count, describe, printable, short
+from matrix.words import count, describe, printable, short, tally
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]
@@ -66,8 +65,7 @@ def mark(cell: Row, marks: Marks) -> str:
 
 def tally_marks(grid: Grid, marks: Marks) -> str:
     """What stands in for a grid that is too long to read."""
-    counts = Counter(mark(cell, marks) for cell in grid.cells)
-    return ", ".join(f"{number:,} {text}" for text, number in counts.most_common(MOST_MARKS))
+    return tally((mark(cell, marks) for cell in grid.cells), MOST_MARKS)
 
 
 def lay_out(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Grid]:

@@ -1,7 +1,6 @@
 """A run, a finding or a cell, for the terminal. All of it is read back from the database."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from textwrap import indent
@@ -15,7 +14,7 @@ from matrix.db.read import Row
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import finding_text
 from matrix.report.grid import grids, newest_passing
-from matrix.words import count, describe, printable
+from matrix.words import cell_tally, describe, printable
 
 LOG_END = 20
 
@@ -43,10 +42,9 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     if len({cell["signature"] for cell in cells}) == 1 and cells[0]["signature"] is not None:
         yield "Every cell ends alike. " * (len(cells) > 1) + "The end of the log:"
         yield _log_end(read.cell(db, cells[0]["cell"]))
-    statuses = Counter(cell["status"] for cell in cells).most_common()
-    tally = ", ".join(f"{amount:,} {status}" for status, amount in statuses)
+    statuses = [cell["status"] for cell in cells]
     unfinished = "" if run["finished_at"] else ", unfinished"
-    yield f"Run {number} of {run['job']}{unfinished}: {count(len(cells), 'cell')} ({tally})."
+    yield f"Run {number} of {run['job']}{unfinished}: {cell_tally(statuses)}."
 
 
 def finding_report(db: Database, number: int, news: News) -> Iterator[RenderableType]:

@@ -11,6 +11,7 @@ import typer
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_MEMORY = 16 << 30
 DEFAULT_DB = Path("results/matrix.db")
+INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 class SandboxKind(StrEnum):
@@ -28,14 +29,17 @@ class FailOn(StrEnum):
     NEW = "new"
 
 
-def _flag(panel: str, name: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(*name.split(), metavar=metavar, help=text, rich_help_panel=panel, **more)
+def _flag(panel: str | None, name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, **more)
 
 
 WHAT, WHERE, STAGE, HOW = "What to vary", "Environments", "Stages", "The run"
 Many = list[str] | None
-Database = Annotated[Path, _flag(HOW, "--db", "PATH", "The results database.", envvar="MATRIX_DB")]
-Json = Annotated[bool, _flag(HOW, "--json", None, "JSON on stdout, progress on stderr.")]
+Database = Annotated[Path, _flag(None, "--db", "PATH", "The results database.", envvar="MATRIX_DB")]
+Json = Annotated[bool, _flag(None, "--json", None, "Print JSON, and all else on stderr.")]
+IndexUrl = Annotated[
+    str | None, _flag(WHERE, "--index-url", "URL", "Default: PyPI.", envvar=list(INDEX_VARIABLES))
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +79,7 @@ class Options:
         str | None,
         _flag(WHERE, "--as-of", "DATE|now", "Resolve as of this date, not each release's own."),
     ] = None
-    index_url: Annotated[
-        str | None,
-        _flag(
-            WHERE,
-            "--index-url",
-            "URL",
-            "Default: PyPI.",
-            envvar=["UV_DEFAULT_INDEX", "UV_INDEX_URL"],
-        ),
-    ] = None
+    index_url: IndexUrl = None
     extra_index_urls: Annotated[
         Many, _flag(WHERE, "--extra-index-url", "URL", "An index that is asked first.")
     ] = None

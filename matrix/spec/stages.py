@@ -1,18 +1,18 @@
-"""Binds stages to each other and to the axes that they use."""
+"""Binds stages to the axes that they use."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from matrix.errors import InputError, way_out
+from matrix.errors import InputError
 from matrix.sandbox.images import is_ours
 from matrix.spec import steps
 from matrix.spec.axes import EDGETPU_COMPILER, LIBEDGETPU
 from matrix.spec.job import AxisSpec, Kind, Stage, find_axis, mentioned
+from matrix.spec.needs import ancestry
 from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.spec.requirements import Reader
 from matrix.spec.schema import StageTable
@@ -32,9 +32,11 @@ class Binder:
     uses_every_axis: bool
 
     def stages(self) -> dict[str, Stage]:
-        needs = self._needs()
         tables = {table.name: table for table in self.tables}
-        bound = {name: self._bind(tables[name], _ancestors(name, needs)) for name in needs}
+        bound = {
+            name: self._bind(tables[name], ancestors)
+            for name, ancestors in ancestry(self.tables, self.place).items()
+        }
         for axis in self.axes:
             if not any(axis in stage.axes for stage in bound.values()):
                 raise InputError(
@@ -42,26 +44,6 @@ class Binder:
                     f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
                 )
         return bound
-
-    def _needs(self) -> dict[str, list[str]]:
-        """Each stage's direct needs, with the stages in an order in which they can run."""
-        names = [table.name for table in self.tables]
-        needs: dict[str, list[str]] = {}
-        for index, table in enumerate(self.tables):
-            place = f'{self.place}, stage "{table.name}"'
-            if table.name in needs:
-                raise InputError(f"{place}: two stages have this name. Rename one.")
-            needs[table.name] = names[:index][-1:] if table.needs is None else table.needs
-            for need in set(needs[table.name]) - set(names):
-                raise InputError(f'{place}: it needs "{need}", no stage. {way_out(need, names)}')
-        try:
-            TopologicalSorter(needs).prepare()
-        except CycleError as error:
-            cycle = " -> ".join(error.args[1])
-            raise InputError(f'{self.place}: a cycle of stages, {cycle}. Drop a "needs".') from None
-        return {
-            name: needs[name] for name in sorted(needs, key=lambda n: len(_ancestors(n, needs)))
-        }
 
     def _bind(self, table: StageTable, ancestors: tuple[str, ...]) -> Stage:
         place = f'{self.place}, stage "{table.name}"'
@@ -197,12 +179,3 @@ class Binder:
 
 def _canonical(package: Package) -> set[str]:
     return {canonicalize_name(name) for name in package.names}
-
-
-def _ancestors(name: str, needs: Mapping[str, list[str]]) -> tuple[str, ...]:
-    """Nearest first: no stage comes after one that it needs."""
-    found = list(needs[name])
-    for ancestor in found:
-        found.extend(need for need in needs[ancestor] if need not in found)
-    order = TopologicalSorter({stage: needs[stage] for stage in reversed(found)}).static_order()
-    return tuple(reversed(list(order)))

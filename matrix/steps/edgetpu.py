@@ -1,15 +1,14 @@
 """Compile a TFLite model with edgetpu_compiler, and read how much of it reached the Edge TPU."""
 
-import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Sequence
 
+from ._children import end_unless_zero
 from ._step import (
     Option,
     Step,
@@ -67,14 +66,7 @@ def _compile(command: Sequence[str]) -> str:
     with timed("compile_seconds"):
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     sys.stdout.buffer.write(done.stdout)
-    sys.stdout.flush()
-    if done.returncode < 0:
-        # End as the compiler did, so that a crash is told from a refusal.
-        if -done.returncode != signal.SIGKILL:
-            signal.signal(-done.returncode, signal.SIG_DFL)
-        os.kill(os.getpid(), -done.returncode)
-    if done.returncode:
-        sys.exit(1)
+    end_unless_zero(done.returncode)
     return done.stdout.decode(errors="replace")
 
 

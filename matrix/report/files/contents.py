@@ -7,7 +7,7 @@ from matrix.db.connection import Database
 from matrix.db.order import axis_values
 from matrix.report.comparison import Comparison
 from matrix.report.grid import marks_of, newest_passing
-from matrix.words import count, tally
+from matrix.words import cell_tally, count
 
 MOST_EARLIER = 29
 
@@ -27,8 +27,8 @@ class Contents:
 
     @property
     def summary(self) -> str:
-        statuses = f" ({tally(cell['status'] for cell in self.swept)})" if self.swept else ""
-        return f"{count(len(self.swept), 'cell')}{statuses}, {count(len(self.findings), 'finding')}"
+        cells = cell_tally([cell["status"] for cell in self.swept])
+        return f"{cells}, {count(len(self.findings), 'finding')}"
 
     @property
     def newest_passing(self) -> list[read.Row]:
