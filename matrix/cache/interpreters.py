@@ -47,7 +47,7 @@ def interpreter(cache: Cache, request: str) -> Interpreter:
     """The interpreter for a path, or for a version or an identity, installed if need be."""
     if is_path(request):
         return _inspect(Path(request))
-    prefix = cache.once("pythons", request, lambda prefix: _wait(_install(cache, request, prefix)))
+    prefix = cache.once("pythons", request, lambda prefix: _build(cache, request, prefix))
     build = next(prefix.glob("conda-meta/python-3*.json")).stem
     return Interpreter(build.split("-")[1], build, prefix / "bin" / "python", prefix)
 
@@ -75,6 +75,17 @@ def available(cache: Cache) -> list[Version]:
     )
     versions = {Version(str(record.version)) for records in found for record in records}
     return sorted(version for version in versions if not version.is_prerelease)
+
+
+def _build(cache: Cache, request: str, prefix: Path) -> None:
+    """Half of the standard library's bytecode arrives stale, by a second that unpacking rounds.
+
+    A stage cannot write to the interpreter, so each would compile those modules again.
+    """
+    _wait(_install(cache, request, prefix))
+    library = next(prefix.glob("lib/python3*/os.py")).parent.resolve()
+    # It fails on a few files that are not meant to compile, and one without bytecode still imports.
+    host.call([*host.TIED, prefix / "bin" / "python", "-I", "-m", "compileall", "-qq", library])
 
 
 async def _install(cache: Cache, request: str, prefix: Path) -> None:

@@ -7,18 +7,16 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from matrix import host
 from matrix.errors import InfrastructureError
 from matrix.handover.bench import Bench
 from matrix.handover.case import Side
-from matrix.sandbox.docker import DockerSandbox, engine
-from matrix.sandbox.launch import Launch
+from matrix.sandbox.docker import DockerSandbox
+from matrix.sandbox.launch import SUPERVISOR, Launch
 from matrix.sandbox.process import SYSTEM_PATH, ProcessSandbox
 from matrix.words import describe
 
-ENTER = Path(__file__).with_name("enter.py")
 SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")
 ATTACH = ("docker", "start", "--attach", "--interactive")
 
@@ -35,12 +33,11 @@ def shell(bench: Bench, side: Side, stage: str | None, command: Sequence[str]) -
         launch = bench.launch(uv, work, lineage, scratch)
         if not command and _is_terminal():
             launch = _for_typing(launch, stage)
-        entry = Path(shutil.copy(ENTER, scratch))
         launch = replace(launch, command=tuple(command or SHELL))
         if isinstance(uv.sandbox, DockerSandbox):
-            return _in_container(uv.sandbox, launch, entry)
+            return _in_container(uv.sandbox, launch)
         assert isinstance(uv.sandbox, ProcessSandbox), "there are two kinds"
-        return _as_process(uv.sandbox, launch, entry)
+        return _as_process(uv.sandbox, launch)
 
 
 def _is_terminal() -> bool:
@@ -56,26 +53,20 @@ def _for_typing(launch: Launch, stage: str) -> Launch:
     return replace(launch, variables={**comforts, **launch.variables})
 
 
-def _in_container(sandbox: DockerSandbox, launch: Launch, entry: Path) -> int:
+def _in_container(sandbox: DockerSandbox, launch: Launch) -> int:
     # The SDK cannot hand a container the terminal, with its raw mode and its changes of size.
     if not shutil.which("docker"):
         raise InfrastructureError("there is no `docker` command. Install it, or --sandbox process.")
-    settings = sandbox.settings(launch)
-    entrypoint = [str(launch.python), "-I", "-S", str(entry)]
-    settings.update(entrypoint=entrypoint, stdin_open=True, tty=_is_terminal())
     # The SDK heeds DOCKER_HOST alone, and the command must reach the same engine.
     variables = host.VARIABLES | {"DOCKER_CONTEXT": "default"}
-    with engine() as client:
-        container = client.containers.create(**settings)
-        try:
-            return _wait([*ATTACH, str(container.id)], variables)
-        finally:
-            container.remove(force=True, v=True)
+    with sandbox.container(launch, "--enter", stdin_open=True, tty=_is_terminal()) as container:
+        return _wait([*ATTACH, container], variables)
 
 
-def _as_process(sandbox: ProcessSandbox, launch: Launch, entry: Path) -> int:
+def _as_process(sandbox: ProcessSandbox, launch: Launch) -> int:
     brief = launch.brief(lifeline=sandbox.lifeline, contained=False)
-    return _wait([sys.executable, "-I", "-S", str(entry), str(brief)], {"PATH": SYSTEM_PATH})
+    command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(brief), "--enter"]
+    return _wait(command, {"PATH": SYSTEM_PATH})
 
 
 def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:

@@ -21,6 +21,7 @@ from matrix.sandbox import images
 from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
 
 OWNER_LABEL = "matrix.run"
+HOSTS = Path(__file__).with_name("hosts")
 THREAD_LIMIT = 8192
 PING_SECONDS = 20
 USB_DEVICES = "c 189:* rw"
@@ -76,23 +77,46 @@ class DockerSandbox:
             images.provide(client, image)
 
     def run(self, launch: Launch) -> Ending:
-        with engine() as client, launch.tethered():
-            # Not auto_remove: the engine would drop the container before we can read OOMKilled.
-            container = client.containers.create(**self.settings(launch))
+        with engine() as client, launch.tethered(), self.container(launch, "--init") as container:
+            client.api.start(container)
+            _wait(client, container, launch.timeout + GRACE_SECONDS)
+            if ending := launch.ending():
+                return ending
+            if client.api.inspect_container(container)["State"]["OOMKilled"]:
+                return Ending(log=launch.log(), signal=9, out_of_memory=True)
+            said = client.api.logs(container, tail=20).decode(errors="replace")
+            raise InfrastructureError(f"the container ended without a result. {said}".strip())
+
+    @contextmanager
+    def container(
+        self, launch: Launch, mode: str, *, stdin_open: bool = False, tty: bool = False
+    ) -> Iterator[str]:
+        """The id of a container that will start the supervisor in this mode."""
+        brief = launch.brief(lifeline=self.lifeline, contained=True)
+        gpus = ",".join(launch.devices.gpus)
+        with engine() as client:
+            container = client.api.create_container(
+                self._ids.get(launch.image) or images.tag(launch.image),
+                entrypoint=[str(launch.python), "-I", "-S", str(SUPERVISOR)],
+                command=[str(brief), mode],
+                environment={"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": gpus or "void"},
+                user=f"{os.getuid()}:{os.getgid()}",
+                labels={OWNER_LABEL: self.lifeline.name},
+                # Setting up the network "none" is two fifths of what a container costs the engine.
+                # Left out, the container has the same loopback of its own, but no /etc/hosts.
+                network_disabled=not launch.network,
+                use_config_proxy=False,
+                host_config=client.api.create_host_config(**self._confinement(launch)),
+                stdin_open=stdin_open,
+                tty=tty,
+            )["Id"]
             try:
-                container.start()
-                _wait(client, container.id or "", launch.timeout + GRACE_SECONDS)
-                if ending := launch.ending():
-                    return ending
-                container.reload()
-                if container.attrs["State"]["OOMKilled"]:
-                    return Ending(log=launch.log(), signal=9, out_of_memory=True)
-                said = container.logs(tail=20).decode(errors="replace")
-                raise InfrastructureError(f"the container ended without a result. {said}".strip())
+                yield container
             finally:
+                # Not auto_remove: the engine would drop the container before we can read OOMKilled.
                 # If the engine has gone, the run's clean-up or the next run's will do it.
                 with suppress(DockerException, requests.RequestException):
-                    container.remove(force=True, v=True)
+                    client.api.remove_container(container, force=True, v=True)
 
     def clear_up(self, lifeline: Path) -> bool:
         if not engine_answers():
@@ -105,8 +129,7 @@ class DockerSandbox:
             return True
         return False
 
-    def settings(self, launch: Launch) -> dict[str, Any]:
-        brief = launch.brief(lifeline=self.lifeline, contained=True)
+    def _confinement(self, launch: Launch) -> dict[str, Any]:
         readable = dict.fromkeys([SUPERVISOR, self.lifeline, *launch.readable])
         gpus = list(launch.devices.gpus)
         # A bus is mounted, because a device on it gets a new file when it starts.
@@ -117,16 +140,12 @@ class DockerSandbox:
         }
         writable = (launch.scratch, *launch.writable, *buses)
         return {
-            "image": self._ids.get(launch.image) or images.tag(launch.image),
-            "entrypoint": [str(launch.python), "-I", "-S", str(SUPERVISOR)],
-            "command": [str(brief), "--init"],
-            "environment": {"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void"},
             "mounts": [
                 Mount("/tmp", str(launch.scratch / "tmp"), type="bind"),
+                *[Mount("/etc/hosts", str(HOSTS), "bind", read_only=True)] * (not launch.network),
                 *(Mount(str(p), str(p), type="bind") for p in writable),
                 *(Mount(str(p), str(p), type="bind", read_only=True) for p in readable),
             ],
-            "user": f"{os.getuid()}:{os.getgid()}",
             "network_mode": "host" if launch.network else "none",
             "read_only": True,
             "cap_drop": ["ALL"],
@@ -136,8 +155,6 @@ class DockerSandbox:
             "shm_size": launch.memory,
             "pids_limit": THREAD_LIMIT,
             "init": True,
-            "use_config_proxy": False,
-            "labels": {OWNER_LABEL: self.lifeline.name},
             "devices": list(map(str, files)),
             "device_cgroup_rules": [USB_DEVICES] * bool(buses),
             "group_add": list(map(str, groups)),

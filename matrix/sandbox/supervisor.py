@@ -2,6 +2,10 @@
 
 Both sandboxes start this file, so they judge alike. In a container the stage's own interpreter
 runs it: it must work on Python 3.6 and import nothing of matrix.
+
+    supervisor.py                  serve the briefs that standard input names
+    supervisor.py BRIEF --init     supervise one, as the only child of a container's init
+    supervisor.py BRIEF --enter    become its command, with its folder and variables but no limits
 """
 
 import errno
@@ -15,7 +19,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Deque, Dict, List
 
 PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, CAP_DAC_OVERRIDE = 24, 36, 1
@@ -24,6 +27,7 @@ DISK_RESERVE = 512 << 20
 ABANDONED = threading.Lock()
 """Taken for good before the stage is killed for want of a lifeline, which is no crash to report."""
 MACHINE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EIO)
+Brief = Dict[str, Any]
 Report = Dict[str, Any]
 
 
@@ -40,19 +44,30 @@ def serve() -> None:
         if os.fork() == 0:
             try:
                 prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # So that no orphan escapes.
-                main(Path(json.loads(line)))
+                main(json.loads(line))
             except BaseException as error:
                 print(repr(error), end=" ", flush=True)
             os._exit(0)
         print("Its wait status was", os.wait()[1], flush=True)
 
 
-def main(path: Path) -> None:
-    control, brief = path.parent, json.loads(path.read_bytes())
+def enter(path: str) -> None:
+    brief = json.loads(read(path))
+    os.chdir(brief["folder"])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
+    try:
+        os.execvpe(brief["command"][0], brief["command"], variables_of(brief))
+    except OSError as error:
+        os.write(2, complaint(brief, error))
+        sys.exit(127)
+
+
+def main(path: str) -> None:
+    control, brief = os.path.dirname(path), json.loads(read(path))
     report: Report = {}
     reader, writer = os.pipe()
     copier = threading.Thread(
-        target=keep_log, args=(reader, control / "log", brief["log_limit"], report)
+        target=keep_log, args=(reader, f"{control}/log", brief["log_limit"], report)
     )
     copier.start()
     for lifeline in brief["lifelines"]:
@@ -66,16 +81,24 @@ def main(path: Path) -> None:
             report.update(exit_code=1, signal=None)
         os.close(writer)
     copier.join()
-    with ABANDONED:
-        (control / "report.json").write_text(json.dumps(report))
+    with ABANDONED, open(f"{control}/report.json", "w") as file:
+        json.dump(report, file)
 
 
-def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
+def variables_of(brief: Brief) -> Dict[str, str]:
     variables = {**os.environ, **brief["variables"]}
     variables["PATH"] = os.pathsep.join([*brief["path"], variables.get("PATH", os.defpath)])
     if brief["libraries"]:
         libraries = [*brief["libraries"], variables.get("LD_LIBRARY_PATH")]
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
+    return variables
+
+
+def complaint(brief: Brief, error: OSError) -> bytes:
+    return os.fsencode(f"error: cannot run {brief['command'][0]}: {error.strerror}\n")
+
+
+def supervise(brief: Brief, log: int, report: Report) -> None:
     # Before the stage, which may leave no room for another thread.
     limits = Limits(brief, report)
     limits.start()
@@ -84,7 +107,7 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
         child = subprocess.Popen(
             brief["command"],
             cwd=brief["folder"],
-            env=variables,
+            env=variables_of(brief),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -93,7 +116,7 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
     except OSError as error:
         if error.errno in MACHINE_ERRORS:
             raise
-        os.write(log, os.fsencode(f"error: cannot run {brief['command'][0]}: {error.strerror}\n"))
+        os.write(log, complaint(brief, error))
         report["exit_code"] = 127
         return
     limits.group = child.pid
@@ -115,10 +138,10 @@ def supervise(brief: Dict[str, Any], log: int, report: Report) -> None:
 class Limits(threading.Thread):
     """Ends the stage when it goes over a limit, and says in the report which."""
 
-    def __init__(self, brief: Dict[str, Any], report: Report) -> None:
+    def __init__(self, brief: Brief, report: Report) -> None:
         super().__init__(daemon=True)
         self.brief, self.report, self.done = brief, report, threading.Event()
-        self.scratch = Path(brief["folder"]).parent
+        self.scratch = os.path.dirname(brief["folder"])
         self.free = free_bytes(self.scratch)
         self.deadline = time.monotonic() + brief["timeout"]
         self.group = 0
@@ -160,14 +183,14 @@ class Limits(threading.Thread):
 
 def follow(lifeline: str) -> None:
     """End everything once the run or the worker lets go of its lock, however it dies."""
-    with suppress(FileNotFoundError), Path(lifeline).open("rb") as file:
+    with suppress(FileNotFoundError), open(lifeline, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
     ABANDONED.acquire()
     end_descendants()
     os._exit(1)
 
 
-def keep_log(source: int, path: Path, limit: int, report: Report) -> None:
+def keep_log(source: int, path: str, limit: int, report: Report) -> None:
     try:
         copy_log(source, path, limit)
     except OSError:
@@ -177,11 +200,11 @@ def keep_log(source: int, path: Path, limit: int, report: Report) -> None:
             pass
 
 
-def copy_log(source: int, path: Path, limit: int) -> None:
+def copy_log(source: int, path: str, limit: int) -> None:
     """Keep the start and the end of an output that is longer than the limit."""
     tail: Deque[bytes] = deque()
     room, kept, dropped = limit // 2, 0, 0
-    with path.open("wb", buffering=0) as log:
+    with open(path, "wb", buffering=0) as log:
         for chunk in iter(lambda: os.read(source, CHUNK), b""):
             if room > 0:
                 room -= log.write(chunk)
@@ -199,11 +222,9 @@ def copy_log(source: int, path: Path, limit: int) -> None:
 def descendants() -> List[int]:
     """The living processes below this one. In a container, those that its init adopted too."""
     children: Dict[int, List[int]] = {}
-    for entry in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+    for entry in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, ValueError):
-            state, parent = (
-                Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            )
+            state, parent = read(f"/proc/{entry}/stat").rpartition(b")")[2].split()[:2]
             if state != b"Z" and int(entry) != os.getpid():
                 children.setdefault(int(parent), []).append(int(entry))
     found = children.get(os.getpid(), []) + (children.get(1, []) if "--init" in sys.argv else [])
@@ -230,18 +251,18 @@ def end_descendants() -> None:
         time.sleep(0.005)
 
 
-def free_bytes(folder: Path) -> int:
+def free_bytes(folder: str) -> int:
     disk = os.statvfs(folder)
     return 0 if disk.f_files and not disk.f_favail else disk.f_bavail * disk.f_frsize
 
 
-def written_bytes(scratch: Path) -> int:
+def written_bytes(scratch: str) -> int:
     """Inputs, which are read-only links into the cache, do not count."""
     sizes = {}
     for parent, folders, files in os.walk(scratch):
         for name in folders + files:
             with suppress(OSError):
-                about = Path(parent, name).lstat()
+                about = os.lstat(os.path.join(parent, name))
                 if about.st_nlink == 1 or about.st_mode & 0o200:
                     sizes[about.st_ino] = about.st_blocks * 512
     return sum(sizes.values())
@@ -249,7 +270,7 @@ def written_bytes(scratch: Path) -> int:
 
 def resident_bytes(pid: int) -> int:
     with suppress(OSError, IndexError):
-        pages = Path("/proc", str(pid), "statm").read_text().split()
+        pages = read(f"/proc/{pid}/statm").split()
         return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE")
     return 0
 
@@ -259,10 +280,21 @@ def memory_kills(contained: bool) -> int:
     groups = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"]
     for counters in groups if contained else ["/proc/vmstat"]:
         with suppress(OSError):
-            words = Path(counters).read_text().split()
-            return int(dict(zip(words[::2], words[1::2])).get("oom_kill", 0))
+            words = read(counters).split()
+            return int(dict(zip(words[::2], words[1::2])).get(b"oom_kill", 0))
     return 0
 
 
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if sys.argv[1:] else serve()
+    if "--enter" in sys.argv:
+        enter(sys.argv[1])
+    elif "--init" in sys.argv:
+        main(sys.argv[1])
+        os._exit(0)  # Every attempt would pay for Python's own clean-up.
+    else:
+        serve()

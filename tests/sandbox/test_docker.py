@@ -21,6 +21,10 @@ def test_a_container_has_no_network_no_capabilities_and_no_way_to_write_outside(
             assert os.statvfs(folder).f_flag & os.ST_RDONLY, folder
         reached = socket.socket().connect_ex(("127.0.0.1", {index.server.server_port})) == 0
         assert reached == (sys.argv[1] == "open")
+        if sys.argv[1] == "closed":
+            own = socket.create_server(("localhost", 0))
+            socket.create_connection(("localhost", own.getsockname()[1]))
+            assert [line.split()[-1] for line in open("/proc/net/route")] == ["IRTT"]
         """,
     )
     docker.write(
