@@ -15,7 +15,7 @@ def plan_report(
     job: Job, cells: Sequence[Cell], attempts: Mapping[str, int], likely: Estimate
 ) -> Iterator[str]:
     for cell in cells[:LISTED]:
-        yield f"{cell.target}  {describe(cell.values)}"
+        yield f"{cell.target}  {describe(cell.values)}".rstrip()
     if len(cells) > LISTED:
         yield f"and {len(cells) - LISTED:,} more, which --json lists"
     stages = ", ".join(f"{number:,} {stage}" for stage, number in attempts.items())
@@ -24,12 +24,13 @@ def plan_report(
         f"{count(len(cells), 'cell')} in {count(sum(attempts.values()), 'attempt')} ({stages}); "
         f"without sharing there would be {unshared:,}."
     )
+    new = f"{likely.attempts:,} {'seems' if likely.attempts == 1 else 'seem'} new"
     if not likely.attempts:
         yield "Earlier runs seem to have made them all."
     elif likely.seconds is None:
-        yield f"{likely.attempts:,} seem new. No earlier run tells how long they take."
+        yield f"{new}. No earlier run tells how long that takes."
     else:
-        yield f"{likely.attempts:,} seem new: about {_duration(likely.seconds)}, before any search."
+        yield f"{new}: about {_duration(likely.seconds)}, before any search."
     if likely.download_bytes:
         yield f"Downloads: {in_bytes(likely.download_bytes)} of new releases, plus dependencies."
 

@@ -1,6 +1,8 @@
 """Writes the flags into the tables of a job, so that one validation serves files and flags."""
 
+import os
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ def apply_flags(job: Raw, options: Options) -> None:
     job.update(_given(python=options.python, as_of=options.as_of))
     for stage in job["stages"]:
         _apply_to_stage(stage, options)
+    _refuse_idle_devices(job["stages"], options)
     _apply_step_options(job["stages"], options)
     for text in options.settings or ():
         _apply_setting(job["stages"], text)
@@ -70,6 +73,17 @@ def _apply_to_stage(stage: Raw, options: Options) -> None:
         stage["resources"] = stage.get("resources", {}) | devices
 
 
+def _refuse_idle_devices(stages: list[Raw], options: Options) -> None:
+    """A step would run on the CPU all the same, and its pass be taken for the GPU's."""
+    if (options.gpu or options.device) and not any("run" in stage for stage in stages):
+        choosers = ((s["name"], steps.declaration(s["uses"])) for s in stages)
+        ways = [
+            f"--set {name}.{step.chooser}=cuda" for name, step in choosers if "cuda" in step.devices
+        ]
+        advice = f"For a step on a GPU: {' '.join(ways)}" if ways else "Leave them out"
+        raise InputError(f"--gpu and --device go with a command, and this job has none. {advice}.")
+
+
 def _apply_step_options(stages: list[Raw], options: Options) -> None:
     given = _given(
         inputs=options.inputs, reference=options.reference, rtol=options.rtol, atol=options.atol
@@ -78,8 +92,16 @@ def _apply_step_options(stages: list[Raw], options: Options) -> None:
         takers = [s for s in stages if "uses" in s and name in steps.declaration(s["uses"]).options]
         if not takers:
             raise InputError(f"--{name}: no step of this job takes it. Leave it out.")
+        if isinstance(value, str):
+            _check_archive(f"--{name}", path_from(Path(), value))
         for stage in takers:
             _set(stage, name, value)
+
+
+def _check_archive(flag: str, path: Path) -> None:
+    """A path that is not there may hold an `{axis}`, and is checked once that is filled in."""
+    if os.access(path, os.F_OK) and not zipfile.is_zipfile(path):
+        raise InputError(f"{flag}: {path} is no .npz file. Write one with numpy.savez.")
 
 
 def _apply_setting(stages: list[Raw], text: str) -> None:

@@ -1,5 +1,6 @@
 """From the command line's job, model or command to a validated `Job`."""
 
+import os
 import re
 import shlex
 import tomllib
@@ -11,13 +12,13 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from matrix import host
-from matrix.errors import InputError
+from matrix.errors import InputError, way_out
 from matrix.spec import steps
 from matrix.spec.axes import axis_spec
-from matrix.spec.chains import is_model, usual_chain
+from matrix.spec.chains import FIRST_STEPS, is_model, usual_chain
 from matrix.spec.flags import Raw, apply_flags
 from matrix.spec.indexes import indexes
-from matrix.spec.job import AxisSpec, Job, find_axis
+from matrix.spec.job import PLACEHOLDER, AxisSpec, Job, find_axis
 from matrix.spec.options import Options
 from matrix.spec.patterns import pattern
 from matrix.spec.project import Project
@@ -26,6 +27,7 @@ from matrix.spec.schema import PATTERNS, JobTable, Size
 from matrix.spec.stages import Binder
 
 FLAGS = "the command line"
+OTHER_MODELS = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".bin", ".pb", ".pkl", ".joblib")
 
 
 def load(options: Options) -> Job:
@@ -41,8 +43,11 @@ def draft(options: Options, more_axes: tuple[str, ...] = ()) -> tuple[Raw, Path 
         stage = {"name": "command", "run": list(options.command)}
         raw: Raw = {"name": shlex.join(options.command), "stages": [stage]}
     elif not options.job:
-        raise InputError(f"give a job, a model, or a command after --. Shipped jobs: {_shipped()}.")
+        jobs = ", ".join(_shipped())
+        raise InputError(f"give a job, a model, or a command after --. Shipped jobs: {jobs}.")
     elif is_model(Path(options.job)):
+        if not (PLACEHOLDER.search(options.job) or os.access(options.job, os.F_OK)):
+            raise InputError(f'there is no model "{options.job}". Check the path.')
         axes = [re.split(r"[<>=!~]", text)[0].strip() for text in options.axes or ()]
         raw = usual_chain(Path(options.job).absolute(), [*axes, *more_axes])
     else:
@@ -93,11 +98,11 @@ def _find(job: str) -> Path:
     for path in (Path(job), host.shipped("jobs") / f"{job}.toml"):
         if path.is_file():
             return path
-    raise InputError(f'there is no job file or model "{job}". Shipped jobs: {_shipped()}.')
+    raise InputError(f'there is no job file or model "{job}". {way_out(job, _shipped())}')
 
 
-def _shipped() -> str:
-    return ", ".join(sorted(path.stem for path in host.shipped("jobs").glob("*.toml")))
+def _shipped() -> list[str]:
+    return sorted(path.stem for path in host.shipped("jobs").glob("*.toml"))
 
 
 def _place(file: Path | None) -> str:
@@ -105,6 +110,12 @@ def _place(file: Path | None) -> str:
 
 
 def _read(file: Path) -> Raw:
+    if file.suffix.lower() in OTHER_MODELS:
+        raise InputError(
+            f"{file}: there is no chain for this format, only for {', '.join(FIRST_STEPS)} and a "
+            "SavedModel's folder. Export it to ONNX, or start from the job torch-onnx or "
+            "sklearn-onnx."
+        )
     try:
         # Floats stay as they were typed, or `python = 3.10` would be 3.1.
         raw = tomllib.loads(read_text(file), parse_float=str)

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from matrix.errors import InputError
+from matrix.errors import InputError, way_out
 from matrix.sandbox.images import is_ours
 from matrix.spec import steps
 from matrix.spec.axes import EDGETPU_COMPILER, LIBEDGETPU
@@ -39,11 +39,19 @@ class Binder:
         }
         for axis in self.axes:
             if not any(axis in stage.axes for stage in bound.values()):
-                raise InputError(
-                    f'{self.place}, axis "{axis}": no stage uses it. '
-                    f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
-                )
+                advice = self._how_to_use(axis)
+                raise InputError(f'{self.place}, axis "{axis}": no stage uses it. {advice}')
         return bound
+
+    def _how_to_use(self, axis: str) -> str:
+        declared = {t.name: steps.declaration(t.uses) for t in self.tables if t.uses}
+        for name, step in declared.items():
+            if axis in step.options:
+                return f"To vary that option: --param {axis}=A,B --set {name}.{axis}={{{axis}}}."
+        tools = {n for step in declared.values() for p in step.packages for n in p.names}
+        if self.axes[axis].kind.installs and len(declared) == len(self.tables):
+            return f"No step here installs it. {way_out(axis, tools)}"
+        return f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
 
     def _bind(self, table: StageTable, ancestors: tuple[str, ...]) -> Stage:
         place = f'{self.place}, stage "{table.name}"'

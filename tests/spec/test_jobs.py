@@ -96,6 +96,25 @@ def test_a_bad_flag_is_refused_with_the_way_out(prepare, flags, message):
 
 
 @pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"job": "modle.onnx"}, 'there is no model "modle.onnx"'),
+        ({"job": "model.pt"}, "there is no chain for this format"),
+        ({"job": "tf-onx"}, 'Did you mean "tf-onnx"'),
+        ({"axes": ["onnxruntim=1.16.3"]}, 'Did you mean "onnxruntime"'),
+        ({"parameters": ["optimization=none,all"]}, "--set infer.optimization={optimization}"),
+        ({"inputs": "model.pt"}, "--inputs: model.pt is no .npz file"),
+        ({"gpu": 1}, "For a step on a GPU: --set infer.provider=cuda."),
+    ],
+)
+def test_a_slip_with_a_model_file_is_refused_with_the_way_out(prepare, flags, message):
+    for name in ("model.onnx", "model.pt"):
+        Path(name).write_bytes(b"\0")
+    with pytest.raises(InputError, match=re.escape(message)):
+        prepare(**{"job": "model.onnx"} | flags)
+
+
+@pytest.mark.parametrize(
     ("good", "bad", "message"),
     [
         ([], [], "--bad is required"),
