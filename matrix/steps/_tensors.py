@@ -53,7 +53,7 @@ def seeded(shape: Sequence[Optional[int]], dtype: Any, seed: int) -> Any:
 
 
 def arrange(tensors: Tensors, names: Sequence[str]) -> Tensors:
-    """The tensors under a model's own names: matched by name where all are, else by order."""
+    """The tensors under a model's own names: matched by name, and the rest by order."""
     if all(name in tensors for name in names):
         return {name: tensors[name] for name in names}
     by_name = {_plain(name): tensor for name, tensor in tensors.items()}
@@ -62,7 +62,10 @@ def arrange(tensors: Tensors, names: Sequence[str]) -> Tensors:
         return {name: by_name[_plain(name)] for name in names}
     if len(tensors) != len(names):
         fail(f"the model has the tensors {list(names)}, but was given {list(tensors)}")
-    return dict(zip(names, tensors.values()))
+    # Not a numbered name, since one tool counts from 0 and another from 1.
+    shared = {name for name in names if name in tensors and not name[-1:].isdigit()}
+    rest = (tensor for name, tensor in tensors.items() if name not in shared)
+    return {name: tensors[name] if name in shared else next(rest) for name in names}
 
 
 def inputs(names: Sequence[str]) -> Tensors:

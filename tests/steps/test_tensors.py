@@ -89,6 +89,8 @@ def test_outputs_compared_with_nothing_say_so_and_are_kept(stage, capsys):
         (["split:1", "split:0"], ["split:0", "split:1"], [1, 0]),
         (["arr_0", "arr_1"], ["z", "a"], [0, 1]),
         (["x", "y"], ["x:0", "x:1"], [0, 1]),
+        (["mask", "ids", "types"], ["ids", "mask", "type_ids"], [1, 0, 2]),
+        (["output_0", "output_1"], ["output_1", "output_2"], [0, 1]),
     ],
 )
 def test_tensors_are_matched_by_name_and_failing_that_by_order(given, names, arranged):
