@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from matrix.cache.layout import Cache
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
 from matrix.errors import InputError
+from matrix.lab.layout import keep_local
 from matrix.lab.workspace import Workspace
 from matrix.spec import steps
 from matrix.spec.job import PLACEHOLDER
@@ -75,9 +77,9 @@ class Originals:
         workspace = Workspace(folder=self._folder, cache=self.cache, ours=ours, notice=print)
         for text in _texts(self.job):
             if url := re.search(r"(?<!\+)file://(\S+)", text):
-                path = Path(unquote(url[1]))
-                files = {path.name: path} if path.is_file() else workspace.project(path)
-                yield sources.keep_local(self.cache, snapshot(self.cache, files))
+                # It may have gone, or be a repository that holds no project.
+                with suppress(InputError):
+                    yield keep_local(workspace, Path(unquote(url[1])))
 
 
 def _texts(value: object) -> Iterable[str]:

@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from matrix import host
+from matrix.cache.layout import Cache
 from matrix.errors import InputError
+from matrix.handover.originals import Originals
 from matrix.lab.setup import set_up
 from matrix.spec.load import load
 from matrix.spec.options import Options
@@ -94,6 +97,17 @@ def test_a_new_commit_is_built_again_only_if_git_may_give_the_version(
         for setup in (prepare(pyproject, further=["."]) for _ in range(2)):
             requirements.add(setup.layouts.requirements(setup.job.stages["command"], {}))
     assert len(requirements) == builds
+
+
+def test_an_unchanged_project_with_a_version_from_git_is_found_again(prepare, tmp_path_factory):
+    prepare(DYNAMIC)
+    commit(Path())
+    setup = prepare(DYNAMIC, further=["."])
+    stage = setup.job.stages["command"]
+    (line,) = setup.layouts.requirements(stage, {})
+    job = {"folder": str(Path.cwd()), "file": None, "stages": list(stage.requirements)}
+    originals = Originals(Cache(tmp_path_factory.mktemp("emptied")), job)
+    assert (originals.source("my-app", Requirement(line).url) / "app").is_dir()
 
 
 @pytest.mark.parametrize(
