@@ -107,7 +107,7 @@ class Machine:
         say(f"  {name}: {shlex.join(stage['command'])}")
         ending, metrics = execute(stage, scratch, variables)
         log = (scratch / "log").read_text(encoding="utf-8", errors="replace")
-        if ending == PASS and stage["fail_if_log"] and re.search(stage["fail_if_log"], log, re.M):
+        if ending == PASS and stage["fail_if_log"] and matches(log, stage["fail_if_log"]):
             ending = MATCH
         with suppress(OSError, ValueError, TypeError):
             metrics.update(json.loads((scratch / "metrics.json").read_text()))
@@ -310,6 +310,10 @@ def resident_bytes(session: int) -> int:
             fields = stat.read_bytes().rpartition(b")")[2].split()
             pages += int(fields[21]) if int(fields[3]) == session else 0
     return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def matches(log: str, pattern: str) -> bool:
+    return any(re.search(pattern, text, re.M) for text in (log, _plain(log)))
 
 
 def says(log: str, phrase: str) -> bool:

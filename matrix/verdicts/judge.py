@@ -5,7 +5,7 @@ from textwrap import shorten
 
 from matrix.sandbox.launch import Ending
 from matrix.steps._step import MISMATCH_EXIT, SKIP_EXIT, UNPLACEABLE_EXIT
-from matrix.verdicts.signature import Fault, fault_of
+from matrix.verdicts.signature import Fault, fault_of, matching_line
 from matrix.verdicts.status import Status
 
 STEP_EXITS = {MISMATCH_EXIT: Status.MISMATCH, UNPLACEABLE_EXIT: Status.UNPLACEABLE}
@@ -27,7 +27,7 @@ def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Stat
         return Status.CRASH
     if is_step and ending.exit_code in STEP_EXITS:
         return STEP_EXITS[ending.exit_code]
-    if fail_if_log and re.search(fail_if_log, ending.log, re.MULTILINE):
+    if fail_if_log and matching_line(ending.log, fail_if_log) is not None:
         return Status.FAIL
     if ending.exit_code == SKIP_EXIT:
         return Status.SKIP

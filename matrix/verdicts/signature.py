@@ -41,7 +41,7 @@ def fault_of(
     """The fault of an attempt that did not pass. `log` is its stdout and stderr, in order."""
     if status in _LIMITS:
         clue = _LIMITS[status]
-    elif fail_if_log and exit_code == 0 and (line := _matching_line(log, fail_if_log)):
+    elif fail_if_log and exit_code == 0 and (line := matching_line(log, fail_if_log)):
         clue = Clue(without_noise(line), line)
     else:
         clue = _clue_in(last_lines(log), status, exit_code, signal)
@@ -64,8 +64,11 @@ def _clue_in(lines: Lines, status: Status, exit_code: int | None, signal: int | 
     return decisive_error(lines, exit_code) or Clue("", "")
 
 
-def _matching_line(log: str, pattern: str) -> str | None:
-    """The line in which the first match starts; of a huge line, the part around the match."""
+def matching_line(log: str, pattern: str) -> str | None:
+    """The line in which the first match starts; of a huge line, the part around the match.
+
+    Colour does not hide a match: the user wrote the pattern from what a terminal showed.
+    """
     match = re.search(pattern, log, re.MULTILINE) or re.search(
         pattern, without_escapes(log), re.MULTILINE
     )
