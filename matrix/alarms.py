@@ -8,6 +8,7 @@ from matrix.plan.cells import Cell
 from matrix.records import Result
 from matrix.search.observations import Outcome
 from matrix.spec.options import FailOn
+from matrix.steps._step import BASELINE
 from matrix.verdicts.status import Status
 from matrix.words import count, describe
 
@@ -80,8 +81,12 @@ def unexpected_passes(lab: Lab) -> list[str]:
 
 
 def hollow_passes(lab: Lab) -> list[str]:
+    works = (work for chain in lab.chains.values() for work in chain.works)
+    references = {work.inputs[BASELINE].key for work in works if BASELINE in work.inputs}
+    stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
     return [
         f"Compared with nothing, for want of a reference: {name(r)}"
+        + stands_in * (lab.chains[r.cell].works[-1].key in references)
         for r in lab.swept_results()
         if r.status is Status.PASS
         and compares(lab.job.stages[r.stage])

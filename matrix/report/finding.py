@@ -1,8 +1,11 @@
 """A finding as a good bug report reads: the answer, then the evidence, then what to do."""
 
+import re
+
 from rich.text import Text
 
 from matrix.db.read import Row
+from matrix.verdicts.status import Status
 from matrix.words import printable, short
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
@@ -16,7 +19,7 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
     rate = f"; fails in about {finding['rate']:.0%} of runs" if finding["rate"] else ""
     works = "as before" if finding["metric"] else "works"
     lines = [
-        shift_text(finding["metric"]) if finding["metric"] else finding["signature"],
+        _symptom(finding),
         f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
         *finding["notes"],
         f"cause: {_cause(finding)}",
@@ -30,6 +33,14 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
         printable("".join(INDENT + line for line in lines)),
         (f"{INDENT}more: matrix show {finding['id']}" * more, "dim"),
     )
+
+
+def _symptom(finding: Row) -> str:
+    """A mismatch is told with its size, which the signature leaves out."""
+    if finding["metric"]:
+        return shift_text(finding["metric"])
+    is_mismatch = re.fullmatch(f"{Status.MISMATCH}: .*", finding["message"] or "")
+    return str(finding["message" if is_mismatch else "signature"])
 
 
 def _cause(finding: Row) -> str:

@@ -49,7 +49,12 @@ def reproduce(maintainer):
 
 
 def test_a_fix_a_change_a_crash_a_limit_and_a_log_match(matrix, index, reproduce):
-    endings = [r"print('\033[1mgave\033[0m up')", "import os; os.abort()", "import time; time.sleep(600)", ""]
+    endings = [
+        r"print('\033[1mgave\033[0m up')",
+        "import os; os.abort()",
+        "import time; time.sleep(600)",
+        "",
+    ]
     index.history("lib", endings)
     flags = ("--axis", "lib=all", "--fail-if-log", "gave up", "--timeout", "4")
     result = matrix("run", *flags, *IMPORT)
