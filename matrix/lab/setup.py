@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import product
@@ -14,14 +15,14 @@ from matrix.cache import written
 from matrix.cache.layout import Cache
 from matrix.db import read
 from matrix.db.schema import open_database
-from matrix.errors import InputError
+from matrix.errors import InfrastructureError, InputError
 from matrix.lab.layout import Layouts
 from matrix.lab.workspace import Workspace
 from matrix.plan.cells import Cell, sweep
 from matrix.plan.pairwise import sample
 from matrix.releases import versions
 from matrix.releases.axis import Axis, Catalogue
-from matrix.releases.default_python import default_python
+from matrix.releases.default_python import default_python, meets_all
 from matrix.releases.index import Index
 from matrix.spec.job import Job, Stage
 from matrix.spec.requirements import pinned_version
@@ -64,8 +65,11 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
     chosen = None
     if open_stages and not job.python:
         wanted = [*frozen, *(line for stage in open_stages for line in _wanted(stage, layouts))]
-        chosen = _kept_python(db, job) or default_python(catalogue.minors(), wanted, index)
-        notice(f"Python {chosen} is this job's default; --python chooses another.")
+        kept = _kept_python(db, job)
+        chosen = kept or default_python(catalogue.minors(), wanted, index)
+        better = kept and _better_python(kept, wanted, catalogue)
+        other = f"{better} suits more of these releases" if better else "chooses another"
+        notice(f"Python {chosen} is this job's default; --python {other}.")
     for stage in job.stages.values():
         if stage.python or stage in open_stages:
             request = stage.python or job.python or chosen or ""
@@ -117,6 +121,15 @@ def _check_requirement(line: str, index: Index) -> None:
         raise InputError(
             f'"{line}": no release fits. They run from {releases[0]} to {releases[-1]}.'
         )
+
+
+def _better_python(kept: str, wanted: Sequence[str], catalogue: Catalogue) -> str | None:
+    """The kept one may have been chosen for quite other releases."""
+    best = kept
+    if not meets_all(kept, wanted, catalogue.index):
+        with suppress(InfrastructureError):  # The run itself may have no need of conda-forge.
+            best = default_python([*catalogue.minors(), kept], wanted, catalogue.index)
+    return None if best == kept else best
 
 
 def _kept_python(db: Path, job: Job) -> str | None:

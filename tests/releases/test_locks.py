@@ -93,7 +93,9 @@ def test_the_default_python_is_the_newest_that_most_releases_support_and_is_kept
             index.add("lib", version, tag=f"cp{python}-{abi}-manylinux1_x86_64")
     del matrix.flags[-2:], matrix.variables["MATRIX_CACHE"]
     assert "Python 3.7 " in matrix("run", "--axis", "lib=all", "--", "true").stderr
-    assert "Python 3.7 " in matrix("run", "--axis", "lib=1.2", "--dry-run", "--", "true").stderr
+    index.add("lib", "1.3", tag="cp38-cp38-manylinux1_x86_64")
+    later = matrix("run", "--axis", "lib=1.2,1.3", "--dry-run", "--", "true").stderr
+    assert "Python 3.7 is this job's default; --python 3.8 suits more" in later
     assert "Python 3.8 " in matrix("run", "--axis", "lib=1.2", "--dry-run", "--", "other").stderr
 
 
