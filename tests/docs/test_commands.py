@@ -1,0 +1,168 @@
+"""The manual's shell lines and job files."""
+
+import os
+import re
+import subprocess
+from dataclasses import fields
+
+import pytest
+from typer.main import get_command
+
+from matrix import host
+from matrix.cli.app import app
+from matrix.nightly.shift import load_nightly
+from matrix.spec.ends import load_bisection
+from matrix.spec.load import load
+from matrix.spec.options import Options
+from tests.conftest import EXECUTABLE, finish
+from tests.db.planted import printed, sql
+from tests.docs import examples
+from tests.docs.manual import BLOCKS, LABELS, NOT_RUN, PAGES, ROOT, blocks, inline, lines
+from tests.nightly.conftest import Hook
+
+COMMAND_LINE = get_command(app)
+RUN_JOBS = ("run", "bisect", "nightly", "schedule")
+STAND_IN = """
+import sys
+
+sys.modules["onnxruntime.datasets"] = sys.modules[__name__]
+get_example = str
+
+def InferenceSession(model):
+    if VERSION == "1.16.0":
+        raise ValueError("you are required to explicitly set the providers parameter")
+"""
+
+
+def command_of(words):
+    """The command that the words after `matrix` name, and its arguments."""
+    command, words = COMMAND_LINE, list(words)
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        name = words.pop(0)
+        assert name in command.commands or name.isupper(), f"there is no command {name}"
+        command = command.commands.get(name, command)
+    return command, words[: words.index("--")] if "--" in words else words
+
+
+def jobs_of(line):
+    """Parse a line as the command would, and load the jobs that it gives."""
+    command, arguments = command_of(line.words[1:])
+    given = command.make_context(command.name, arguments).params
+    if command.name not in RUN_JOBS:
+        return []
+    flags = {f.name: given[f.name] for f in fields(Options) if given.get(f.name, ()) != ()}
+    after = line.words[line.words.index("--") + 1 :] if "--" in line.words else ()
+    each = [Options(job=job, command=after, **flags) for job in given["target"] or [None]]
+    if command.name == "bisect":
+        return [load_bisection(one, given["good"] or [], given["bad"] or [])[0] for one in each]
+    return list(map(load if command.name == "run" else load_nightly, each))
+
+
+def follow(command, line):
+    """Run a line as a reader would, but with the fixture's index, sandbox and Python."""
+    program, verb, *rest = line.words
+    if program == "matrix":
+        done = command.plain(verb, *command.flags * (verb in RUN_JOBS), *rest)
+    else:
+        path = {"PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        done = finish(
+            subprocess.Popen(line.words, cwd=command.folder, env=os.environ | path, **pipes)
+        )
+    assert done.code == 0, f"{line}\n{done.stdout}\n{done.stderr}"
+    if line.redirected_to:
+        command.write(line.redirected_to, done.stdout)
+    return done
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Enough to load a job: the models are empty."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(host.VARIABLES, "INDEX_TOKEN", "token")
+    examples.write_files(tmp_path)
+    for name in examples.MODELS:
+        (tmp_path / name).touch()
+    app(["init"], standalone_mode=False)
+    return tmp_path
+
+
+def test_no_block_or_line_escapes_the_tests():
+    assert [str(block) for block in BLOCKS if block.label not in LABELS] == []
+    assert all(line.is_run for line in lines("sh walk", "sh demo"))
+    for pattern in NOT_RUN:
+        assert any(re.search(pattern, line.text) for line in lines()), f"{pattern} is unused"
+
+
+def test_every_matrix_line_parses_and_its_job_loads(folder, subtests):
+    for line in lines():
+        if line.words[0] == "matrix":
+            with subtests.test(line.text):
+                assert all(job.targets for job in jobs_of(line))
+
+
+def test_every_make_target_exists():
+    spans = [span.content.split() for page in PAGES for span in inline(page, "code_inline")]
+    named = {words[1] for words in (*spans, *(x.words for x in lines())) if words[0] == "make"}
+    assert named <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_command_within_a_sentence_has_the_flags_that_it_is_given(page):
+    for span in inline(page, "code_inline"):
+        if span.content.startswith("matrix "):
+            command, arguments = command_of(span.content.split()[1:])
+            known = {"--help", *(flag for option in command.params for flag in option.opts)}
+            assert {word for word in arguments if word.startswith("-")} <= known, span.content
+
+
+@pytest.mark.parametrize("block", blocks("toml"), ids=str)
+def test_a_job_file_loads(folder, block):
+    (folder / "job.toml").write_text(block.text)
+    assert load(Options(job="job.toml")).targets
+
+
+def walk(command):
+    examples.write_files(command.folder)
+    hook = Hook()
+    command.variables["SLACK_WEBHOOK"] = hook.url
+    try:
+        for line in lines("sh walk"):
+            follow(command, line)
+    finally:
+        hook.close()
+    db = command.folder / "results/matrix.db"
+    assert sorted(sql(db, 'SELECT run, kind, "before", "after" FROM findings')) == [
+        (1, "break", "1.15.1", "1.16.0"),
+        (1, "fix", "1.16.0", "1.16.1"),
+        (2, "break", "1.15.1", "1.16.0"),
+    ]
+    assert "providers" in printed(db, "results", "--run", 1)
+    assert len(hook.messages) == 1
+    for name in ("cells.csv", "report.html", "export-1", "repro-1", "matrix.schema.json"):
+        assert (command.folder / name).exists()
+
+
+def test_the_guide_can_be_followed(matrix, index):
+    for version in ("1.14.1", "1.15.0", "1.15.1", "1.16.0", "1.16.1", "1.16.2", "1.16.3"):
+        index.add("onnxruntime", version, STAND_IN)
+    walk(matrix)
+
+
+@pytest.mark.slow
+def test_the_guide_can_be_followed_with_the_real_releases(real):
+    walk(real)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "block", [block for block in blocks("sh") if any(x.is_run for x in block.lines)], ids=str
+)
+def test_a_block_that_needs_real_tools_runs(real, block):
+    for name in examples.MODELS:
+        if name in block.text:
+            examples.make_model(real, name, real.folder)
+    examples.write_files(real.folder)
+    for line in block.lines:
+        if line.is_run:
+            follow(real, line)
