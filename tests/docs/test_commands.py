@@ -144,7 +144,7 @@ def walk(command):
 
 
 def test_the_guide_can_be_followed(matrix, index):
-    for version in ("1.14.1", "1.15.0", "1.15.1", "1.16.0", "1.16.1", "1.16.2", "1.16.3"):
+    for version in ("1.15.0", "1.15.1", "1.16.0", "1.16.1", "1.16.2", "1.16.3"):
         index.add("onnxruntime", version, STAND_IN)
     walk(matrix)
 
