@@ -8,6 +8,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from matrix.db.connection import Database
+from matrix.db.order import axis_values, has_own_order
 from matrix.db.read import Row
 from matrix.verdicts.status import Status
 from matrix.words import count, describe, printable, short, tally
@@ -121,9 +123,21 @@ def _positions(values: Mapping[str, str], axes: Mapping[str, list[str]]) -> list
     return [axes[name].index(v) for name, v in values.items() if v in axes.get(name, ())]
 
 
-def newest_passing(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> list[Row]:
-    """For each target, by the order of the axes: the first one counts most."""
-    passing = sorted(
-        (c for c in cells if c["status"] == Status.PASS), key=lambda c: _place(c, axes)
-    )
+def newest_passing(db: Database, run: Row, cells: Sequence[Row]) -> list[Row]:
+    """For each swept target, by the order of the axes: the first one counts most.
+
+    A search's cells count too, except for a commit, whose place among the others is not stored.
+    """
+
+    def counts(cell: Row) -> bool:
+        is_placed = (
+            value in run["axes"].get(name, ()) or has_own_order([value], parameter=False)
+            for name, value in cell["axes"].items()
+        )
+        return cell["origin"] != "probe" and cell["target"] in targets and all(is_placed)
+
+    targets = {cell["target"] for cell in cells if cell["origin"] == "sweep"}
+    passing = [c for c in cells if c["status"] == Status.PASS and c["axes"] and counts(c)]
+    axes = axis_values(db, run, passing)
+    passing.sort(key=lambda cell: _place(cell, axes))
     return list({cell["target"]: cell for cell in passing}.values())

@@ -29,16 +29,16 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     run = read.run(db, number)
-    cells = [cell for cell in read.of_runs(db, "results", [number]) if cell["origin"] == "sweep"]
+    every = read.of_runs(db, "results", [number])
+    cells = [cell for cell in every if cell["origin"] == "sweep"]
     yield from grids(cells, run["axes"])
     for finding in read.of_runs(db, "findings", [number]):
         yield finding_text(finding)
         yield ""
     yield from map(printable, run["notes"])
     if run["verb"] == "run":
-        for cell in newest_passing(cells, run["axes"]):
-            if cell["axes"]:
-                yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
+        for cell in newest_passing(db, run, every):
+            yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
     if len({cell["signature"] for cell in cells}) == 1 and cells[0]["signature"] is not None:
         yield "Every cell ends alike. " * (len(cells) > 1) + "The end of the log:"
         yield _log_end(read.cell(db, cells[0]["cell"]))

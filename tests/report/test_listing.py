@@ -116,3 +116,15 @@ def test_csv_holds_no_formula_and_keeps_negative_numbers(tmp_path):
         assert {f for f in fields if f.startswith(tuple("=+-@\t\r"))} <= {"-1", "-2.0"}
         assert "\x1b" not in text
     assert {row["mode"][:2] for row in sheet(db, "results")} == {"'=", "-1"}
+
+
+@pytest.mark.parametrize(
+    ("values", "newest"), [(["1.8", "1.9", "1.10", "1.11"], 2), ([c * 40 for c in "dcba"], 1)]
+)
+def test_the_newest_that_passes_may_be_a_release_that_a_search_found(tmp_path, values, newest):
+    world = planted.Planted(tmp_path / "newest.db")
+    world.begin({"lib": [*values[:2], values[3]]}, verb="run")
+    for value in values[:3]:
+        world.cell({"lib": value}, origin="search" if value == values[2] else "sweep")
+    world.cell({"lib": values[3]}, "fail", "KeyError")
+    assert f"passes check: lib={values[newest][:10]}\n" in printed(world.done(), "results")

@@ -32,8 +32,7 @@ class Contents:
 
     @property
     def newest_passing(self) -> list[read.Row]:
-        cells = newest_passing(self.swept, self.axes) if self._is_sweep else []
-        return [cell for cell in cells if cell["axes"]]
+        return newest_passing(self.db, self.run, self.cells) if self._is_sweep else []
 
     @cached_property
     def comparison(self) -> Comparison | None:
