@@ -108,6 +108,17 @@ def test_the_chart_has_a_dot_for_each_passing_attempt_and_none_for_a_probe(show,
     assert page.locator(".dot").count() == 5, "nine cells share five builds"
 
 
+def test_a_search_from_one_cell_is_laid_out_and_its_mismatch_is_charted(show, tmp_path):
+    world = planted.Planted(tmp_path / "outwards.db")
+    world.begin({"lib": ["1.1"]}, verb="bisect")
+    world.cell({"lib": "1.1"}, "mismatch", "mismatch: y differs", max_error=2.0)
+    world.cell({"lib": "1.0"}, origin="search", max_error=0.5)
+    page = show(world.done())
+    assert sorted(page.locator(".dot title").all_text_contents()) == ["0.5", "2"]
+    page.get_by_label("with the cells of searches").check()
+    assert texts(page, ".heat [scope=col]") == ["1.0", "1.1"]
+
+
 def test_users_text_stays_text_all_over_the_page(show, tmp_path):
     page = show(planted.hostile(tmp_path / "hostile.db"))
     page.locator(".after .tile").click()

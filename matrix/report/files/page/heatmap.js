@@ -67,6 +67,8 @@ class HeatMap {
     const box = html("input", { type: "checkbox", checked: this.searched ? "" : undefined });
     box.addEventListener("change", () => {
       this.searched = box.checked;
+      // A search outwards from one cell has nothing to lay out until its own cells are shown.
+      if (!this.across && !this.down) [this.across, this.down] = variedAxes(this.cells);
       this.draw();
     });
     return html("label", { class: "box" }, box, "with the cells of searches");

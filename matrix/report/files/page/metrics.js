@@ -2,6 +2,7 @@
 
 const CHART = { width: 1040, height: 280, left: 64, right: 24, top: 14, bottom: 34 };
 const USAGE = ["seconds", "cpu_seconds", "peak_mb"];
+const MEASURED = ["pass", "mismatch"];
 const DASHES = ["", "7 4", "2 4", "10 3 2 3", "14 5", "4 2"];
 const MOST_DOTS = 2000;
 const MOST_LABELS = 12;
@@ -48,7 +49,7 @@ class MetricChart {
     const lines = series.map((points, at) => line(points, at, scale, dots.length <= MOST_DOTS));
     const label = `${this.metric} along ${this.along}`;
     const box = { viewBox: `0 0 ${CHART.width} ${CHART.height}`, role: "img", "aria-label": label };
-    const measured = count(distinct(dots.map((dot) => dot.attempt)).length, "passing attempt");
+    const measured = count(distinct(dots.map((dot) => dot.attempt)).length, "attempt");
     this.section.querySelector("figure").replaceChildren(
       svg("svg", box, frame(scale), lines),
       html(
@@ -61,13 +62,13 @@ class MetricChart {
   }
 }
 
-/** Each number that a passing stage gave a cell. A failure's time says nothing about speed. */
+/** Each number that a stage gave a cell by running to its end: a failure's time is no speed. */
 function readings() {
   return data.cells
     .filter((cell) => cell.origin !== "probe")
     .flatMap((cell) =>
       cell.stages.flatMap(([stage, , attempt]) =>
-        data.attempts[attempt]?.status === "pass"
+        MEASURED.includes(data.attempts[attempt]?.status)
           ? Object.entries(data.attempts[attempt].metrics).map(([name, number]) => ({
               metric: `${stage}.${name}`,
               cell,
