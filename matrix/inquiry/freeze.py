@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.cache.lock import is_url, pin
+from matrix.db.order import ABSENT
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, symptom_of
 from matrix.inquiry.line import Line
@@ -19,8 +20,6 @@ from matrix.releases.resolver import SETTLING
 from matrix.search.delta import isolate
 from matrix.spec.ends import Freezes
 from matrix.spec.requirements import pinned_version
-
-ABSENT = "absent"
 
 
 async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:

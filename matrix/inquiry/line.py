@@ -80,12 +80,10 @@ class Lead:
         """The good side and the bad one, with other values for other axes."""
         if not self.line.beside:
             return self.good.at(changes), self.bad.at(changes)
-        values = dict(
-            zip(self.finding.cells, (self.finding.before, self.finding.after), strict=True)
-        )
-        return self.line.beside(values[self.good], changes), self.line.beside(
-            values[self.bad], changes
-        )
+        found = self.finding
+        values = {found.cells[0]: found.before, found.cells[1]: found.after}
+        good, bad = (self.line.beside(values[side], changes) for side in (self.good, self.bad))
+        return good, bad
 
 
 def origin_of(cell: Cell) -> Origin:

@@ -75,9 +75,9 @@ class Survey:
         failed = [t for t in evidence(self.lab, line.cell(bad), line.fresh) if t.outcome]
         example = next((trial for trial in failed if trial.outcome == failure), failed[0])
         skipped, notes = line.skipped(self.lab, *sides)
-        kinds = FindingKind.BREAK if boundary.now else FindingKind.FIX
+        kind = FindingKind.BREAK if boundary.now else FindingKind.FIX
         finding = Finding(
-            kind=FindingKind.CHANGE if other else kinds,
+            kind=FindingKind.CHANGE if other else kind,
             axis=line.axis,
             before=line.values[boundary.before],
             after=line.values[boundary.after],
@@ -91,7 +91,7 @@ class Survey:
             works=[
                 line.pin(line.values[p]) for step in (-1, 1) for p in self._passes(bad, step)[:1]
             ],
-            notes=notes + self._hidden(boundary) + [f"{VARYING.signature}"] * (failure == VARYING),
+            notes=notes + self._hidden(boundary) + [VARYING.signature] * (failure == VARYING),
         )
         return Lead(
             finding=finding,

@@ -15,6 +15,7 @@ from matrix import host
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
 from matrix.nightly.routine import Routine
+from matrix.spec.job import Job
 from matrix.spec.options import INDEX_VARIABLES
 
 CARRIED = (
@@ -83,17 +84,7 @@ class Crontab:
 
     def _path(self) -> str:
         """Not the whole of the user's PATH, which alone may be more than cron takes."""
-        jobs = self.routine.jobs.values()
-        pythons = [
-            *(job.python for job in jobs),
-            *(stage.python for job in jobs for stage in job.stages.values()),
-            *(
-                name
-                for job in jobs
-                if "python" in job.axes
-                for name in job.axes["python"].selection
-            ),
-        ]
+        pythons = (name for job in self.routine.jobs.values() for name in _pythons(job))
         names = [*(name for name in pythons if name and "/" not in name), *PROGRAMS]
         found = [str(Path(path).absolute().parent) for path in map(shutil.which, names) if path]
         return ":".join(dict.fromkeys([*found, "/usr/bin", "/bin"]))
@@ -101,6 +92,12 @@ class Crontab:
     def _mark(self) -> str:
         jobs = sorted(str(job.file or job.name) for job in self.routine.jobs.values())
         return f"# matrix {digest(str(self.db.resolve()), jobs)[:12]}"
+
+
+def _pythons(job: Job) -> list[str | None]:
+    axis = job.axes.get("python")
+    listed = axis.selection if axis and isinstance(axis.selection, tuple) else ()
+    return [job.python, *(stage.python for stage in job.stages.values()), *listed]
 
 
 def _quoted(word: str | Path) -> str:

@@ -16,6 +16,8 @@ from matrix.spec.options import Options
 from matrix.spec.requirements import Reader
 
 FORMS = "NAME==VALUE, NAME @ git+URL@REVISION, or a freeze or lock file"
+Side = dict[str, tuple[str, str]]
+"""Each name's value, and its repository if it has one."""
 
 
 @dataclass(frozen=True)
@@ -62,25 +64,31 @@ def load_bisection(
     return replace(job, axes=axes), pins
 
 
-def _side(flag: str, ends: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """Each name's value, and its repository if it has one."""
-    side: dict[str, tuple[str, str]] = {}
+def _side(flag: str, ends: Sequence[str]) -> Side:
+    side: Side = {}
     for end in ends:
-        source = re.fullmatch(r"\s*([^\s=@]+)\s*@\s*(git\+\S+)\s*", end)
-        if source and (url := GIT_URL.fullmatch(source[2])):
-            found = {source[1]: (url["revision"] or "HEAD", url["url"] + (url["fragment"] or ""))}
-        elif pins := [
-            re.fullmatch(r"([^<>=!~]+)==?(.+)", w)
-            for w in re.split(r"[\s,]+(?=\S+==)", end.strip())
-        ]:
-            if not all(pins):
-                raise InputError(f'{flag} "{end}": write {FORMS}.')
-            found = {match[1].strip(): (match[2].strip(), "") for match in pins if match}
+        found = _commit(end) or _pins(flag, end)
         for name in found:
             if find_axis(name, side):
                 raise InputError(f'{flag}: "{name}" is given twice. Give each name one value.')
         side |= found
     return side
+
+
+def _commit(end: str) -> Side:
+    source = re.fullmatch(r"\s*([^\s=@]+)\s*@\s*(git\+\S+)\s*", end)
+    if not (source and (url := GIT_URL.fullmatch(source[2]))):
+        return {}
+    return {source[1]: (url["revision"] or "HEAD", url["url"] + (url["fragment"] or ""))}
+
+
+def _pins(flag: str, end: str) -> Side:
+    found = {}
+    for word in re.split(r"[\s,]+(?=\S+==)", end.strip()):
+        if not (match := re.fullmatch(r"([^<>=!~]+)==?(.+)", word)):
+            raise InputError(f'{flag} "{end}": write {FORMS}.')
+        found[match[1].strip()] = (match[2].strip(), "")
+    return found
 
 
 def _provide_axis(raw: Raw, name: str, value: str, repository: str) -> str:
