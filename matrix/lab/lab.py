@@ -122,6 +122,8 @@ class Lab(Rig):
         for entry in self.job.expects:
             if result.status.is_evidence and matches(entry, result.cell.values):
                 texts = (result.fault.signature, result.fault.message) if result.fault else ()
-                if not texts or any(re.search(entry.signature, text) for text in texts):
+                # An entry with a signature alone does not say where the failure is due.
+                is_due = not texts and entry.axes
+                if is_due or any(re.search(entry.signature, text) for text in texts):
                     return entry.reason or "expected"
         return None

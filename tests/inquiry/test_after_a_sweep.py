@@ -112,9 +112,8 @@ def test_fail_on_new_raises_a_failure_once_and_an_expected_one_never(matrix, ind
     assert [code("new"), code("new"), code("any")] == [1, 0, 1]
     index.add("lib", "1.3", BROKEN)
     assert code("new") == 0
-    matrix.write(
-        "job.toml", job + 'expect = [{ lib = ">=1", signature = "planted", reason = "known" }]'
-    )
+    known = '{ lib = ">=1", signature = "planted", reason = "known" }'
+    matrix.write("job.toml", job + f'expect = [{{ signature = "seen nowhere" }}, {known}]')
     assert code("any") == 0
     index.add("lib", "1.4", OTHER)
     assert code("new") == 1
