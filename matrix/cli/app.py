@@ -12,7 +12,25 @@ app = typer.Typer(
     help="Sweep the versions of an ML toolchain, and name the release that broke it.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    context_settings={"max_content_width": 120},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"matrix {version('matrix-bisect')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Only carries the flag."""
 
 
 def _end(text: str) -> object:

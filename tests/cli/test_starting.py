@@ -77,3 +77,7 @@ def test_bash_completes_commands_flags_and_jobs(tmp_path):
         "--extra-index-url",
         "today.toml toolchain torch-onnx",
     ]
+
+
+def test_the_command_tells_its_version():
+    assert subprocess.check_output([EXECUTABLE, "--version"], text=True).split()[1][0].isdigit()
