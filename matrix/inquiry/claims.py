@@ -9,7 +9,9 @@ from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Symptom
 from matrix.inquiry.symptom import FailureSymptom, evidence
 from matrix.lab.lab import Lab
+from matrix.lab.planner import compares
 from matrix.plan.cells import Cell, Origin
+from matrix.records import Result
 from matrix.search.observations import Outcome
 from matrix.search.trail import PATIENCE
 
@@ -77,10 +79,19 @@ def no_step(lab: Lab, pair: Pair, metric: str) -> str:
     gauge = Gauge.of(lab, metric, pair.bad.target)
     for name, cell in (("good", pair.good), ("bad", pair.bad)):
         if cell and not gauge.samples(cell):
-            result = lab.results[cell]
-            why = result.fault.signature if result.fault else f"it has {', '.join(result.metrics)}"
-            return f"the {name} end gives no metric {metric}: {why}."
+            return f"the {name} end gives no metric {metric}: {_lack(lab.results[cell], gauge)}"
     return f"{metric} has no step between the ends: they differ by noise alone, or by a slow drift."
+
+
+def _lack(result: Result, gauge: Gauge) -> str:
+    if result.fault:
+        return f"{result.fault.signature}."
+    if gauge.name == "max_error" and compares(gauge.lab.job.stages[gauge.stage]):
+        return (
+            "it has no reference. Give --reference, or leave --metric out and "
+            "bisect a mismatch with a tighter --rtol and --atol."
+        )
+    return f"it has {', '.join(result.metrics)}."
 
 
 def _why_not(lab: Lab, pair: Pair, good: list[Outcome], bad: list[Outcome]) -> str:
