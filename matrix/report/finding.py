@@ -44,17 +44,20 @@ def _symptom(finding: Row) -> str:
 
 
 def _cause(finding: Row) -> str:
-    stages: dict[str, list[str]] = {}
-    for item in finding["cause"]:
-        change = f"{item['package']} {item['before'] or 'absent'} -> {item['after'] or 'absent'}"
-        stages.setdefault(short(change), []).append(item["stage"])
-    return (
-        "; ".join(
-            change + f" in {' and '.join(where)}" * (where != [finding["stage"]])
-            for change, where in stages.items()
-        )
-        or "not isolated in the locks"
+    changes = (
+        change + f" in {' and '.join(stages)}" * (stages != [finding["stage"]])
+        for change, stages in by_change(finding["cause"])
     )
+    return "; ".join(changes) or "not isolated in the locks"
+
+
+def by_change(cause: list[Row], arrow: str = "->") -> list[tuple[str, list[str]]]:
+    """Each difference between the locks, with the stages that it is in."""
+    stages: dict[str, list[str]] = {}
+    for item in cause:
+        before, after = (short(item[side] or "absent") for side in ("before", "after"))
+        stages.setdefault(f"{item['package']} {before} {arrow} {after}", []).append(item["stage"])
+    return list(stages.items())
 
 
 def shift_text(metric: Row) -> str:

@@ -3,18 +3,18 @@
 import base64
 import hashlib
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from matrix import words
-from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 from matrix.report.files.page.data import page_data
 from matrix.report.files.page.history import history
 from matrix.report.files.page.strips import strip
 from matrix.report.files.page.tones import GLYPHS, tone
-from matrix.report.finding import shift_text
+from matrix.report.finding import by_change, shift_text
 
 FOLDER = Path(__file__).parent
 SCRIPTS = ("common.js", "cell.js", "heatmap.js", "metrics.js", "main.js")
@@ -52,19 +52,10 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     helpers = (words.short, words.describe, words.clip, shift_text)
     environment.filters |= {helper.__name__: helper for helper in helpers}
-    environment.filters |= {"counted": words.count, "by_change": _by_change}
+    environment.filters |= {"counted": words.count, "by_change": partial(by_change, arrow="→")}
     return environment
 
 
 def _printable(value: object) -> object:
     """Markup is a subclass of str, and stays as it is."""
     return words.printable(value) if type(value) is str else value
-
-
-def _by_change(cause: list[Row]) -> list[tuple[str, list[str]]]:
-    """Each difference between the locks, with the stages that it is in."""
-    stages: dict[str, list[str]] = {}
-    for item in cause:
-        sides = " → ".join(words.short(item[side] or "absent") for side in ("before", "after"))
-        stages.setdefault(f"{item['package']} {sides}", []).append(item["stage"])
-    return list(stages.items())
