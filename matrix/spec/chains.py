@@ -7,7 +7,11 @@ from matrix.spec.axes import EDGETPU_COMPILER
 from matrix.spec.flags import Raw
 from matrix.spec.job import find_axis
 
-FIRST_STEPS = {".keras": "keras", ".h5": "keras", ".onnx": "onnx", ".tflite": "tflite-model"}
+FIRST_STEPS = {
+    **dict.fromkeys([".keras", ".h5", ".pb"], "keras"),
+    ".onnx": "onnx",
+    ".tflite": "tflite-model",
+}
 
 
 def is_model(path: Path) -> bool:

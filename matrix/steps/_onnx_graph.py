@@ -1,10 +1,59 @@
-"""An ONNX model as a compiler wants it: every input with a fixed shape."""
+"""What the stages that read an ONNX model need of it: its inputs, and a way to save it."""
 
 from pathlib import Path
-from typing import Any, Tuple
+from typing import Any, List, Optional, Tuple, Union
 
 from . import _tensors
+from ._step import fail, skip
 from ._tensors import Tensors
+
+WEIGHTS = "weights.bin"
+
+
+def fed(model: Any) -> List[Any]:
+    """The inputs that have no initializer."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def examples(model: Any, path: Union[str, Path, None]) -> Tensors:
+    """The user's inputs under the model's names and in its types, or else seeded ones."""
+    declared = fed(model)
+    for x in declared:
+        if not numpy_type(x):
+            skip(f"the input {x.name} is not a tensor of a type that an .npz file can hold")
+    if path:
+        own = _tensors.arrange(_tensors.load(path), [x.name for x in declared])
+        return {x.name: own[x.name].astype(numpy_type(x)) for x in declared}
+    # A symbol has one length everywhere, and one that leads a shape is taken to be the batch.
+    batches = {dim.dim_param for x in declared for dim in x.type.tensor_type.shape.dim[:1]} - {""}
+    seeded = {}
+    for seed, x in enumerate(declared):
+        if not x.type.tensor_type.HasField("shape"):
+            fail(f"the input {x.name} has no known rank, so give --inputs")
+        dims = x.type.tensor_type.shape.dim
+        shape = [1 if dim.dim_param in batches else dim.dim_value for dim in dims]
+        seeded[x.name] = _tensors.seeded(_tensors.closed(shape), numpy_type(x), seed)
+        print(f"Seeded the input {x.name} with the shape {seeded[x.name].shape}.")
+    return seeded
+
+
+def numpy_type(value: Any) -> Optional[str]:
+    import onnx
+
+    name = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
+    dtype = {"float": "float32", "double": "float64", "string": "str"}.get(name, name)
+    return dtype if dtype in _tensors.TYPES else None
+
+
+def save(model: Any, path: Path) -> None:
+    import onnx
+
+    # Protobuf cannot write a message of 2 GiB.
+    if sum(tensor.ByteSize() for tensor in model.graph.initializer) > 2**30:
+        onnx.save(model, str(path), save_as_external_data=True, location=WEIGHTS)
+    else:
+        onnx.save(model, str(path))
 
 
 def load_with_inputs(path: Path) -> Tuple[Any, Tensors]:
@@ -12,8 +61,7 @@ def load_with_inputs(path: Path) -> Tuple[Any, Tensors]:
     import onnx
 
     model = onnx.load(str(path))
-    weights = {tensor.name for tensor in model.graph.initializer}
-    declared = [value for value in model.graph.input if value.name not in weights]
+    declared = fed(model)
     inputs = _tensors.inputs([value.name for value in declared])
     for value in declared:
         _fix_shape(value.type.tensor_type, inputs[value.name].shape)

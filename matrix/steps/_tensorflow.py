@@ -6,9 +6,9 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple, Union
 
-from ._step import Package, find, need, skip
+from ._step import Package, fail, find, need, skip
 
 COMPANIONS = [Package([name], optional=True) for name in ("keras", "numpy", "protobuf")]
 """Dependencies of TensorFlow that an axis may pin."""
@@ -56,6 +56,31 @@ def load_keras(path: Path, custom_objects: Any = None) -> Any:
     return tf.keras.models.load_model(
         str(path), custom_objects=custom_objects, compile=False, **lambdas
     )
+
+
+def examples(declared: Mapping[str, Any], path: Union[str, Path, None]) -> Dict[str, Any]:
+    """The user's inputs under the model's names and in its types, or else seeded ones."""
+    import numpy as np
+    import tensorflow as tf
+
+    from . import _tensors
+
+    if path and not declared:
+        # NumPy's default is float64, which Keras would narrow anyway.
+        loaded = _tensors.load(path).items()
+        return {name: x.astype(np.float32) if x.dtype == np.float64 else x for name, x in loaded}
+    dtypes = {name: tf.as_dtype(x.dtype).as_numpy_dtype for name, x in declared.items()}
+    if path:
+        own = _tensors.arrange(_tensors.load(path), list(declared))
+        return {name: x.astype(dtypes[name]) for name, x in own.items()}
+    seeded = {}
+    for seed, (name, x) in enumerate(declared.items()):
+        shape = tf.TensorShape(x.shape)
+        if shape.ndims is None or tf.as_dtype(x.dtype) == tf.string:
+            fail(f"the input {name} is text or has no known rank, so give --inputs")
+        seeded[name] = _tensors.seeded(_tensors.closed(shape.as_list()), dtypes[name], seed)
+        print(f"Seeded the input {name} with the shape {seeded[name].shape}.")
+    return seeded
 
 
 def input_specs(model: Any, examples: Any) -> List[Any]:

@@ -15,6 +15,11 @@ import numpy as np
 from ._step import BASELINE, fail, find, mismatch, need, output, record
 
 Tensors = Dict[str, Any]
+TYPES = {
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128", "bool", "str"),
+}
+"""Those that an .npz file can hold."""
 
 OPEN_LENGTH = 32
 """For an open dimension other than the batch, where 1 is too short for a convolution."""

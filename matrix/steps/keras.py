@@ -1,13 +1,14 @@
-"""Start from a Keras model or a SavedModel, and take the reference outputs from TensorFlow."""
+"""Start from a Keras model, a SavedModel or a frozen graph. TensorFlow gives the reference."""
 
 import random
 import shutil
+import tempfile
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
-from . import _source, _tensorflow
+from . import _frozen, _source, _tensorflow
 from ._step import DATA, TENSORFLOW, Option, Step, fail, options, output, record_size, timed
 
 STEP = Step(
@@ -22,10 +23,13 @@ def main() -> None:
     path = Path(given.model)
     if path.name == "saved_model.pb":
         path = path.parent
+    elif path.suffix == ".pb":
+        frozen, path = _frozen.read(path), Path(tempfile.mkdtemp(), "saved_model")
+        _frozen.write_saved_model(frozen, path)
     if path.is_dir() and any(path.glob("saved_model.pb*")):
         _from_saved_model(path, given)
     elif path.suffix not in (".py", ".keras", ".h5", ".hdf5"):
-        fail(f"{path} is not a .py, .keras or .h5 file, nor a SavedModel's folder")
+        fail(f"{path} is not a .py, .keras, .h5 or .pb file, nor a SavedModel's folder")
     elif given.signature:
         fail(f"only a SavedModel has signatures to choose from, and {path} is not one")
     else:
@@ -41,7 +45,7 @@ def _from_keras(path: Path, given: SimpleNamespace) -> None:
     declared = {x.name.split(":")[0]: x for x in getattr(model, "inputs", None) or []}
     if not declared and not given.inputs:
         fail(f"the model of {path} declares no inputs: start it with keras.Input, or give --inputs")
-    examples = _examples(declared, given.inputs)
+    examples = _tensorflow.examples(declared, given.inputs)
     if tf.executing_eagerly():
         tensors = [tf.constant(example) for example in examples.values()]
         results = {name: x.numpy() for name, x in _call(model, tensors).items()}
@@ -86,31 +90,6 @@ def _build(path: Path) -> Any:
     if path.suffix != ".py":
         return _tensorflow.load_keras(path)
     return _source.build(path, "a Keras model", lambda value: isinstance(value, tf.keras.Model))
-
-
-def _examples(declared: Mapping[str, Any], path: Optional[str]) -> Dict[str, Any]:
-    """The user's inputs under the model's names and in its types, or else seeded ones."""
-    import numpy as np
-    import tensorflow as tf
-
-    from . import _tensors
-
-    if path and not declared:
-        # NumPy's default is float64, which Keras would narrow anyway.
-        loaded = _tensors.load(path).items()
-        return {name: x.astype(np.float32) if x.dtype == np.float64 else x for name, x in loaded}
-    dtypes = {name: tf.as_dtype(x.dtype).as_numpy_dtype for name, x in declared.items()}
-    if path:
-        own = _tensors.arrange(_tensors.load(path), list(declared))
-        return {name: x.astype(dtypes[name]) for name, x in own.items()}
-    examples = {}
-    for seed, (name, x) in enumerate(declared.items()):
-        shape = tf.TensorShape(x.shape)
-        if shape.ndims is None or tf.as_dtype(x.dtype) == tf.string:
-            fail(f"the input {name} is text or has no known rank, so give --inputs")
-        examples[name] = _tensors.seeded(_tensors.closed(shape.as_list()), dtypes[name], seed)
-        print(f"Seeded the input {name} with the shape {examples[name].shape}.")
-    return examples
 
 
 def _first(tensors: Mapping[str, Any]) -> Any:
@@ -195,7 +174,7 @@ def _from_saved_model(folder: Path, given: SimpleNamespace) -> None:
         signature = _choose(list(loaded.signatures), given.signature)
         function = loaded.signatures[signature]
         declared = dict(sorted(function.structured_input_signature[1].items()))
-        examples = _examples(declared, given.inputs)
+        examples = _tensorflow.examples(declared, given.inputs)
         tensors = function(**{name: tf.constant(x) for name, x in examples.items()})
         results = {name: tensors[name].numpy() for name in sorted(tensors)}
     else:
@@ -206,7 +185,7 @@ def _from_saved_model(folder: Path, given: SimpleNamespace) -> None:
                 {name: session.graph.get_tensor_by_name(side[name].name) for name in sorted(side)}
                 for side in (signatures[signature].inputs, signatures[signature].outputs)
             )
-            examples = _examples(declared, given.inputs)
+            examples = _tensorflow.examples(declared, given.inputs)
             results = session.run(fetches, {declared[name]: x for name, x in examples.items()})
     if given.reference:
         results = _tensors.arrange(_tensors.load(given.reference), list(results))
