@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from matrix.cli import handing, machines, nightly, reading, reporting, starting
+from matrix.cli import handing, machines, nightly, reading, reducing, reporting, starting
 from matrix.cli.flags import with_options
 from matrix.spec.options import HOW, WHAT, FailOn, Options
 
@@ -98,5 +98,5 @@ def bisect(
     carry_out(job, options, lambda run: run.bisect(ends), frozen)
 
 
-for module in (starting, nightly, reading, reporting, handing, machines):
+for module in (starting, nightly, reading, reporting, handing, reducing, machines):
     app.add_typer(module.commands)

@@ -135,13 +135,15 @@ def repro(
     from matrix.db.schema import open_database
     from matrix.handover.case import load
     from matrix.handover.listing import repro_listing
+    from matrix.handover.reduced import reduced
     from matrix.handover.repro import write_repro
     from matrix.report import terminal
 
     with open_database(db) as database:
-        case = load(database, finding, cell)
+        case, cache = load(database, finding, cell), Cache.default()
+        small = reduced(database, cache, case, _notice)
     folder = output or Path(f"repro-{case.name}")
-    terminal.show(repro_listing(write_repro(case, Cache.default(), folder, lambda _: with_model)))
+    terminal.show(repro_listing(write_repro(case, small, cache, folder, with_model=with_model)))
 
 
 @contextmanager

@@ -24,10 +24,14 @@ def choose_runs(
     db: Database, run: int | str, job: str | None, since: str | date | None = None
 ) -> list[int]:
     """The ids that `latest`, `all` or a number mean, among the runs of a job since a time."""
-    query = "SELECT id FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
-    ids = [row["id"] for row in rows(db, query, [job, _utc(since) if since else ""])]
-    if run in ("latest", "all"):
-        return ids if run == "all" else ids[-1:]
+    query = "SELECT id, verb FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
+    verbs = dict(db.execute(query, [job, _utc(since) if since else ""]).fetchall())
+    ids = list(verbs)
+    if run == "latest":
+        # A reduction has only probes, and would hide the run whose finding it is about.
+        return [number for number in ids if verbs[number] != "reduce"][-1:]
+    if run == "all":
+        return ids
     if str(run) not in map(str, ids):
         raise InputError(f'there is no run "{run}". Give latest, or one of {ids[-10:]}.')
     return [int(run)]

@@ -20,7 +20,7 @@ from matrix.errors import InfrastructureError
 from matrix.handover.case import Case
 from matrix.handover.originals import Originals
 from matrix.sandbox.choice import open_sandbox
-from matrix.sandbox.launch import Launch
+from matrix.sandbox.launch import Launch, Sandbox
 from matrix.spec.options import INDEX_VARIABLES
 from matrix.verdicts.judge import explain, is_disk_full, status_of
 from matrix.words import printable
@@ -112,15 +112,20 @@ class Bench:
         return uid
 
     def _prepared(self, uv: Uv, work: StoredWork) -> Spec:
-        Originals(self.cache, self.case.job).restore(work)
-        if uv.sandbox.identify(work.spec.image) != work.system:
-            self.notice(f"{work.stage} ran on another system: {work.system}.")
-        passed = {name: host.VARIABLES[name] for name in work.passed if name in host.VARIABLES}
-        if unset := [name for name in work.passed if name not in passed]:
-            self.notice(f"{work.stage} was given {', '.join(unset)}, which is not set here.")
-        spec = replace(work.spec, variables={**passed, **work.spec.variables})
+        spec = spec_here(work, Originals(self.cache, self.case.job), uv.sandbox, self.notice)
         prepare(uv, spec)
         return spec
+
+
+def spec_here(work: StoredWork, originals: Originals, sandbox: Sandbox, notice: Notice) -> Spec:
+    """With its files back in the cache, and this host's values of the variables that it takes."""
+    originals.restore(work)
+    if sandbox.identify(work.spec.image) != work.system:
+        notice(f"{work.stage} ran on another system: {work.system}.")
+    passed = {name: host.VARIABLES[name] for name in work.passed if name in host.VARIABLES}
+    if unset := [name for name in work.passed if name not in passed]:
+        notice(f"{work.stage} was given {', '.join(unset)}, which is not set here.")
+    return replace(work.spec, variables={**passed, **work.spec.variables})
 
 
 def _inputs(work: StoredWork, lineage: Lineage) -> dict[str, str]:

@@ -67,6 +67,13 @@ class Case:
         return next((side for side in self.sides if side.name == "bad"), self.sides[-1])
 
     @property
+    def subject(self) -> str:
+        """Equal for a finding and its repeats in later runs."""
+        return " ".join(
+            side.works[side.stage].key for side in self.sides if side.stage in side.works
+        )
+
+    @property
     def works(self) -> list[StoredWork]:
         lasts = (work for side in self.sides for work in side.works.values())
         return list({key: work for last in lasts for key, work in last.route.items()}.values())

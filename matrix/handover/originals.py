@@ -64,7 +64,7 @@ class Originals:
     def _places(self, name: str) -> Iterator[Path]:
         """Where a stage's file may have come from: one from elsewhere has lost its folder."""
         if name.startswith(f"{steps.PACKAGE}/"):
-            yield steps.FOLDER / Path(name).name
+            yield steps.FOLDER / Path(name).relative_to(steps.PACKAGE)
         yield self._folder / name
         for text in _texts([self.job["stages"], self.job["axes"]]):
             if "/" in text and len(text) < 255 and text.isprintable():

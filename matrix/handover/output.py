@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from matrix.cache import written
 from matrix.cache.layout import Cache
@@ -29,9 +30,19 @@ def new_folder(cache: Cache, path: Path) -> Iterator[Path]:
     written.remember(cache, [path])
 
 
+def check_free(cache: Cache, path: Path) -> None:
+    """A file may be written where there is none, or over matrix's own."""
+    try:
+        if path.exists() and not (path.is_file() and written.is_remembered(cache, path.resolve())):
+            raise _taken(path)
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
 def new_file(cache: Cache, path: Path, text: str) -> None:
-    if path.exists() and not (path.is_file() and written.is_remembered(cache, path.resolve())):
-        raise _taken(path)
+    check_free(cache, path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

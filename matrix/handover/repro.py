@@ -3,12 +3,10 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from matrix.cache.files import File
 from matrix.cache.interpreters import is_path
 from matrix.cache.layout import Cache
 from matrix.credentials import is_secret_name
@@ -23,6 +21,7 @@ from matrix.handover.output import copy_for_user, new_folder
 from matrix.handover.packing import Packer, models_of, named_files
 from matrix.handover.privacy import Privacy
 from matrix.handover.recorded import recorded
+from matrix.handover.reduced import Reduced
 from matrix.handover.requirements import python_of, requirements
 from matrix.sandbox.launch import Devices
 from matrix.search.boundaries import passes_needed
@@ -37,17 +36,20 @@ VARIABLES = {
 }
 
 
-def write_repro(case: Case, cache: Cache, path: Path, may_pack: Callable[[File], bool]) -> Packer:
-    """`may_pack` says which models and data go in. Returns what was packed and what was not."""
+def write_repro(
+    case: Case, small: Reduced | None, cache: Cache, path: Path, *, with_model: bool
+) -> Packer:
+    """Returns what was packed and what was not."""
+    harmless = small.contents if small and not small.is_private else set()
     with new_folder(cache, path) as folder:
         packer = Packer(
             folder=folder,
             originals=Originals(cache, case.job),
             privacy=Privacy.of(case, cache),
             models=models_of(case.works, case.job),
-            may_pack=may_pack,
+            may_pack=lambda file: with_model or file.content in harmless,
         )
-        Repro(case, packer).write()
+        Repro(small.case if small else case, packer).write()
     return packer
 
 

@@ -81,6 +81,10 @@ class Queue:
         """Whether some node has this attempt's outputs."""
         return self._supply.holds(uid)
 
+    async def bring_home(self, uid: str) -> None:
+        """Put an attempt's outputs into the driver's own cache."""
+        await self._supply.artefact(self._home, uid)
+
     def warm_up(self) -> None:
         self._fleet.start(self._pool.serve)
 

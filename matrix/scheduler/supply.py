@@ -34,7 +34,7 @@ class Supply:
         for files in (spec.files, *spec.tools) if node is not self.home else ():
             await node.once(files, partial(self._send, node, _entries(files)))
         for uid in inputs:
-            await node.once(uid, partial(self._artefact, node, uid))
+            await node.once(uid, partial(self.artefact, node, uid))
 
     async def _environment(self, node: Node, spec: Spec) -> None:
         """The node builds it from the lock. Only what no index has comes from the driver."""
@@ -53,7 +53,7 @@ class Supply:
         if theirs != ours:
             await _carry(self.home, node, image)
 
-    async def _artefact(self, node: Node, uid: str) -> None:
+    async def artefact(self, node: Node, uid: str) -> None:
         entries = [Entry("artefacts", uid)]
         for source in (node, *self.nodes, self.home):
             if source is node or source.holds(uid):

@@ -1,0 +1,47 @@
+"""A case as it ran on the model that `matrix reduce` made of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from matrix.cache.files import snapshot
+from matrix.cache.layout import Cache
+from matrix.db import reductions
+from matrix.db.connection import Database
+from matrix.handover.case import Case, Side, load
+
+
+@dataclass(frozen=True)
+class Reduced:
+    case: Case
+    contents: set[str]
+    """Of the model and its data."""
+    is_private: bool
+
+
+def reduced(
+    db: Database, cache: Cache, case: Case, notice: Callable[[str], None]
+) -> Reduced | None:
+    """The latest reduction, for as long as its files are where they were written."""
+    if not (stored := reductions.latest(db, case.subject)):
+        return None
+    sides = {case.good.name: stored.good_cell, case.bad.name: stored.bad_cell}
+    probed = tuple(_probed(db, side, sides[side.name]) for side in case.sides)
+    paths = {name: Path(name) for name in stored.files if Path(name).is_file()}
+    contents = {file.content for file in snapshot(cache, paths)}
+    given = next(iter(probed[0].works.values())).spec.files
+    if not {file.content for file in given if "/" not in file.path} <= contents:
+        notice(f"{stored.files[0]} or its data has changed or gone, so the whole model is used.")
+        return None
+    notice(f"It uses the reduced model, {stored.files[0]}.")
+    small = replace(case, sides=probed)
+    if case.finding:
+        # The original's errors may quote names that were anonymized.
+        error = {name: small.bad.failures[0][name] for name in ("signature", "message")}
+        notes = case.finding["notes"][: bool(case.finding["skipped"])]
+        small = replace(small, finding=case.finding | error | {"notes": notes})
+    return Reduced(small, contents, bool(stored.is_private))
+
+
+def _probed(db: Database, side: Side, cell: int | None) -> Side:
+    return replace(load(db, None, cell).bad, name=side.name, label=side.label)

@@ -1,0 +1,1 @@
+"""Cuts a failing model down to the few nodes that matter."""

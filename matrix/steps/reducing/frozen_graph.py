@@ -1,0 +1,209 @@
+"""Outline, cut and anonymize a TensorFlow model, through its frozen graph."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Dict, List, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from .. import _frozen, _tensorflow, _tensors
+from .._step import fail, find, need, output, record, skip
+from .disguise import Names, is_structure, random_like
+from .graph import Graph, Node, Part
+from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
+
+MODEL, WIRING = "model.pb", "wiring.json"
+NO_NODES = ("Const", "Placeholder", "NoOp")
+PRIVATE = ("shared_name", "container", "message")
+"""Attributes that hold the user's own words, as all do that begin with an underscore."""
+
+
+def outline(given: SimpleNamespace) -> None:
+    """Freeze the model, and record the value of every tensor."""
+    path = find(given.model) or Path(given.model)
+    if path.is_dir():
+        choice = path.with_name(_tensorflow.SIGNATURE)
+        frozen, inputs, outputs = _frozen.freeze(
+            path, choice.read_text() if choice.exists() else ""
+        )
+    else:
+        frozen = _frozen.read(path)
+        inputs, outputs = _frozen.ends(frozen)
+    imported = _frozen.imported(frozen)
+    nodes = [
+        Node(op.type, op.name, [x.name for x in op.inputs], [x.name for x in op.outputs])
+        for op in imported.get_operations()
+        if op.type not in NO_NODES
+    ]
+    graph = Graph(nodes, [*inputs.values()], [*outputs.values()])
+    reference = locate(given.model, REFERENCE)
+    answer(
+        nodes=[nodes[at][:2] for at in graph.order],
+        outputs=[*outputs, *(_tensors.load(reference) if reference else ())],
+        objection="",
+    )
+    fed = {key: name for key, name in inputs.items() if _has(frozen, name)}
+    declared = {key: imported.get_tensor_by_name(name) for key, name in fed.items()}
+    examples = _tensorflow.examples(declared, locate(given.model, INPUTS))
+    feed = {fed[key]: example for key, example in examples.items()}
+    _tensors.save(VALUES, {**feed, **_evaluate(imported, nodes, feed)})
+    output(MODEL).write_bytes(frozen.SerializeToString())
+    output(WIRING).write_text(json.dumps([nodes, graph.inputs, graph.outputs]))
+
+
+def cut(given: SimpleNamespace) -> None:
+    whole, (nodes, inputs, outputs) = (
+        _frozen.read(need(MODEL)),
+        json.loads(need(WIRING).read_text()),
+    )
+    graph = Graph([Node(*node) for node in nodes], inputs, outputs)
+    with np.load(str(need(VALUES))) as values:
+        part = graph.part(given.spans, values.files, ends_only=given.ends_only)
+        if not part.nodes:
+            part, known = Part([], ["x:0"], [], [], ["x:0"]), {"x:0": np.ones(1, np.float32)}
+        elif part.outputs and {*part.inputs, *part.constants} <= {*values.files}:
+            known = {name: values[name] for name in (*part.inputs, *part.constants, *part.outputs)}
+        else:
+            skip("the cut goes through a value that is no plain tensor")
+    frozen = _of_part(whole, graph, part, known)
+    fed, shown = _frozen.ends(frozen)
+    is_private = _has_weights(frozen) or not {*part.inputs}.isdisjoint(inputs)
+    answer(outputs=list(shown), model=MODEL, is_private=is_private)
+    record(nodes=len(part.nodes))
+    results = {f"{name}:0": known[source] for name, source in _output_names(graph, part).items()}
+    results.update((f"{_stand_in(name)}:0", known[name]) for name in part.inputs)
+    _tensors.save(INPUTS, {key: results[name] for key, name in fed.items()})
+    if given.has_reference:
+        _tensors.save(REFERENCE, {key: results[name] for key, name in shown.items()})
+    _write(frozen, given.name)
+
+
+def anonymize(given: SimpleNamespace) -> None:
+    frozen, names = _frozen.read(need(MODEL)), Names()
+    random = np.random.RandomState(given.seed)
+    if frozen.library.function:
+        fail("the graph holds functions, such as the body of a loop, which cannot be anonymized")
+    examples, keys = _tensors.load(need(INPUTS)), _frozen.ends(frozen)[0]
+    disguised = tf.compat.v1.GraphDef(versions=frozen.versions)
+    for node in frozen.node:
+        copy = disguised.node.add(name=names.alias("node", node.name), op=node.op)
+        for source in node.input:
+            name, colon, port = source.lstrip("^").partition(":")
+            copy.input.append(
+                "^" * source.startswith("^") + names.alias("node", name) + colon + port
+            )
+        for key in (key for key in node.attr if not key.startswith("_") and key not in PRIVATE):
+            copy.attr[key].CopyFrom(node.attr[key])
+            if copy.attr[key].HasField("tensor"):
+                _replace(copy.attr[key].tensor, random)
+            for dimension in copy.attr[key].shape.dim:
+                dimension.ClearField("name")
+    aliases = {key: names.alias("node", name.split(":")[0]) for key, name in keys.items()}
+    _tensors.save(INPUTS, {aliases[key]: random_like(x, random) for key, x in examples.items()})
+    output(MODEL).write_bytes(disguised.SerializeToString())
+    answer(originals=names.originals)
+
+
+def present(given: SimpleNamespace) -> None:
+    hand_on(INPUTS, REFERENCE)
+    frozen = _frozen.read(Path(MODEL))
+    _write(frozen, given.name)
+    answer(outputs=list(_frozen.ends(frozen)[1]))
+
+
+def _has(frozen: Any, tensor: str) -> bool:
+    return any(node.name == tensor.split(":")[0] for node in frozen.node)
+
+
+def _evaluate(imported: Any, nodes: List[Node], feed: Mapping[str, Any]) -> Dict[str, Any]:
+    tensors = [imported.get_tensor_by_name(name) for node in nodes for name in node.outputs]
+    names = [x.name for x in tensors if x.dtype.name in (*_tensors.TYPES, "string")]
+    with tf.compat.v1.Session(graph=imported) as session:
+        if not any(node.kind == "Switch" for node in nodes):
+            return dict(zip(names, session.run(names, feed)))
+        # One at a time, since a tensor in a loop, or on a branch not taken, has no value.
+        values = {}
+        for name in names:
+            with suppress(tf.errors.OpError):
+                values[name] = session.run(name, feed)
+        return values
+
+
+def _of_part(whole: Any, graph: Graph, part: Part, values: Mapping[str, Any]) -> Any:
+    kept = {graph.nodes[at].name for at in part.nodes}
+    kept.update(name.split(":")[0] for name in part.weights)
+    kept.update(name.split(":")[0] for name in part.inputs if name in graph.inputs)
+    added = [name for name in (*part.inputs, *part.constants) if name.split(":")[0] not in kept]
+    with tf.Graph().as_default() as border:
+        for name in added:
+            value = values[name]
+            if name in part.constants:
+                tf.constant(value, name=_stand_in(name))
+            else:
+                tf.compat.v1.placeholder(_dtype(value), value.shape, _stand_in(name))
+    frozen = border.as_graph_def()
+    frozen.versions.CopyFrom(whole.versions)
+    for node in (node for node in whole.node if node.name in kept):
+        copy = frozen.node.add()
+        copy.CopyFrom(node)
+        if "_class" in copy.attr:  # It names another node, to be placed with.
+            del copy.attr["_class"]
+        sources = (s for s in node.input if not s.startswith("^") or s[1:] in kept)
+        copy.input[:] = [_stand_in(s) if _frozen.tensor_of(s) in added else s for s in sources]
+    for name, source in _output_names(graph, part).items():
+        if name != source.split(":")[0]:
+            node = frozen.node.add(name=name, op="Identity", input=[_source(source)])
+            node.attr["T"].type = _dtype(values[source]).as_datatype_enum
+    if any(attribute.HasField("func") for node in frozen.node for attribute in node.attr.values()):
+        frozen.library.CopyFrom(whole.library)
+    return frozen
+
+
+def _has_weights(frozen: Any) -> bool:
+    constants = (node.attr["value"].tensor for node in frozen.node if node.op == "Const")
+    return bool(frozen.library.function) or not all(
+        map(is_structure, map(tf.make_ndarray, constants))
+    )
+
+
+def _output_names(graph: Graph, part: Part) -> Dict[str, str]:
+    """A frozen graph marks no outputs, so each is an Identity that nothing reads."""
+    nodes = [graph.nodes[at] for at in part.nodes]
+    read = {name for node in nodes for name in node.inputs}
+    marked = {node.outputs[0] for node in nodes if node.kind == "Identity"} - read
+    return {_stand_in(name) + "_out" * (name not in marked): name for name in part.outputs}
+
+
+def _stand_in(tensor: str) -> str:
+    """The node that takes the place of a tensor. It has the name of the node that made it."""
+    return _source(tensor).replace(":", "_port")
+
+
+def _source(tensor: str) -> str:
+    return tensor[: -len(":0")] if tensor.endswith(":0") else tensor
+
+
+def _dtype(value: Any) -> Any:
+    return tf.string if value.dtype.kind in "SU" else tf.as_dtype(value.dtype)
+
+
+def _replace(tensor: Any, random: Any) -> None:
+    values = tf.make_ndarray(tensor)
+    kept = values if is_structure(values) else random_like(values, random)
+    tensor.CopyFrom(tf.compat.v1.make_tensor_proto(kept, tensor.dtype))
+
+
+def _write(frozen: Any, name: str) -> None:
+    """TensorFlow refuses to import a graph that is invalid."""
+    _frozen.imported(frozen)
+    for file in {MODEL, name if name.endswith(".pb") else MODEL}:
+        output(file).write_bytes(frozen.SerializeToString())
+    if not name.endswith(".pb"):
+        _frozen.write_saved_model(frozen, output(name))
+
+
+if __name__ == "__main__":
+    serve(outline, cut, anonymize, present)
