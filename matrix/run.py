@@ -5,6 +5,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from packaging.requirements import Requirement
+
 from matrix import alarms
 from matrix.baseline import Baseline
 from matrix.db import read
@@ -22,6 +24,7 @@ from matrix.progress import Progress
 from matrix.records import Finding
 from matrix.report.document import run_document
 from matrix.spec.ends import Freezes, Pins
+from matrix.spec.job import Stage
 from matrix.spec.options import FailOn, Options
 from matrix.words import describe
 
@@ -124,7 +127,7 @@ def _not_varied(lab: Lab) -> str:
     things = [
         *(f"Python {python}" for python in lab.planner.layouts.pythons.values()),
         *(describe({name: value}) for name, value in held.items() if len(job.axes[name].ends) != 1),
-        *(line for stage in job.stages.values() for line in stage.requirements),
+        *(line for stage in job.stages.values() for line in _steady(lab, stage)),
         "the command and its files",
         "environment variables",
         f"the system ({lab.locks.uv.sandbox.kind}) and the hardware",
@@ -132,3 +135,13 @@ def _not_varied(lab: Lab) -> str:
     dated = not (job.as_of or "date" in job.axes) and bool(job.axes)
     hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated
     return f"Not varied: {', '.join(dict.fromkeys(things))}.{hint}"
+
+
+def _steady(lab: Lab, stage: Stage) -> list[str]:
+    """Its requirements that had one version throughout. One that is not pinned moves with dates."""
+    locks = [w.spec.lock for c in lab.chains.values() for w in c.works if w.stage == stage.name]
+    return [
+        line
+        for line in stage.requirements
+        if len({lock.packages.get(Requirement(line).name) for lock in locks}) <= 1
+    ]

@@ -45,16 +45,20 @@ def test_a_bad_end_alone_gives_the_break_and_the_fix(matrix, index):
 def test_ends_that_do_not_behave_as_claimed_exit_1_and_say_what_was_not_varied(matrix, index):
     index.history("lib", ["", "", BROKEN, BROKEN])
     index.add("lib", "2.0", requires=["lib<1"])
+    index.history("moving", [""] * 4)
+    index.add("steady", "1.0")
+    command = ("--with", "moving", "--with", "steady", *IMPORT)
     for good, bad, reason in [
         ("1.0", "1.1", "the bad end passes"),
         ("1.2", "1.3", "the good end fails too, in the same way"),
         ("1.2", "1.1", "Swap them?"),
         ("1.0", "2.0", "the bad end cannot be tested"),
     ]:
-        result = matrix("bisect", *ends(f"lib=={good}", f"lib=={bad}"), *IMPORT)
+        result = matrix("bisect", *ends(f"lib=={good}", f"lib=={bad}"), *command)
         assert (result.code, result.findings) == (1, [])
         assert reason in result.notes[0]
         assert result.notes[1].startswith("Not varied: Python")
+        assert ("steady" in result.notes[1], "moving" in result.notes[1]) == (True, bad == "2.0")
 
 
 def test_the_cause_is_the_dependency_that_came_along(matrix, index):
