@@ -5,47 +5,73 @@ times as long. The environment's own interpreter runs this file, so it must work
 It compiles packages' code and runs none.
 """
 
-import hashlib
 import os
 import py_compile
 import random
+import re
 import sys
 import warnings
+from base64 import urlsafe_b64encode
 from contextlib import suppress
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from glob import escape, glob
+from hashlib import sha256
+from importlib.util import MAGIC_NUMBER
 from typing import Any, Dict
+
+OPTIONS: Dict[str, Any] = {}
+if hasattr(py_compile, "PycInvalidationMode"):
+    OPTIONS["invalidation_mode"] = py_compile.PycInvalidationMode.CHECKED_HASH
 
 
 def main() -> None:
     environment, store = sys.argv[1:]
     warnings.simplefilter("ignore")
-    folders = []
-    for parent, inner, files in os.walk(os.path.join(environment, "lib")):
-        inner[:] = [name for name in inner if name != "tests"]
-        folders.append((parent, [name for name in files if name.endswith(".py")]))
+    hashes, folders = recorded_hashes(environment), []
+    for parent, inner, files in os.walk(f"{environment}/lib"):
+        inner[:] = [name for name in inner if name not in ("tests", "include")]
+        folders.append((parent, [name[:-3] for name in files if name.endswith(".py")]))
     # Or two environments that are built at once would compile the same files in step.
     random.shuffle(folders)
-    for parent, sources in folders:
-        if sources:
-            os.makedirs(os.path.join(parent, "__pycache__"), exist_ok=True)
-        for name in sources:
+    for parent, modules in folders:
+        if modules:
+            os.makedirs(f"{parent}/__pycache__", exist_ok=True)
+        for module in modules:
+            source = f"{parent}/{module}.py"
+            target = f"{parent}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
             with suppress(py_compile.PyCompileError, FileExistsError, FileNotFoundError):
-                share(os.path.join(parent, name), store)
+                try:
+                    os.link(place(store, source, hashes[source]), target)
+                except (KeyError, FileNotFoundError):
+                    os.link(compiled(store, source), target)
 
 
-def share(source: str, store: str) -> None:
+def recorded_hashes(environment: str) -> Dict[str, str]:
+    """What the wheels say of their sources, which saves reading them.
+
+    A wrong hash does no harm: nothing is stored under it, and Python checks bytecode on import.
+    """
+    hashes = {}
+    for record in glob(f"{escape(environment)}/lib/*/site-packages/*.dist-info/RECORD"):
+        packages = os.path.dirname(os.path.dirname(record))
+        with suppress(OSError), open(record, encoding="utf-8", errors="replace") as file:
+            for path, found in re.findall(r"^(.+\.py),sha256=([\w-]{43}),", file.read(), re.M):
+                hashes[f"{packages}/{path}"] = found
+    return hashes
+
+
+def compiled(store: str, source: str) -> str:
     with open(source, "rb") as file:
-        key = hashlib.sha256(MAGIC_NUMBER + file.read())
-    options: Dict[str, Any] = {}
-    if hasattr(py_compile, "PycInvalidationMode"):
-        options["invalidation_mode"] = py_compile.PycInvalidationMode.CHECKED_HASH
-    else:
-        key.update(str(os.path.getmtime(source)).encode())
-    compiled = os.path.join(store, key.hexdigest()[:2], key.hexdigest()[2:32])
-    if not os.path.exists(compiled):
-        py_compile.compile(source, compiled, doraise=True, **options)
-    os.link(compiled, cache_from_source(source))
+        path = place(store, source, urlsafe_b64encode(sha256(file.read()).digest()).decode())
+    if not os.path.exists(path):
+        py_compile.compile(source, path, doraise=True, **OPTIONS)
+    return path
+
+
+def place(store: str, source: str, content: str) -> str:
+    """Python 3.6 ties bytecode to the time of its source, and later ones to its contents."""
+    time = "" if OPTIONS else os.path.getmtime(source)
+    return f"{store}/{MAGIC_NUMBER.hex()}/{content[0]}/{content[1:32]}{time}"
 
 
 if __name__ == "__main__":
