@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from matrix.db import order, read
+from matrix.db import metrics, order, read
 from matrix.db.connection import Database
 from matrix.db.schema import read_database
 from matrix.db.version_array import VersionArray, VersionDtype
@@ -21,16 +21,11 @@ from matrix.words import tally
 
 Location = str | os.PathLike[str] | None
 CHOSEN = "(SELECT value FROM json_each(:ids))"
-CONTENTS = f"""
-    SELECT run, id, printf('%s %Q %Q %Q %Q %Q %Q %Q %Q %Q %s', axes, target, origin, status, stage,
-                           attempt, signature, message, rate, expected, metrics)
-    FROM cells WHERE run IN {CHOSEN}
-"""
-"""Each cell with a text that is equal for cells that differ only in their run."""
-RESULTS = f"""
-    SELECT v.*, (SELECT run FROM attempts WHERE uid = c.attempt) AS "measured by"
-    FROM results v JOIN cells c ON c.id = v.cell WHERE cell IN {CHOSEN}
-"""
+OWN = [
+    *(("cell", int), ("rate", float), ("seconds", float)),
+    *((name, object) for name in ("measured_at", "axes", "metrics")),
+]
+"""The columns of `results` in which cells mostly differ. In the others, most of a run is alike."""
 RUNS = f"SELECT id, job, started_at FROM runs WHERE id IN {CHOSEN}"
 ATTEMPTS = f"""
     WITH firsts AS (
@@ -69,17 +64,9 @@ def results(
     `measured_at` by an earlier run. `attempts` has each measurement once.
     """
     with _chosen(db, run, job, since) as (database, runs):
-        # Most rows repeat last night's, so only the first of those alike is fetched and decoded.
-        cells = _first_alike(database, runs)
-        firsts = _frame(database, RESULTS, cells["first"].unique().tolist())
-        axes = _axes(firsts.pop("axes"), order.parameters(database, runs))
-        heads = _frame(database, RUNS, runs)
-    frame = _rows_at(_widened(firsts, axes), "cell", cells["first"])
-    frame[["run", "cell"]] = cells[["run", "cell"]]
-    frame[["job", "started_at"]] = _rows_at(heads, "id", cells["run"])[["job", "started_at"]]
-    measured_by = frame.pop("measured by")
-    frame["reused"] = measured_by.notna() & (measured_by != frame["run"])
-    return frame
+        frame = _results(database, runs)
+        axes = _axes(frame.pop("axes"), order.parameters(database, runs))
+    return _widened(frame, axes)
 
 
 def findings(
@@ -149,21 +136,31 @@ def _chosen(
         yield database, read.choose_runs(database, run, job, since)
 
 
-def _first_alike(db: Database, runs: Sequence[int]) -> pd.DataFrame:
-    """Each cell of the runs, with the first cell that has the same contents."""
-    firsts: dict[str, int] = {}
-    cells = db.execute(CONTENTS, {"ids": json.dumps(runs)})
-    rows = ((run, cell, firsts.setdefault(text, cell)) for run, cell, text in cells)
-    return pd.DataFrame(np.fromiter(rows, (int, 3)), columns=["run", "cell", "first"])
+def _results(db: Database, runs: Sequence[int]) -> pd.DataFrame:
+    """The view. Making Python's objects is most of the cost, so what repeats comes as one text."""
+    names, own = db.columns("results"), dict(OWN)
+    alike = [name for name in names if name not in (*own, "job", "started_at")]
+    query = f"SELECT {', '.join(own)}, json_array({', '.join(alike)}) FROM results"
+    cursor = db.execute(f"{query} WHERE run IN {CHOSEN}", {"ids": json.dumps(runs)})
+    rows = np.fromiter(cursor, [*OWN, ("alike", object)])
+    codes, texts = pd.factorize(rows["alike"])
+    kinds = pd.DataFrame(list(map(json.loads, texts)), columns=alike)
+    kinds = _typed(kinds).join(_frame(db, RUNS, runs).set_index("id"), "run")
+    cells = _typed(pd.DataFrame({name: rows[name] for name in own}))
+    return cells.join(_rows_at(kinds, codes).astype({"run": int}))[names]
 
 
-def _rows_at(frame: pd.DataFrame, key: str, wanted: "pd.Series[int]") -> pd.DataFrame:
-    return frame.take(pd.Index(frame[key]).get_indexer(pd.Index(wanted))).reset_index(drop=True)
+def _rows_at(frame: pd.DataFrame, places: np.ndarray) -> pd.DataFrame:
+    return frame.take(places).reset_index(drop=True)
 
 
 def _frame(db: Database, query: str, ids: Sequence[int]) -> pd.DataFrame:
     cursor = db.execute(query, {"ids": json.dumps(ids)})
-    frame = pd.DataFrame(cursor.fetchall(), columns=[column[0] for column in cursor.description])
+    names = [column[0] for column in cursor.description]
+    return _typed(pd.DataFrame(cursor.fetchall(), columns=names))
+
+
+def _typed(frame: pd.DataFrame) -> pd.DataFrame:
     for name in TIMES.intersection(frame.columns):
         codes, texts = frame[name].factorize(use_na_sentinel=False)
         frame[name] = pd.to_datetime(texts, utc=True, format="ISO8601").take(codes)
@@ -174,25 +171,20 @@ def _decoded(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
     return frame.assign(**{name: frame[name].map(json.loads, "ignore") for name in names})
 
 
-def _spread(objects: "pd.Series[str]") -> tuple[pd.DataFrame, np.ndarray]:
-    """The distinct JSON objects as rows, and each given row's place among them."""
-    codes, texts = objects.factorize()
-    return pd.DataFrame(json.loads(f"[{','.join(texts)}]")), codes
-
-
 def _axes(objects: "pd.Series[str]", parameters: Collection[str]) -> pd.DataFrame:
-    axes, codes = _spread(objects)
+    codes, texts = objects.factorize()
+    axes = pd.DataFrame(list(map(json.loads, texts)))
     for name in axes.columns:
         if order.are_versions(axes[name].dropna().unique(), parameter=name in parameters):
             axes[name] = VersionArray.of(axes[name])
-    return axes.take(codes).reset_index(drop=True)
+    return _rows_at(axes, codes)
 
 
 def _widened(frame: pd.DataFrame, axes: pd.DataFrame) -> pd.DataFrame:
     """The frame with its axes and its metrics as further columns."""
-    metrics, codes = _spread(frame.pop("metrics"))
-    metrics = metrics.astype(float).take(codes).reset_index(drop=True)
-    for prefix, more in (("axis", axes), ("metric", metrics)):
+    codes, texts = frame.pop("metrics").factorize()
+    numbers = _rows_at(metrics.spread(np.asarray(texts)), codes)
+    for prefix, more in (("axis", axes), ("metric", numbers)):
         names = {name: f"{prefix}.{name}" for name in more.columns if name in frame}
         frame = pd.concat([frame, more.rename(columns=names)], axis="columns")
     return frame
