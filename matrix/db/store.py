@@ -1,9 +1,13 @@
-"""The only writer of the database. Each call is one transaction, so a killed run loses little."""
+"""The only writer of the database. What is new is written at once, so a killed run loses little.
+
+Only results that earlier runs' attempts give may wait, since running again gives them back.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from matrix.cache.lock import Lock
@@ -21,6 +25,9 @@ from matrix.verdicts.judge import explain
 from matrix.verdicts.signature import RULES, Fault
 from matrix.verdicts.status import Status
 
+BATCH = 500
+COLUMN_TYPES = (str, int, float, type(None))
+
 
 def timestamp(moment: datetime | None = None) -> str:
     return (moment or datetime.now(UTC)).isoformat(timespec="milliseconds")
@@ -32,6 +39,7 @@ class Store:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._cells: dict[Cell, int] = {}
+        self._waiting: dict[Cell, tuple[Result, Chain]] = {}
         self._works = WorkRows({})
         self.run = 0
 
@@ -65,9 +73,11 @@ class Store:
             self.run = self._insert("runs", row)
 
     def id_of(self, cell: Cell) -> int:
+        self.flush()
         return self._cells[cell]
 
     def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+        self.flush()
         with transaction(self._db):
             for finding in findings:
                 before, after = (self._cells[cell] for cell in finding.cells)
@@ -138,6 +148,19 @@ class Store:
             self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
 
     def save_result(self, result: Result, chain: Chain) -> None:
+        self._waiting[result.cell] = result, chain
+        is_reused = result.attempts and all(a.run != self.run for a in result.attempts.values())
+        if not is_reused or len(self._waiting) >= BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if waiting:
+            with transaction(self._db):
+                for result, chain in waiting.values():
+                    self._insert_result(result, chain)
+
+    def _insert_result(self, result: Result, chain: Chain) -> None:
         decisive = result.attempts.get(result.stage)
         row = {
             "id": self._cells.get(result.cell),
@@ -154,15 +177,14 @@ class Store:
             "seconds": sum(a.metrics.get("seconds", 0) for a in result.attempts.values()),
             "metrics": result.metrics,
         }
-        with transaction(self._db):
-            cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
-            for position, work in enumerate(chain.works):
-                for table, new in self._works.of(work):
-                    self._insert(table, new, "OR REPLACE")
-                attempt = result.attempts.get(work.stage)
-                stage = {"cell": cell, "position": position, "stage": work.stage, "key": work.key}
-                used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
-                self._insert("cell_stages", stage | used, "OR REPLACE")
+        cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
+        for position, work in enumerate(chain.works):
+            for table, new in self._works.of(work):
+                self._insert(table, new, "OR REPLACE")
+            attempt = result.attempts.get(work.stage)
+            stage = {"cell": cell, "position": position, "stage": work.stage, "key": work.key}
+            used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
+            self._insert("cell_stages", stage | used, "OR REPLACE")
 
     def _derive_signatures_again(self) -> None:
         stale = "SELECT * FROM attempts WHERE rules != ?"
@@ -176,21 +198,22 @@ class Store:
                 self._db.execute(update, [fault["signature"], fault["message"], RULES, row["uid"]])
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
-        columns = ", ".join(f'"{name}"' for name in row)
-        statement = (
-            f"INSERT {conflict} INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})"
-        )
-        values = [v if isinstance(v, str | int | float | None) else _json(v) for v in row.values()]
-        return self._db.execute(statement, values).lastrowid or 0
+        values = [v if isinstance(v, COLUMN_TYPES) else _json(v) for v in row.values()]
+        return self._db.execute(_insertion(table, conflict, *row), values).lastrowid or 0
+
+
+@cache
+def _insertion(table: str, conflict: str, *names: str) -> str:
+    columns = ", ".join(f'"{name}"' for name in names)
+    return f"INSERT {conflict} INTO {table} ({columns}) VALUES ({', '.join('?' * len(names))})"
 
 
 def _fault(fault: Fault | None) -> dict[str, str | None]:
     return asdict(fault) if fault else {"signature": None, "message": None}
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, default=_plain)
-
-
 def _plain(item: Any) -> object:
     return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)
+
+
+_json = json.JSONEncoder(default=_plain).encode

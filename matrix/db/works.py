@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -77,16 +77,17 @@ class WorkRows:
     def _row(self, work: Work) -> Row:
         spec = work.spec
         passed = [name for name in spec.variables if name in self._passed.get(work.stage, ())]
-        plain = {field.name: getattr(spec, field.name) for field in fields(spec)} | {
+        plain = vars(spec) | {
             "lock": self._parts[id(spec.lock)][1],
             "files": self._parts[id(spec.files)][1],
             "tools": [self._parts[id(files)][1] for files in spec.tools],
             "variables": {name: v for name, v in spec.variables.items() if name not in passed},
         }
+        text = json.dumps(plain)
         return {
             "key": work.key,
             "stage": work.stage,
-            "spec": _redacted(plain),
+            "spec": _redacted(plain) if "://" in text else text,
             "passed": passed,
             "sandbox": work.system[0],
             "system": work.system[1],

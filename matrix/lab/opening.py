@@ -36,7 +36,11 @@ def open_lab(
         address=options.address,
         is_pinned=options.metric is not None,
     ) as (uv, queue):
-        yield assemble(setup, options, db, progress, verb, uv, queue)
+        lab = assemble(setup, options, db, progress, verb, uv, queue)
+        try:
+            yield lab
+        finally:
+            lab.store.flush()
 
 
 def assemble(

@@ -100,7 +100,8 @@ class Rig:
                 fault=lost,
                 attempts={},
             )
-        result = replace(result, expected=self._expected(result))
+        if reason := self._expected(result):
+            result = replace(result, expected=reason)
         if result != known:
             self.results[cell] = result
             self.store.save_result(result, self.chains[cell])
