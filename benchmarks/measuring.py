@@ -19,6 +19,8 @@ from matrix.cache.layout import Cache, remove
 BIN = Path(sys.executable).parent
 CORES = len(os.sched_getaffinity(0))
 REPEATS = int(os.environ.get("REPEATS", "3"))
+DOWNLOADS = Path(os.environ.get("BENCH_CACHE") or Path(__file__).parents[1] / ".bench").resolve()
+"""A cache that stays between benchmarks, so that TensorFlow is downloaded once."""
 PROCESS = ("--sandbox", "process", "--python", sys.executable)
 DOCKER = ("--sandbox", "docker", "--python", sys.executable)
 
@@ -50,13 +52,10 @@ class Timed:
 
 @dataclass(frozen=True)
 class Desk:
-    """A folder of files, with a database and a cache of its own beside it."""
+    """A folder of files, with a database of its own beside it, and a cache."""
 
     root: Path
-
-    @property
-    def cache(self):
-        return self.root / "cache"
+    cache: Path
 
     @property
     def folder(self):
@@ -84,6 +83,12 @@ class Desk:
             print(f"{seconds:7.1f} s ", *map(str, command[:3]), file=sys.stderr)
             return Timed(started, seconds, usage.ru_maxrss / 1024, stdout.read())
 
+    def warm_up(self, name, action):
+        """Do this unless the cache has seen it done."""
+        if not (marker := self.cache / f"{name}.warm").exists():
+            action()
+            marker.touch()
+
     def attempts(self):
         """The start and end of each attempt, in order."""
         with closing(sqlite3.connect(self.root / "matrix.db")) as db:
@@ -99,17 +104,25 @@ class Desk:
 
 
 @contextmanager
-def open_desk():
-    # Beside the usual cache, since /tmp may be memory.
-    with Cache.default().scratch() as root:
+def open_desk(cache=None):
+    """With this cache, or else an empty one."""
+    # On a cache's disk, since /tmp may be memory, and links cannot leave a file system.
+    with (Cache(cache) if cache else Cache.default()).scratch() as root:
         (root / "work").mkdir()
-        yield Desk(root)
+        yield Desk(root, cache or root / "cache")
 
 
 def medians(*measures, repeats=REPEATS):
     """Each measure's median. They take turns, so that a noisy spell falls on all alike."""
     rounds = [[measure() for measure in measures] for _ in range(repeats)]
-    return [median(column) for column in zip(*rounds, strict=True)]
+    return _median(rounds)
+
+
+def _median(samples):
+    """Of numbers, or of each place in sequences of them."""
+    if isinstance(samples[0], int | float):
+        return median(samples)
+    return [_median(column) for column in zip(*samples, strict=True)]
 
 
 def values(count):

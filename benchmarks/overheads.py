@@ -61,18 +61,25 @@ def attempt():
             spans = desk.attempts()
             return (spans[-1][1] - spans[0][0]) / len(spans) * 1000
 
-        def container():
-            began = time.perf_counter()
+        def container(**options):
+            began, confinement = time.perf_counter(), api.create_host_config(network_mode="none")
             for _ in range(50):
-                client.containers.run(images.tag("cpu"), "true", network_mode="none", remove=True)
+                made = api.create_container(image, "true", host_config=confinement, **options)
+                api.start(made), api.wait(made), api.remove_container(made)
             return (time.perf_counter() - began) / 50 * 1000
 
-        plain, docker, bare = medians(lambda: ours(PROCESS), lambda: ours(DOCKER), container)
+        api, image = client.api, images.tag("cpu")
+        plain, docker, usual, leanest = medians(
+            *(lambda: ours(PROCESS), lambda: ours(DOCKER)),
+            *(container, lambda: container(network_disabled=True)),
+        )
     yield Row("an empty attempt, as a process", "at most 50 ms", f"{plain:.0f} ms", plain <= 50)
-    measured = f"{docker - bare:+.0f} ms ({docker:.0f} ms against {bare:.0f} ms)"
-    yield Row(
-        "the same, beside a bare container", "at most +100 ms", measured, docker - bare <= 100
-    )
+    for measure, bare in (
+        ("the same in Docker, beside a bare container with `--network none`", usual),
+        ("the same, beside one whose network is not set up at all, as in matrix", leanest),
+    ):
+        measured = f"{docker - bare:+.0f} ms ({docker:.0f} ms against {bare:.0f} ms)"
+        yield Row(measure, "at most +100 ms", measured, docker - bare <= 100)
 
 
 def waits():
@@ -90,10 +97,10 @@ def planning():
     with open_desk() as desk:
 
         def plan(*sizes):
-            return desk.matrix("run", "--dry-run", *PROCESS, *grid(*sizes), "--", "true")
+            timed = desk.matrix("run", "--dry-run", *PROCESS, *grid(*sizes), "--", "true")
+            return timed.seconds, timed.peak_mb
 
-        small, large = medians(lambda: plan(*[10] * 4).seconds, lambda: plan(*[10] * 5).seconds)
-        peak = plan(*[10] * 5).peak_mb
+        (small, _), (large, peak) = medians(lambda: plan(*[10] * 4), lambda: plan(*[10] * 5))
     measured = f"{large:.1f} s, {peak:.0f} MB, {large / small:.1f} times 10,000"
     is_met = large < 5 and peak < 500 and large / small <= 12
     yield Row("planning 100,000 cells", "5 s, 500 MB, 12 times", measured, is_met)
@@ -101,11 +108,16 @@ def planning():
 
 def many():
     with open_desk() as desk:
-        big = desk.matrix("run", *PROCESS, *grid(10, 10, 10, 10), "--", "true")
-        ends = [end for _, end in desk.attempts()]
-        ratio = (ends[-1] - ends[-1000]) / (ends[999] - ends[0])
-    measured = f"{big.peak_mb:.0f} MB; the last 1,000 take {ratio:.2f} times the first"
-    yield Row("10,000 cells", "500 MB, no slowing", measured, big.peak_mb < 500 and ratio <= 1.1)
+
+        def ours():
+            desk.forget()
+            timed = desk.matrix("run", *PROCESS, *grid(10, 10, 10, 10), "--", "true")
+            ends = [end for _, end in desk.attempts()]
+            return timed.peak_mb, (ends[-1] - ends[-1000]) / (ends[999] - ends[0])
+
+        ((peak, ratio),) = medians(ours)
+    measured = f"{peak:.0f} MB; the last 1,000 take {ratio:.2f} times the first"
+    yield Row("10,000 cells", "500 MB, no slowing", measured, peak < 500 and ratio <= 1.1)
 
 
 def repeat():
@@ -119,7 +131,7 @@ def repeat():
             return timed.seconds
 
         (seconds,) = medians(again, repeats=5)
-    yield Row("repeating 1,000 cells", "under 2 s", f"{seconds:.1f} s", seconds < 2)
+    yield Row("repeating 1,000 cells", "under 2 s", f"{seconds:.2f} s", seconds < 2)
 
 
 def model():

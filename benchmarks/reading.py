@@ -34,6 +34,7 @@ def build(path, *, nights, sizes, renewed):
     with open_database(path, create=True):
         pass
     with closing(sqlite3.connect(path)) as db, db:
+        db.execute("PRAGMA cache_size = -500000")
         nightly = Nightly(db, axes)
         for night in range(1, nights + 1):
             nightly.sweep(night, renewed)

@@ -1,12 +1,11 @@
 """matrix beside tox, beside a script of virtual environments, and beside its own limit."""
 
-import json
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.measuring import BIN, CORES, Row, medians, open_desk
+from benchmarks.measuring import BIN, CORES, DOWNLOADS, Row, medians, open_desk
 from matrix import host
 from matrix.cache.layout import remove
 
@@ -40,54 +39,65 @@ def tox_ini(python):
     return "\n".join(lines)
 
 
-def reference():
-    with open_desk() as desk:
+def reference(desk, *flags, **variables):
+    timed = desk.time(BIN / "matrix", *REFERENCE, *flags, **variables)
+    assert [cell["status"] for cell in timed.json["cells"]] == ["pass"] * 48
+    assert timed.json["executed"] == 57
+    return timed
+
+
+def tox():
+    """Both sides begin with their downloads, and with no environment, lock or result."""
+    with open_desk(DOWNLOADS) as desk:
 
         def ours(*forgotten):
-            desk.forget(*forgotten)
-            timed = desk.matrix(*REFERENCE, "--sandbox", "docker")
-            assert [cell["status"] for cell in timed.json["cells"]] == ["pass"] * 48
-            return timed.seconds
+            desk.forget(*BUILT, *forgotten)
+            return reference(desk, "--sandbox=docker").seconds
 
-        def tox():
+        def theirs(*flags):
             remove(desk.folder / ".tox")
-            command = (
-                BIN / "tox",
-                "run-parallel",
-                "--parallel",
-                str(CORES),
-                "--parallel-no-spinner",
-            )
-            return desk.time(*command, UV_CACHE_DIR=str(desk.cache / "uv")).seconds
+            parallel = ("run-parallel", f"--parallel={CORES}", "--parallel-no-spinner")
+            uv = str(desk.cache / "uv")
+            return desk.time(BIN / "tox", *parallel, *flags, UV_CACHE_DIR=uv).seconds
 
-        def limit():
-            """The stages' own times, with no container around them and nothing beside them."""
-            desk.forget()
-            desk.time(BIN / "matrix", *REFERENCE, "--sandbox=process", MATRIX_RESOURCES="cpu=1")
-            with closing(sqlite3.connect(desk.root / "matrix.db")) as db:
-                metrics = db.execute("SELECT metrics FROM attempts").fetchall()
-            return sum(json.loads(text)["seconds"] for (text,) in metrics) / CORES
-
-        ours()
         desk.write("tox.ini", tox_ini(desk.cache / "pythons/3.11/bin/python"))
         shutil.copy(PEERS / "cell.py", desk.folder)
         shutil.copy(host.shipped("jobs") / "models/cnn.py", desk.folder)
-        desk.time(BIN / "tox", "run", "--notest", UV_CACHE_DIR=str(desk.cache / "uv"))
-        cold, warm = medians(lambda: ours(*BUILT), ours)
-        uncompiled, bare, theirs = ours(*BUILT, "bytecode"), limit(), tox()
-    measured = f"{theirs / cold:.1f} ({cold:.0f} s against {theirs:.0f} s)"
-    yield Row("the reference matrix, times faster than tox", "5", measured, theirs / cold >= 5)
-    measured = f"{theirs / uncompiled:.1f} ({uncompiled:.0f} s)"
-    yield Row("the same, with no wheel's bytecode yet", "5", measured, theirs / uncompiled >= 5)
-    measured = f"{warm / bare:.2f} ({warm:.0f} s against {bare:.0f} s)"
-    yield Row(
-        "the same, environments built, to its limit", "at most 1.25", measured, warm <= 1.25 * bare
-    )
+        desk.warm_up("tox", lambda: (ours(), theirs("--notest")))
+        uncompiled, usual, rival = medians(lambda: ours("bytecode"), ours, theirs)
+    for measure, seconds in (
+        ("the reference matrix, times faster than tox", usual),
+        ("the same, with no wheel's bytecode yet", uncompiled),
+    ):
+        measured = f"{rival / seconds:.1f} ({seconds:.0f} s against {rival:.0f} s)"
+        yield Row(measure, "5", measured, rival / seconds >= 5)
+
+
+def limit():
+    """With its locks stored and its environments built, against its stages' own times."""
+    with open_desk(DOWNLOADS) as desk:
+
+        def ours():
+            return reference(desk, "--rerun", "--sandbox=docker").seconds
+
+        def bare():
+            """With no container around them, and nothing beside them."""
+            run = reference(desk, "--rerun", "--sandbox=process", MATRIX_RESOURCES="cpu=1").json
+            query = "SELECT sum(json_extract(metrics, '$.seconds')) FROM attempts WHERE run = ?"
+            with closing(sqlite3.connect(desk.root / "matrix.db")) as db:
+                return db.execute(query, [run["run"]]).fetchone()[0] / CORES
+
+        # Each sandbox has locks and environments of its own.
+        ours(), reference(desk, "--sandbox=process")
+        built, least = medians(ours, bare)
+    measure = "the reference matrix with its environments built, to its limit"
+    measured = f"{built / least:.2f} ({built:.0f} s against {least:.0f} s)"
+    yield Row(measure, "at most 1.25", measured, built <= 1.25 * least)
 
 
 def bisection():
     releases = ["1.12.0", "1.12.1", "1.13.1", "1.14.0", "1.14.1", "1.15.0", "1.15.1", "1.16.0"]
-    with open_desk() as desk:
+    with open_desk(DOWNLOADS) as desk:
         shutil.copy(PEERS / "providers.py", desk.folder)
 
         def ours():
@@ -106,7 +116,7 @@ def bisection():
             assert timed.stdout.split()[-2:] == releases[-2:]
             return timed.seconds
 
-        ours(), by_hand()
+        desk.warm_up("bisection", lambda: (ours(), by_hand()))
         mine, theirs = medians(ours, by_hand)
     measured = f"{theirs / mine:.1f} ({mine:.0f} s against {theirs:.0f} s)"
     yield Row("a bisection, times faster than venv and pip", "3", measured, theirs / mine >= 3)

@@ -10,12 +10,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from itertools import accumulate
 from math import prod
 from operator import mul
 from types import SimpleNamespace
 
-from benchmarks.measuring import Row, open_desk
+from benchmarks.measuring import Row, medians, open_desk
 from matrix.cache.uv import Uv
 from matrix.db.schema import open_database
 from matrix.devices.machine import Machine
@@ -109,7 +110,7 @@ def simulation():
     sizes, seconds = zip(*STAGES.values(), strict=True)
     attempts = list(accumulate(sizes, mul))
     for workers in (8, 64, 512):
-        took, driver = sweep(workers)
+        ((took, driver),) = medians(partial(sweep, workers))
         ratio = took / max(sum(map(mul, attempts, seconds)) / workers, sum(seconds))
         measured = (
             f"{ratio:.2f}; the driver spends {driver / sum(attempts) * 1000:.2f} ms an attempt"

@@ -1,6 +1,8 @@
 """Measures matrix against its goals for speed, and prints the table of docs/speed.md.
 
 python -m benchmarks.speed [NAME...]     REPEATS=3 by default
+
+Downloads stay in `.bench`, or in the folder that BENCH_CACHE names.
 """
 
 import sys
@@ -10,16 +12,10 @@ from benchmarks import overheads, reading, rivals, simulation
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(rivals.reference, rivals.bisection, rivals.disk),
+        *(rivals.tox, rivals.limit, rivals.bisection, rivals.disk),
         *(overheads.waits, overheads.attempt, overheads.start, overheads.planning),
-        *(
-            overheads.many,
-            overheads.repeat,
-            overheads.model,
-            reading.year,
-            reading.page,
-            simulation.simulation,
-        ),
+        *(overheads.many, overheads.repeat, overheads.model),
+        *(reading.year, reading.page, simulation.simulation),
     )
 }
 
