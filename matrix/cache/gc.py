@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -14,7 +13,6 @@ from filelock import FileLock, Timeout
 
 from matrix import lifelines
 from matrix.cache.layout import MADE_IN_PLACE, Cache, remove
-from matrix.errors import InputError
 
 OUTPUTS = ("artefacts", "files")
 DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade")
@@ -26,12 +24,6 @@ class Collected:
     before: int
     after: int
     is_in_use: bool
-
-
-def size_of(text: str) -> int:
-    if not (match := re.fullmatch(r"(?i)\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text)):
-        raise InputError(f'--max-size "{text}": write a size such as 20GB.')
-    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
 
 
 def collect(limit: int, cache: Cache | None = None) -> Collected:

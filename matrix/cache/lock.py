@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
+from packaging.utils import canonicalize_name
+
 from matrix.credentials import SHORTEST_SECRET
 from matrix.digest import digest
 from matrix.host import redact
+
+DISTRIBUTION = re.compile(r"(\w[\w.-]*?)-\d.*\.(whl|tar\.gz|zip)")
 
 
 class Token:
@@ -83,11 +87,11 @@ class Indexes:
         return [link for link in self.find_links if "://" in link]
 
     @property
-    def local_files(self) -> list[Path]:
+    def local_files(self) -> dict[Path, str]:
+        """The wheels and sdists in the folders, each with the name of its package."""
         files = (path for folder in self.folders for path in sorted(folder.iterdir()))
-        return [
-            file for file in files if re.fullmatch(r"\w[\w.-]*-\d.*\.(whl|tar\.gz|zip)", file.name)
-        ]
+        named = ((file, DISTRIBUTION.fullmatch(file.name)) for file in files)
+        return {file: canonicalize_name(match[1]) for file, match in named if match}
 
     @property
     def identity(self) -> list[str]:

@@ -54,7 +54,7 @@ class Uv:
     @property
     def refresh(self) -> list[str]:
         """uv remembers a folder's wheels by name, and a user's rebuild keeps its name."""
-        names = {re.split(r"-\d", file.name)[0] for file in self.indexes.local_files}
+        names = set(self.indexes.local_files.values())
         return [f"--refresh-package={name}" for name in sorted(names)]
 
     @cached_property

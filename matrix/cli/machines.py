@@ -52,11 +52,15 @@ def gc(
     """
     from functools import partial
 
-    from matrix.cache.gc import collect, size_of
+    from matrix.cache.gc import collect
     from matrix.report import machines, terminal
     from matrix.scheduler.errands import on_each_node
+    from matrix.spec.schema import size_of
 
-    limit = size_of(max_size)
+    try:
+        limit = size_of(max_size)
+    except ValueError:
+        raise InputError(f'--max-size "{max_size}": write a size such as 20GB.') from None
     nodes, problems = on_each_node(address, partial(collect, limit))
     terminal.show(machines.gc_report(nodes, limit))
     if problems:

@@ -29,8 +29,11 @@ class Inventory:
     locks: set[str]
 
 
-class Agent(Site):
+class Agent:
     """Ray ends it with its driver. Its lifeline then goes, and with that the run's stages."""
+
+    _site: Site
+    """From `open` on."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()
@@ -48,18 +51,21 @@ class Agent(Site):
         sandbox = self._stack.enter_context(
             open_sandbox(kind, cache.folder("runs"), lambda _: None)
         )
-        super().__init__(Uv(cache, sandbox, indexes))
+        self._site = Site(Uv(cache, sandbox, indexes))
         built = cache.folder("environments").glob("*.whole")
         return Inventory(
             machine=Machine.here(contained=kind == "docker"),
-            uv=self.uv,
+            uv=self._site.uv,
             artefacts={entry.name for entry in os.scandir(cache.folder("artefacts"))},
             locks={marker.name.partition("-")[0] for marker in built},
         )
 
+    def call(self, method: str, *arguments: object) -> object:
+        return getattr(self._site, method)(*arguments)
+
     def chunk(self, transfer: str) -> tuple[bytes, int]:
         """Two results, so that the driver can wait for a chunk without fetching it."""
-        chunk = self.read(transfer)
+        chunk = self._site.read(transfer)
         return chunk, len(chunk)
 
     def do(self, errand: Callable[[], object]) -> object:

@@ -1,6 +1,7 @@
 """The driver's hold on a node: this machine, or one that it reaches through an agent."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from concurrent.futures import Executor
 from functools import cache
@@ -18,7 +19,7 @@ from matrix.worker.execute import Outcome, Spec
 from matrix.worker.site import Site
 
 
-class Node(Place):
+class Node(Place, ABC):
     def __init__(self, machine: Machine, uv: Uv) -> None:
         super().__init__(machine)
         self.uv = uv
@@ -28,9 +29,9 @@ class Node(Place):
         self._done: dict[Hashable, asyncio.Future[None]] = {}
         self._pending: set[asyncio.Future[Any]] = set()
 
+    @abstractmethod
     async def call(self, method: str, *arguments: object) -> Any:
         """A method of the node's `Site`."""
-        raise NotImplementedError
 
     async def chunk(self, transfer: str) -> object:
         """The next chunk of an outlet, in a form that another node's `write` takes."""
@@ -125,7 +126,7 @@ class Remote(Node):
         self.artefacts, self.locks = inventory.artefacts, inventory.locks
 
     async def call(self, method: str, *arguments: object) -> Any:
-        return await self._wait(getattr(self.actor, method).remote(*arguments))
+        return await self._wait(self.actor.call.remote(method, *arguments))
 
     async def chunk(self, transfer: str) -> object:
         """A reference, so that the bytes go from node to node and not through the driver."""

@@ -1,14 +1,11 @@
 """Gets a node what an attempt needs. Nodes share no disk, so all of it travels through Ray."""
 
 import asyncio
-import re
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-
-from packaging.utils import canonicalize_name
 
 from matrix.cache import sources
 from matrix.cache.files import File, snapshot
@@ -82,8 +79,7 @@ class Supply:
         """The lock's files in `--find-links` folders, or all if a build may want its tools."""
         wanted = {
             file.name: file
-            for file in self.home.uv.indexes.local_files
-            for package in [canonicalize_name(re.split(r"-\d", file.name)[0])]
+            for file, package in self.home.uv.indexes.local_files.items()
             if spec.lock.from_source or spec.lock.packages.get(package, "/") in file.name
         }
         return snapshot(self.home.uv.cache, wanted)

@@ -174,7 +174,7 @@ def _as_of(text: str | None, place: str) -> str | None:
 
 def _memory(size: str | None) -> int | None:
     try:
-        return None if size is None else int(TypeAdapter(Size).validate_python(size))
+        return None if size is None else TypeAdapter(Size).validate_python(size)
     except ValidationError:
         raise InputError(f'--memory "{size}": write a size of 16MB or more, such as 2GB.') from None
 

@@ -8,7 +8,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
@@ -50,9 +49,12 @@ def _words(command: object) -> object:
         raise ValueError(f"a quotation is not closed in: {command}") from None
 
 
-def _size(size: object) -> object:
-    """`2GB` and `2g` mean 2 GiB, as they do to Docker."""
-    return re.sub(r"(?i)([kmgt])b?\s*$", r"\1iB", size) if isinstance(size, str) else size
+def size_of(size: object) -> int:
+    """In bytes. `2GB` and `2g` mean 2 GiB, as they do to Docker."""
+    match = re.fullmatch(r"(?i)\s*(\d{0,20}\.?\d{1,20})\s*(?:([kmgtp])i?)?b?\s*", str(size))
+    if not match:
+        raise ValueError(f"{size!r:.80} is no size. Write one such as 2GB")
+    return int(float(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()))
 
 
 def _listed(value: object) -> object:
@@ -82,8 +84,8 @@ Command = Annotated[
 ]
 Regex = Annotated[str, AfterValidator(_regex)]
 Size = Annotated[
-    ByteSize,
-    BeforeValidator(_size),
+    int,
+    BeforeValidator(size_of),
     Field(ge=16 << 20),
     WithJsonSchema({"type": ["string", "integer"]}),
 ]
