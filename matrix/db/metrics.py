@@ -1,6 +1,7 @@
 """Turns metrics, as the database holds them, into columns. A year of nights has millions."""
 
 import json
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,19 +10,19 @@ import numpy as np
 import pandas as pd
 from pydantic_core import from_json
 
+Names = tuple[str, ...]
+
 
 def spread(objects: Iterable[str]) -> pd.DataFrame:
     """A row for each JSON object of numbers, and a column for each name that any of them has."""
-    alike: defaultdict[tuple[str, ...], tuple[list[int], list[float]]] = defaultdict(
-        lambda: ([], [])
-    )
+    rows: defaultdict[Names, list[int]] = defaultdict(list)
+    values: defaultdict[Names, array[float]] = defaultdict(lambda: array("d"))
     for at, metrics in enumerate(map(_loads, objects)):
-        rows, values = alike[tuple(metrics)]
-        rows.append(at)
-        values += metrics.values()
+        rows[names := tuple(metrics)].append(at)
+        values[names].fromlist([*metrics.values()])
     parts = [
-        pd.DataFrame(np.array(values, float).reshape(len(rows), len(names)), rows, list(names))
-        for names, (rows, values) in alike.items()
+        pd.DataFrame(np.reshape(values[names], (len(places), len(names))), places, list(names))
+        for names, places in rows.items()
     ]
     return pd.concat(parts).sort_index() if parts else pd.DataFrame()
 

@@ -26,8 +26,6 @@ def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
         if _format(db, path) < FORMAT:
             _migrate(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
-        # Keys are random, so in a long sweep each attempt touches pages all over the indexes.
-        db.execute("PRAGMA cache_size = -32000")
         db.execute("PRAGMA wal_autocheckpoint = 10000")
         yield db
 
@@ -70,6 +68,8 @@ def _connected(path: Path, mode: str) -> Iterator[Database]:
         raise InputError(f"the database {path} cannot be opened: {error}. Give --db.") from error
     with closing(connection):
         try:
+            # Keys are random, so many attempts touch pages all over the indexes.
+            connection.execute("PRAGMA cache_size = -32000")
             yield connection
         except sqlite3.OperationalError as error:
             raise InfrastructureError(f"the database {path} failed: {error}.") from error
