@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from itertools import product
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from matrix.plan.cells import Cell, sweep
 from matrix.plan.pairwise import sample
 from matrix.releases import versions
 from matrix.releases.axis import Axis, Catalogue
-from matrix.releases.default_python import default_python, meets_all
+from matrix.releases.default_python import default_python, established, meets_all
 from matrix.releases.index import Index
 from matrix.spec.job import Job, Stage
 from matrix.spec.requirements import pinned_version
@@ -66,7 +66,7 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
     if open_stages and not job.python:
         wanted = [*frozen, *(line for stage in open_stages for line in _wanted(stage, layouts))]
         kept = _kept_python(db, job)
-        chosen = kept or default_python(catalogue.minors(), wanted, index)
+        chosen = kept or default_python(_minors(job, axes, catalogue), wanted, index)
         better = kept and _better_python(kept, wanted, catalogue)
         other = f"{better} suits more of these releases" if better else "chooses another"
         notice(f"Python {chosen} is this job's default; --python {other}.")
@@ -121,6 +121,14 @@ def _check_requirement(line: str, index: Index) -> None:
         raise InputError(
             f'"{line}": no release fits. They run from {releases[0]} to {releases[-1]}.'
         )
+
+
+def _minors(job: Job, axes: dict[str, Axis], catalogue: Catalogue) -> Sequence[str]:
+    """No environment of a past day can have a Python that came later."""
+    day = axes["date"].swept[0] if "date" in axes else job.as_of
+    if not day or day == "now":
+        return catalogue.minors()
+    return established(catalogue.minors(), date.fromisoformat(day[:10]))
 
 
 def _better_python(kept: str, wanted: Sequence[str], catalogue: Catalogue) -> str | None:

@@ -1,6 +1,7 @@
 """The interpreter of a job that names none."""
 
 from collections.abc import Iterable, Sequence
+from datetime import date
 
 from packaging.requirements import Requirement
 
@@ -11,6 +12,11 @@ def default_python(minors: Sequence[str], requirements: Iterable[str], index: In
     """The newest of the Pythons that can meet the most of these requirements."""
     offers = _offers(requirements, index)
     return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in offers))
+
+
+def established(minors: Sequence[str], day: date) -> Sequence[str]:
+    """Those that had wheels by then. Python 3.N comes in October of 2011 + N, and they by April."""
+    return [m for m in minors if date(2012 + int(m.split(".")[1]), 4, 1) <= day] or minors[:1]
 
 
 def meets_all(python: str, requirements: Iterable[str], index: Index) -> bool:
