@@ -15,10 +15,8 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-FindingId = Annotated[int | None, typer.Argument(help="A finding's id.", min=0, max=2**63 - 1)]
-CellId = Annotated[
-    int | None, typer.Option("--cell", metavar="ID", help="A cell instead.", min=0, max=2**63 - 1)
-]
+FindingId = Annotated[int | None, typer.Argument(metavar="[ID]", help="A finding's id.")]
+CellId = Annotated[int | None, typer.Option("--cell", metavar="ID", help="A cell instead.")]
 Folder = Annotated[
     Path | None,
     typer.Option("--output", metavar="PATH", help="A new folder. Default: named by the id."),

@@ -72,7 +72,8 @@ def of_runs(db: Database, view: str, runs: Sequence[int]) -> list[Row]:
 
 
 def finding(db: Database, number: int) -> Row:
-    for row in rows(db, "SELECT * FROM findings WHERE id = ?", [number]):
+    # As text, since a user's number may be too large for SQLite.
+    for row in rows(db, "SELECT * FROM findings WHERE id = ?", [str(number)]):
         return row
     raise InputError(
         f"there is no finding {number}. `matrix results` lists them; a cell is --cell."
@@ -87,7 +88,7 @@ def cell(db: Database, number: int) -> Row:
         LEFT JOIN attempts a ON a.uid = s.attempt LEFT JOIN logs ON logs.attempt = s.attempt
         WHERE s.cell = ? ORDER BY s.position
     """
-    for row in rows(db, "SELECT * FROM results WHERE cell = ?", [number]):
+    for row in rows(db, "SELECT * FROM results WHERE cell = ?", [str(number)]):
         return row | {"stages": list(rows(db, stages, [number]))}
     raise InputError(f"there is no cell {number}. `matrix results --json` lists their ids.")
 

@@ -30,7 +30,8 @@ def repro_listing(packer: Packer) -> Iterator[str]:
         yield "--with-model packs models and data too."
     for path in packer.telltale:
         yield printable(f"{path} itself names a path of this machine. Edit it before you send it.")
-    yield printable(f"Try it: python3 {shlex.quote(str(packer.folder / 'repro.py'))}")
+    first = f"Add {', '.join(packer.missing)}, then try" if packer.missing else "Try"
+    yield printable(f"{first} it: python3 {shlex.quote(str(packer.folder / 'repro.py'))}")
 
 
 def _contents(folder: Path) -> Iterator[str]:

@@ -41,7 +41,13 @@ class Packer:
     withheld: dict[str, Withheld] = field(default_factory=dict)
     telltale: list[str] = field(default_factory=list)
     """Packed files whose own text names a path of this machine."""
+    needed: set[str] = field(default_factory=set)
+    """The places of files that the script cannot do without."""
     _contents: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[str]:
+        return sorted(self.needed.intersection(self.withheld))
 
     def lay_out(self, files: tuple[File, ...], name: str) -> dict[str, str]:
         """Pack the files under `name`, or beside it if it has others of their names."""
@@ -106,6 +112,7 @@ def models_of(works: Iterable[StoredWork], job: Row) -> set[str]:
     return {
         file.content
         for work in works
+        if work.stage in job["stages"]
         for file in _given_files(work, job["stages"][work.stage])
         if not (is_shipped and (folder / file.path).exists())
     }

@@ -9,14 +9,16 @@ from matrix.cache.layout import Cache
 from matrix.db import reductions
 from matrix.db.connection import Database
 from matrix.handover.case import Case, Side, load
+from matrix.handover.packing import named_files
 
 
 @dataclass(frozen=True)
 class Reduced:
     case: Case
-    contents: set[str]
-    """Of the model and its data."""
-    is_private: bool
+    harmless: set[str]
+    """The contents of the model and its data, unless they hold something of the user's."""
+    replaced: set[str]
+    """Those of the original model and of the scripts that made it, which are no longer needed."""
 
 
 def reduced(
@@ -40,7 +42,12 @@ def reduced(
         error = {name: small.bad.failures[0][name] for name in ("signature", "message")}
         notes = case.finding["notes"][: bool(case.finding["skipped"])]
         small = replace(small, finding=case.finding | error | {"notes": notes})
-    return Reduced(small, contents, bool(stored.is_private))
+    replaced = _named(case) - _named(small) - contents
+    return Reduced(small, set() if stored.is_private else contents, replaced)
+
+
+def _named(case: Case) -> set[str]:
+    return {file.content for work in case.works for file in named_files(work)}
 
 
 def _probed(db: Database, side: Side, cell: int | None) -> Side:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -40,14 +40,16 @@ def write_repro(
     case: Case, small: Reduced | None, cache: Cache, path: Path, *, with_model: bool
 ) -> Packer:
     """Returns what was packed and what was not."""
-    harmless = small.contents if small and not small.is_private else set()
+    harmless, replaced = (small.harmless, small.replaced) if small else (set(), set())
     with new_folder(cache, path) as folder:
         packer = Packer(
             folder=folder,
             originals=Originals(cache, case.job),
             privacy=Privacy.of(case, cache),
-            models=models_of(case.works, case.job),
-            may_pack=lambda file: with_model or file.content in harmless,
+            models=models_of(case.works, case.job) | replaced,
+            may_pack=lambda file: (
+                file.content in harmless or (with_model and file.content not in replaced)
+            ),
         )
         Repro(small.case if small else case, packer).write()
     return packer
@@ -57,8 +59,6 @@ def write_repro(
 class Repro:
     case: Case
     packer: Packer
-    _needed: set[str] = field(default_factory=set)
-    """The places of files that the script cannot do without."""
 
     def write(self) -> None:
         folder, plan = self.packer.folder, self._plan()
@@ -105,7 +105,7 @@ class Repro:
             "metric": self._metric(),
             "systems_differ": self._systems_differ,
             "left_out": sorted(self.packer.withheld),
-            "needed": sorted(self._needed.intersection(self.packer.withheld)),
+            "needed": self.packer.missing,
             "stages": stages,
         }
 
@@ -135,7 +135,7 @@ class Repro:
         spec, scrub = work.spec, self.packer.privacy.scrub
         files = self.packer.lay_out(spec.files, "files")
         tools = [self.packer.lay_out(folder, "tools") for folder in spec.tools]
-        self._needed.update(files[file.path] for file in named_files(work))
+        self.packer.needed.update(files[file.path] for file in named_files(work))
         secret = list(filter(is_secret_name, spec.variables))
         plain = {name: value for name, value in spec.variables.items() if name not in secret}
         has_device = any(kind in spec.resources for kind in KINDS)

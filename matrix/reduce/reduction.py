@@ -53,7 +53,8 @@ class Reduction:
         cutter, jury = await self._choose(await self._sources(wanted))
         nodes = await self._shrink(cutter, jury)
         cut = await self._with_fewer_outputs(cutter, jury, nodes)
-        is_private = (await self.tools.ask(cut, "cut the model"))["is_private"] and not anonymize
+        facts = await self.tools.ask(cut, "cut the model")
+        is_private = (facts["has_weights"] or cutter.source.has_users_inputs) and not anonymize
         cut, originals = (
             await self._disguise(cutter, jury, cut, nodes) if anonymize else (cut, UNDISGUISED)
         )
@@ -75,11 +76,16 @@ class Reduction:
         if inputs := own_inputs(last):
             looking = self.tools.work("look", "look", last.spec, inputs)
             written = await self.tools.ask(looking, f"see what {last.stage} reads")
-        found = list(dict.fromkeys(filter(self._tells_sides_apart, sources(last, written))))
+        found = list({str(source): source for source in sources(last, written)}.values())
         if not found:
             raise InputError(
                 f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a "
                 "file of the stage or the output of an earlier one, and not built by the command."
+            )
+        if not (found := list(filter(self._tells_sides_apart, found))):
+            raise Irreducible(
+                "the two sides differ only in how they make the model, so no one model sets them "
+                "apart. With --cell, the failing side alone is reduced."
             )
         if not (chosen := [source for source in found if wanted in (None, source.format)]):
             kind = found[0].format
@@ -116,7 +122,7 @@ class Reduction:
             hosts.append(await self.tools.host(kind.runtimes, works, self.bad.work))
         inputs = {stage: self.bad.work.inputs[stage] for stage in source.stages}
         model = str(source.path)
-        cutter = await Cutter.of(self.tools, source, tuple(hosts), inputs, model, source.files)
+        cutter = await Cutter.of(self.tools, source, tuple(hosts), inputs, model, source.beside)
         jury = Jury(
             tools=self.tools,
             bad=self.bad,
@@ -141,24 +147,21 @@ class Reduction:
         return cutter, jury
 
     async def _shrink(self, cutter: Cutter, jury: Jury) -> list[int]:
-        smallest: Collection[int] = cutter.whole
+        left = len(cutter.nodes)
         limit = f"It stopped at --max-candidates {self.most_candidates}; more may make it smaller."
 
         async def counts(nodes: frozenset[int]) -> bool:
-            nonlocal smallest
+            nonlocal left
             cut = cutter.cut(nodes)
             if cut.key not in self._tried and self.candidates >= self.most_candidates:
                 self.notes += [limit] * (limit not in self.notes)
                 return False
-            with self.tools.rig.progress.searching("nodes", f"{len(smallest):,} left"):
+            with self.tools.rig.progress.searching("nodes", f"{left:,} left"):
                 verdict = await self._judge(jury, cut, nodes)
-            smallest = min(smallest, nodes, key=len) if verdict else smallest
+            left = min(left, len(nodes)) if verdict else left
             return bool(verdict)
 
-        found = await shrink(cutter.whole, counts)
-        # Halving takes an answer of no at its word, which one given at the limit does not deserve.
-        is_shown = self._verdicts.get(cutter.cut(found).key) and len(found) <= len(smallest)
-        return sorted(found if is_shown else smallest)
+        return sorted(await shrink(cutter.whole, counts))
 
     async def _with_fewer_outputs(self, cutter: Cutter, jury: Jury, nodes: list[int]) -> Work:
         cut, fewer = cutter.cut(nodes), cutter.cut(nodes, ends_only=True)
@@ -169,7 +172,11 @@ class Reduction:
         self, cutter: Cutter, jury: Jury, cut: Work, nodes: Collection[int]
     ) -> tuple[Work, Aliases]:
         for seed in range(DISGUISES):
-            disguised, originals = await cutter.anonymized(cut, seed)
+            try:
+                disguised, originals = await cutter.anonymized(cut, seed)
+            except Irreducible as reason:
+                verdict = Verdict(doubt=str(reason))
+                continue
             if verdict := await self._judge(jury, disguised, nodes, originals):
                 return disguised, originals
         raise Irreducible(

@@ -22,7 +22,7 @@ from matrix.reduce.delivery import Destination
 from matrix.reduce.jury import Party
 from matrix.reduce.reduction import Reduction
 from matrix.reduce.revival import Revival
-from matrix.reduce.source import FROZEN, ONNX
+from matrix.reduce.source import FORMATS
 from matrix.reduce.summary import Summary
 from matrix.reduce.toolbox import Toolbox
 from matrix.releases.index import Index
@@ -46,9 +46,9 @@ def reduce(db: Database, case: Case, request: Request) -> Summary:
     _check(case)
     cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
     default = f"reduced-{case.name}"
-    for path in [request.output] if request.output else [f"{default}.onnx", f"{default}.pb"]:
+    for path in [request.output] if request.output else [default + end for end in FORMATS]:
         Destination(cache, Path(path)).check()
-    wanted = {kind.suffix: kind for kind in (ONNX, FROZEN)}.get(Path(request.output or "").suffix)
+    wanted = FORMATS.get(Path(request.output or "").suffix)
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
     kind = (
         SandboxKind(earlier["sandbox"]) if request.sandbox is SandboxKind.AUTO else request.sandbox

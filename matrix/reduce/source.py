@@ -1,18 +1,20 @@
 """Where a failing stage gets its model from, and its chain with another model in that place."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from matrix.cache.files import File
 from matrix.plan.keys import Work
+from matrix.spec import steps
 from matrix.steps import onnx, onnxruntime
 from matrix.steps._step import BASELINE, TENSORFLOW
 from matrix.steps.reducing.tool import INPUTS, REFERENCE
 
 STAND_IN = "_reduced"
 """The subfolder of MATRIX_IN from which a model is copied over one of a stage's own files."""
-SWAP = f'mkdir -p "$0" && cp -RL "$MATRIX_IN/{STAND_IN}/." "$0" && exec "$@"'
+SWAP = f'mkdir -p "$0" && cp -RL --no-preserve=mode "$MATRIX_IN/{STAND_IN}/." "$0" && exec "$@"'
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ ONNX = Format(
     "ONNX", ".onnx", "onnx_model", onnx.STEP.packages[0].names, onnxruntime.STEP.packages[0].names
 )
 FROZEN = Format("TensorFlow", ".pb", "frozen_graph", TENSORFLOW.names)
+FORMATS = {kind.suffix: kind for kind in (ONNX, FROZEN)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,10 @@ class Source:
     """Those whose outputs a candidate stands in for: the model, its inputs and its reference."""
     files: tuple[File, ...] = ()
     """The same, where they are a stage's own."""
+    beside: tuple[File, ...] = ()
+    """All that stage's files, of which any may be the model's external data."""
     has_reference: bool
+    has_users_inputs: bool
 
     def __str__(self) -> str:
         return f"{self.path} of {self.stages[0]}" if self.stages else str(self.path)
@@ -61,18 +67,15 @@ class Source:
             inputs = {name: chain.get(name, read) for name, read in own_inputs(work).items()}
             inputs |= {name: model for name in self.stages if name in inputs}
             spec = work.spec
-            if kept := self._without_model(spec.files):
+            if self.files and self.files[0] in spec.files:
                 command = ("sh", "-c", SWAP, str(self.path.parent), *spec.command)
-                spec, inputs[STAND_IN] = replace(spec, command=command, files=kept[0]), model
+                others = tuple(file for file in spec.files if file not in self.files)
+                spec, inputs[STAND_IN] = replace(spec, command=command, files=others), model
             if inputs != own_inputs(work):
                 inputs |= {BASELINE: baseline} if baseline and work is last else {}
                 named = f"{work.stage} {label}"
                 chain[work.stage] = replace(work, spec=spec, inputs=inputs, label=named)
         return list(chain.values())
-
-    def _without_model(self, files: tuple[File, ...]) -> list[tuple[File, ...]]:
-        others = tuple(file for file in files if file not in self.files)
-        return [others] if self.files and self.files[0] in files else []
 
 
 def own_inputs(work: Work) -> dict[str, Work]:
@@ -87,43 +90,65 @@ def route(last: Work) -> list[Work]:
 def sources(last: Work, written: Mapping[str, Collection[str]]) -> Iterator[Source]:
     """The likeliest first: what earlier stages wrote, the nearest first; then stages' own files."""
     earlier = route(last)[-2::-1]
-    for work in earlier:
-        feeders = [
-            other.stage
-            for other in earlier
-            if other.stage in work.inputs
-            or (work.stage not in other.inputs and {INPUTS, REFERENCE} & {*written[other.stage]})
-        ]
-        stages = tuple(dict.fromkeys([work.stage, *feeders]))
-        has_reference = any(REFERENCE in written[stage] for stage in stages)
-        for path in map(
-            PurePosixPath, sorted(written[work.stage], key=lambda n: n != "model.onnx")
-        ):
-            if kind := FROZEN if path.name == "saved_model" else _format_of(path):
-                yield Source(format=kind, path=path, stages=stages, has_reference=has_reference)
+    for writer in earlier:
+        replaced = _replaced_with(writer, earlier, written)
+        for name in sorted(written[writer.stage], key=lambda name: name != "model.onnx"):
+            if kind := _format_of(path := PurePosixPath(name)):
+                yield Source(
+                    format=kind,
+                    path=path,
+                    stages=tuple(work.stage for work in replaced),
+                    has_reference=any(REFERENCE in written[work.stage] for work in replaced),
+                    has_users_inputs=any(
+                        INPUTS in written[work.stage] and not _seeds(work) for work in replaced
+                    ),
+                )
     for work in (last, *(work for work in earlier if not work.is_step)):
         found = (source for file in work.spec.files if (source := _own_file(file, work)))
         command = " ".join(work.spec.command)
         yield from sorted(found, key=lambda source: str(source.path) not in command)
 
 
+def _replaced_with(
+    writer: Work, earlier: Sequence[Work], written: Mapping[str, Collection[str]]
+) -> list[Work]:
+    """The writer, and the stages before or beside it whose outputs belong to the whole model."""
+    replaced: dict[str, Work] = {}
+    for work in reversed(earlier):
+        names = written[work.stage]
+        has_data = INPUTS in names or REFERENCE in names
+        leads_to_it = work.stage in writer.inputs and (
+            any(map(_format_of, map(PurePosixPath, names))) or replaced.keys() & work.inputs
+        )
+        if work is not writer and writer.stage not in work.inputs and (has_data or leads_to_it):
+            replaced[work.stage] = work
+    return [writer, *reversed(replaced.values())]
+
+
+def _seeds(work: Work) -> bool:
+    return work.is_step and not json.loads(work.spec.command[-1]).get("inputs")
+
+
 def _own_file(file: File, work: Work) -> Source | None:
     path = PurePosixPath(file.path)
-    if not (kind := _format_of(path)):
+    if not (kind := _format_of(path)) or path.name in ("keras_metadata.pb", "fingerprint.pb"):
         return None
-    path = path.parent if path.name == "saved_model.pb" else path
-    if not path.name or path.name in ("keras_metadata.pb", "fingerprint.pb"):
+    if not (path := path.parent if path.name == "saved_model.pb" else path).name:
         return None
-    beside = {path.with_name(name) for name in (INPUTS, REFERENCE)}
-    companions = [
-        other
-        for other in work.spec.files
-        for at in [PurePosixPath(other.path)]
-        if at in beside or path in at.parents or (at.parent, at.stem) == (path.parent, path.name)
-    ]
-    has_reference = any(other.path.endswith(REFERENCE) for other in companions)
-    return Source(format=kind, path=path, files=(file, *companions), has_reference=has_reference)
+    files = {PurePosixPath(other.path): other for other in work.spec.files}
+    data = {
+        name: files[at] for name in (INPUTS, REFERENCE) if (at := path.with_name(name)) in files
+    }
+    return Source(
+        format=kind,
+        path=path,
+        files=(file, *data.values(), *(files[at] for at in files if path in at.parents)),
+        beside=tuple(files[at] for at in files if at.parts[0] != steps.PACKAGE),
+        has_reference=REFERENCE in data,
+        has_users_inputs=INPUTS in data,
+    )
 
 
 def _format_of(path: PurePosixPath) -> Format | None:
-    return next((kind for kind in (ONNX, FROZEN) if path.suffix.lower() == kind.suffix), None)
+    suffix = FROZEN.suffix if path.name == "saved_model" else path.suffix.lower()
+    return FORMATS.get(suffix)

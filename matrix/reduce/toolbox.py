@@ -105,7 +105,7 @@ class Toolbox:
 
     @cached_property
     def _sources(self) -> tuple[File, ...]:
-        paths = [*steps.FOLDER.glob("_*.py"), *steps.FOLDER.glob("reducing/*.py")]
+        paths = [*steps.sources("onnxruntime").values(), *steps.FOLDER.glob("reducing/*.py")]
         named = {f"{steps.PACKAGE}/{path.relative_to(steps.FOLDER)}": path for path in paths}
         return snapshot(self.locks.uv.cache, named)
 

@@ -68,8 +68,11 @@ def finding_report(db: Database, number: int, news: News) -> Iterator[Renderable
             yield Text(f"\nThe end of the log of cell {cell['cell']}", "bold")
             yield _log_end(cell)
             yield Text(f"The whole log: matrix show --cell {cell['cell']}", "dim")
-    others = f"matrix show {number} --markdown, matrix shell {number}, matrix repro {number}"
-    yield Text(f"\nNext: {others}", "dim")
+    others = [f"matrix show {number} --markdown", f"matrix shell {number}"]
+    has_model = any(name.endswith(".size_bytes") for cell in sides for name in cell["metrics"])
+    if has_model and finding["kind"] in ("break", "fix"):
+        others.append(f"matrix reduce {number}")
+    yield Text(f"\nNext: {', '.join(others)}, matrix repro {number}", "dim")
 
 
 def cell_report(db: Database, number: int) -> Iterator[RenderableType]:

@@ -1,7 +1,10 @@
-"""What the stages that read an ONNX model need of it: its inputs, and a way to save it."""
+"""Reads and writes an ONNX model with its external data, and finds its inputs."""
 
+import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, List, Optional, Tuple, Union
+from typing import Any, Iterator, List, Optional, Tuple, Union
 
 from . import _tensors
 from ._step import fail, skip
@@ -20,11 +23,11 @@ def examples(model: Any, path: Union[str, Path, None]) -> Tensors:
     """The user's inputs under the model's names and in its types, or else seeded ones."""
     declared = fed(model)
     for x in declared:
-        if not numpy_type(x):
+        if not _numpy_type(x):
             skip(f"the input {x.name} is not a tensor of a type that an .npz file can hold")
     if path:
         own = _tensors.arrange(_tensors.load(path), [x.name for x in declared])
-        return {x.name: own[x.name].astype(numpy_type(x)) for x in declared}
+        return {x.name: own[x.name].astype(_numpy_type(x)) for x in declared}
     # A symbol has one length everywhere, and one that leads a shape is taken to be the batch.
     batches = {dim.dim_param for x in declared for dim in x.type.tensor_type.shape.dim[:1]} - {""}
     seeded = {}
@@ -33,17 +36,53 @@ def examples(model: Any, path: Union[str, Path, None]) -> Tensors:
             fail(f"the input {x.name} has no known rank, so give --inputs")
         dims = x.type.tensor_type.shape.dim
         shape = [1 if dim.dim_param in batches else dim.dim_value for dim in dims]
-        seeded[x.name] = _tensors.seeded(_tensors.closed(shape), numpy_type(x), seed)
+        seeded[x.name] = _tensors.seeded(_tensors.closed(shape), _numpy_type(x), seed)
         print(f"Seeded the input {x.name} with the shape {seeded[x.name].shape}.")
     return seeded
 
 
-def numpy_type(value: Any) -> Optional[str]:
+def _numpy_type(value: Any) -> Optional[str]:
     import onnx
 
-    name = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
-    dtype = {"float": "float32", "double": "float64", "string": "str"}.get(name, name)
-    return dtype if dtype in _tensors.TYPES else None
+    return _tensors.type_of(onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type))
+
+
+def parse(path: Path) -> Any:
+    """The model without its external data."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    with suppress(DecodeError):
+        return onnx.ModelProto.FromString(path.read_bytes())
+    return fail(f"{path.name} is not an ONNX model, or it is cut short")
+
+
+def copy_data(model: Any, path: Path, folder: Path) -> None:
+    """Copy the external data of the model at `path`."""
+    for location in sorted(set(_external_files(model))):
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            fail(f"{path} keeps data in {location}, which is outside its folder")
+        source, target = path.parent / location, folder / location
+        if not source.is_file():
+            fail(f"{path} keeps data in {location}, which is not beside it")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(str(source), str(target))
+
+
+def unlinked(path: Path) -> Path:
+    """The model, or a copy if it has external data: new releases refuse a hard link to that."""
+    model = parse(path)
+    if not any(_external_files(model)):
+        return path
+    folder = Path(tempfile.mkdtemp())
+    copy_data(model, path, folder)
+    return Path(shutil.copyfile(str(path), str(folder / path.name)))
+
+
+def load(path: Path) -> Any:
+    import onnx
+
+    return onnx.load(str(unlinked(path)))
 
 
 def save(model: Any, path: Path) -> None:
@@ -58,14 +97,24 @@ def save(model: Any, path: Path) -> None:
 
 def load_with_inputs(path: Path) -> Tuple[Any, Tensors]:
     """The model and its inputs, in the model's order. Open dimensions take the inputs' lengths."""
-    import onnx
-
-    model = onnx.load(str(path))
+    model = load(path)
     declared = fed(model)
     inputs = _tensors.inputs([value.name for value in declared])
     for value in declared:
         _fix_shape(value.type.tensor_type, inputs[value.name].shape)
     return model, inputs
+
+
+def _external_files(message: Any) -> Iterator[str]:
+    """Tensors can be anywhere: in initializers, attributes, subgraphs and functions."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        entries = getattr(message, "external_data", [])
+        yield from (entry.value for entry in entries if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_files(child)
 
 
 def _fix_shape(tensor_type: Any, shape: Tuple[int, ...]) -> None:

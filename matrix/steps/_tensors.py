@@ -19,10 +19,15 @@ TYPES = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "complex64", "complex128", "bool", "str"),
 }
-"""Those that an .npz file can hold."""
 
 OPEN_LENGTH = 32
 """For an open dimension other than the batch, where 1 is too short for a convolution."""
+
+
+def type_of(name: str) -> Optional[str]:
+    """NumPy's name for a type of ONNX or TensorFlow, if an .npz file can hold it."""
+    own = {"float": "float32", "double": "float64", "string": "str"}.get(name.lower(), name.lower())
+    return own if own in TYPES else None
 
 
 def load(path: Union[str, Path]) -> Tensors:

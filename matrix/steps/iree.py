@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 from ._children import call
 from ._iree import BACKEND, COMPILER, release
@@ -20,8 +20,9 @@ IMPORTER = "iree.compiler.tools.import_onnx"
 
 def main() -> None:
     from iree.compiler.tools.binaries import find_tool
+    from onnx.version_converter import convert_version
 
-    from ._onnx_graph import load_with_inputs
+    from ._onnx_graph import load_with_inputs, save
 
     settings = options()
     if importlib.util.find_spec(IMPORTER) is None:
@@ -37,7 +38,9 @@ def main() -> None:
     folder = Path("_iree")
     folder.mkdir(exist_ok=True)
     source, imported = folder / "model.onnx", folder / "model.mlir"
-    _save(model, source, settings.opset)
+    if settings.opset is not None:
+        model = convert_version(model, settings.opset)
+    save(model, source)
     with timed("import_seconds"):
         call([sys.executable, "-m", IMPORTER, source, "-o", imported])
     with timed("compile_seconds"):
@@ -51,16 +54,6 @@ def main() -> None:
         "unsigned": [value.name for value in model.graph.output if "UINT" in _type(value)],
     }
     output("model.vmfb.json").write_text(json.dumps(interface))
-
-
-def _save(model: Any, path: Path, opset: Optional[int]) -> None:
-    import onnx.version_converter
-
-    if opset is not None:
-        model = onnx.version_converter.convert_version(model, opset)
-    weights = sum(tensor.ByteSize() for tensor in model.graph.initializer)
-    # Protobuf cannot write a message of 2 GiB.
-    onnx.save(model, str(path), save_as_external_data=weights > 2**30)
 
 
 def _type(value: Any) -> str:

@@ -2,10 +2,9 @@
 
 import shutil
 from pathlib import Path
-from typing import Any, Iterator
 
 from . import _source
-from ._step import DATA, Option, Package, Step, fail, options, output, record_size
+from ._step import DATA, Option, Package, Step, options, output, record_size
 
 STEP = Step(
     packages=[
@@ -32,10 +31,8 @@ def main() -> None:
     else:
         # Copied, not saved again, so that later stages get the user's own bytes.
         shutil.copyfile(str(path), str(target))
-    model = onnx.ModelProto()
-    model.ParseFromString(target.read_bytes())
-    for location in sorted(set(_external_files(model))):
-        _copy_external(path, location)
+    model = _onnx_graph.parse(target)
+    _onnx_graph.copy_data(model, path, target.parent)
     record_size(target.parent)
     if given.check:
         onnx.checker.check_model(str(target))
@@ -43,28 +40,6 @@ def main() -> None:
     _tensors.save("inputs.npz", _onnx_graph.examples(model, given.inputs))
     if given.reference:
         _tensors.save("reference.npz", _tensors.load(given.reference))
-
-
-def _external_files(message: Any) -> Iterator[str]:
-    """Tensors can be anywhere: in initializers, attributes, subgraphs and functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        entries = getattr(message, "external_data", [])
-        yield from (entry.value for entry in entries if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_files(child)
-
-
-def _copy_external(model: Path, location: str) -> None:
-    if Path(location).is_absolute() or ".." in Path(location).parts:
-        fail(f"{model} keeps data in {location}, which is outside its folder")
-    source, target = model.parent / location, output(location)
-    if not source.is_file():
-        fail(f"{model} keeps data in {location}, which is not beside it")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(str(source), str(target))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 from pathlib import Path
-from typing import Any, Dict, Iterable, Tuple
+from typing import Any, Dict, Iterable, Optional, Tuple
 
 from . import _cuda
 from ._step import TOLERANCE, Option, Package, Step, fail, need, options, record, timed, unplaceable
@@ -41,22 +41,12 @@ def main() -> None:
         # TensorFloat-32 keeps 10 bits, so every release would differ from a CPU's reference.
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
-    import onnxruntime
-
     from . import _tensors
 
     provider = _provider(given.provider)
     _require_libraries(choice)
-    settings = onnxruntime.SessionOptions()
-    settings.enable_profiling = provider != CPU
-    if hasattr(settings, "intra_op_num_threads"):
-        # Left alone, it starts a thread for each core of the host, whatever the stage was given.
-        settings.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
-    if given.optimization and hasattr(onnxruntime, "GraphOptimizationLevel"):
-        levels = onnxruntime.GraphOptimizationLevel
-        settings.graph_optimization_level = getattr(levels, LEVELS[given.optimization])
     with timed("compile_seconds"):
-        session = _session(settings, provider)
+        session = open_session(provider, given.optimization)
     feed = _tensors.inputs([x.name for x in session.get_inputs()])
     results = zip((x.name for x in session.get_outputs()), session.run(None, feed))
     if provider != CPU:
@@ -90,9 +80,17 @@ def _require_libraries(choice: str) -> None:
     _cuda.require_libraries(binaries / f"libonnxruntime_providers_{choice}.so")
 
 
-def _session(settings: Any, provider: str) -> Any:
+def open_session(provider: str, optimization: Optional[str]) -> Any:
     import onnxruntime
 
+    settings = onnxruntime.SessionOptions()
+    settings.enable_profiling = provider != CPU
+    if hasattr(settings, "intra_op_num_threads"):
+        # Left alone, it starts a thread for each core of the host, whatever the stage was given.
+        settings.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    if optimization and hasattr(onnxruntime, "GraphOptimizationLevel"):
+        levels = onnxruntime.GraphOptimizationLevel
+        settings.graph_optimization_level = getattr(levels, LEVELS[optimization])
     model = str(need("model.onnx"))
     parameters = inspect.signature(onnxruntime.InferenceSession).parameters
     if "providers" not in parameters:

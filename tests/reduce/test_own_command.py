@@ -23,12 +23,12 @@ WEIGHTS = [np.float32(first + np.arange(1, 5) / 8).tobytes() for first in (3, 7,
 def project(tmp_path_factory):
     """The command, and the id of the cell that looks for each word in the model."""
     command = Command(tmp_path_factory.mktemp("project"), [], {"MATRIX_DB": ""})
-    uv = [find_uv_bin(), "run", "--no-project", "--python", sys.executable, "--with=onnx==1.16.1"]
+    uv = [find_uv_bin(), "run", "--no-project", "--python", sys.executable, "--with=onnx==1.24.0"]
     subprocess.run([*uv, Path(__file__).with_name("models") / "nested.py"], cwd=command.folder)
     command.write("check.py", CHECK)
     run = command(
         *("run", "--no-bisect", "--sandbox", "process", "--python", "3.11"),
-        *("--with", "onnx==1.16.1", "--param", "word=then_branch,secret_then,anything,absent"),
+        *("--with", "onnx==1.24.0", "--param", "word=then_branch,secret_then,anything,absent"),
         *("--", "python", "check.py", "{word}"),
     )
     return command, {cell["axes"]["word"]: cell["id"] for cell in run.cells}
@@ -36,7 +36,7 @@ def project(tmp_path_factory):
 
 def test_no_name_or_weight_is_left_in_branches_functions_or_attributes(project):
     command, cells = project
-    original = (command.folder / "net.onnx").read_bytes()
+    original = b"".join(path.read_bytes() for path in command.folder.glob("net.*"))
     assert all(weight in original or weight[:4] in original for weight in WEIGHTS)
     result = command("reduce", "--cell", cells["then_branch"], "--anonymize", "--output", "a.onnx")
     assert result.nodes == [{"operator": "If", "name": "secret If"}]
@@ -67,6 +67,8 @@ def test_a_model_is_not_blamed_for_a_failure_that_needs_none(project):
     command, cells = project
     result = command.plain("reduce", "--cell", cells["anything"])
     assert result.code == 1 and "net.onnx is not the cause" in result.stderr
+    probe = command.plain("query", "--csv", "SELECT max(cell) FROM results").stdout.split()[-1]
+    assert command.plain("repro", "--cell", probe).code == 0
 
 
 def test_the_limit_on_candidates_gives_the_smallest_so_far_and_says_so(project):

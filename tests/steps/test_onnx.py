@@ -89,3 +89,9 @@ def test_a_file_that_builds_no_model_is_told_what_to_define(real, tmp_path):
     cell = run(real, tmp_path, model="answer = 42").cell(onnxruntime="1.20.1")
     assert (cell["status"], cell["stage"]) == ("fail", "export")
     assert "must define `build()`" in cell["message"]
+
+
+def test_a_file_that_is_no_model_is_called_so(real, tmp_path):
+    pointer = "model = b'version https://git-lfs.github.com/spec/v1'"
+    cell = run(real, tmp_path, model=pointer).cell(onnxruntime="1.20.1")
+    assert "model.onnx is not an ONNX model" in cell["message"]

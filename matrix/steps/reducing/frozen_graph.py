@@ -10,15 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _frozen, _tensorflow, _tensors
-from .._step import fail, find, need, output, record, skip
-from .disguise import Names, is_structure, random_like
+from .._step import find, need, output, record, skip
+from .disguise import is_structure
+from .frozen_disguise import Disguise
 from .graph import Graph, Node, Part
 from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
 
 MODEL, WIRING = "model.pb", "wiring.json"
 NO_NODES = ("Const", "Placeholder", "NoOp")
-PRIVATE = ("shared_name", "container", "message")
-"""Attributes that hold the user's own words, as all do that begin with an underscore."""
 
 
 def outline(given: SimpleNamespace) -> None:
@@ -64,14 +63,15 @@ def cut(given: SimpleNamespace) -> None:
         part = graph.part(given.spans, values.files, ends_only=given.ends_only)
         if not part.nodes:
             part, known = Part([], ["x:0"], [], [], ["x:0"]), {"x:0": np.ones(1, np.float32)}
+        elif not part.inputs:
+            skip("these nodes read no input, and a SavedModel must have one")
         elif part.outputs and {*part.inputs, *part.constants} <= {*values.files}:
             known = {name: values[name] for name in (*part.inputs, *part.constants, *part.outputs)}
         else:
             skip("the cut goes through a value that is no plain tensor")
     frozen = _of_part(whole, graph, part, known)
     fed, shown = _frozen.ends(frozen)
-    is_private = _has_weights(frozen) or not {*part.inputs}.isdisjoint(inputs)
-    answer(outputs=list(shown), model=MODEL, is_private=is_private)
+    answer(outputs=list(shown), model=MODEL, has_weights=_has_weights(frozen))
     record(nodes=len(part.nodes))
     results = {f"{name}:0": known[source] for name, source in _output_names(graph, part).items()}
     results.update((f"{_stand_in(name)}:0", known[name]) for name in part.inputs)
@@ -82,29 +82,11 @@ def cut(given: SimpleNamespace) -> None:
 
 
 def anonymize(given: SimpleNamespace) -> None:
-    frozen, names = _frozen.read(need(MODEL)), Names()
-    random = np.random.RandomState(given.seed)
-    if frozen.library.function:
-        fail("the graph holds functions, such as the body of a loop, which cannot be anonymized")
-    examples, keys = _tensors.load(need(INPUTS)), _frozen.ends(frozen)[0]
-    disguised = tf.compat.v1.GraphDef(versions=frozen.versions)
-    for node in frozen.node:
-        copy = disguised.node.add(name=names.alias("node", node.name), op=node.op)
-        for source in node.input:
-            name, colon, port = source.lstrip("^").partition(":")
-            copy.input.append(
-                "^" * source.startswith("^") + names.alias("node", name) + colon + port
-            )
-        for key in (key for key in node.attr if not key.startswith("_") and key not in PRIVATE):
-            copy.attr[key].CopyFrom(node.attr[key])
-            if copy.attr[key].HasField("tensor"):
-                _replace(copy.attr[key].tensor, random)
-            for dimension in copy.attr[key].shape.dim:
-                dimension.ClearField("name")
-    aliases = {key: names.alias("node", name.split(":")[0]) for key, name in keys.items()}
-    _tensors.save(INPUTS, {aliases[key]: random_like(x, random) for key, x in examples.items()})
-    output(MODEL).write_bytes(disguised.SerializeToString())
-    answer(originals=names.originals)
+    frozen, disguise = _frozen.read(need(MODEL)), Disguise(given.seed)
+    examples, fed = _tensors.load(need(INPUTS)), _frozen.ends(frozen)[0]
+    output(MODEL).write_bytes(disguise.graph(frozen).SerializeToString())
+    _tensors.save(INPUTS, disguise.inputs({fed[key]: x for key, x in examples.items()}))
+    answer(originals=disguise.names.originals)
 
 
 def present(given: SimpleNamespace) -> None:
@@ -120,7 +102,7 @@ def _has(frozen: Any, tensor: str) -> bool:
 
 def _evaluate(imported: Any, nodes: List[Node], feed: Mapping[str, Any]) -> Dict[str, Any]:
     tensors = [imported.get_tensor_by_name(name) for node in nodes for name in node.outputs]
-    names = [x.name for x in tensors if x.dtype.name in (*_tensors.TYPES, "string")]
+    names = [x.name for x in tensors if _tensors.type_of(x.dtype.name)]
     with tf.compat.v1.Session(graph=imported) as session:
         if not any(node.kind == "Switch" for node in nodes):
             return dict(zip(names, session.run(names, feed)))
@@ -188,12 +170,6 @@ def _source(tensor: str) -> str:
 
 def _dtype(value: Any) -> Any:
     return tf.string if value.dtype.kind in "SU" else tf.as_dtype(value.dtype)
-
-
-def _replace(tensor: Any, random: Any) -> None:
-    values = tf.make_ndarray(tensor)
-    kept = values if is_structure(values) else random_like(values, random)
-    tensor.CopyFrom(tf.compat.v1.make_tensor_proto(kept, tensor.dtype))
 
 
 def _write(frozen: Any, name: str) -> None:

@@ -10,7 +10,7 @@ import onnx
 import onnx.numpy_helper
 
 from .._step import fail
-from .disguise import Names, is_structure, random_like
+from .disguise import LONGEST_SHAPE, Names, is_structure, random_like
 
 KEPT = {
     "ModelProto": "ir_version opset_import graph functions",
@@ -35,6 +35,7 @@ class Disguise:
         self.names = Names()
         self._random = np.random.RandomState(seed)
         self._own_domains: Set[str] = set()
+        self._used_domains = {"", "ai.onnx"}
         self._scales: Set[str] = set()
         self._biases: Set[str] = set()
 
@@ -42,6 +43,9 @@ class Disguise:
         self._own_domains = {function.domain for function in getattr(model, "functions", ())}
         model.DiscardUnknownFields()
         self._note_uses(model)
+        for owner in (model, *getattr(model, "functions", ())):
+            for unused in [x for x in owner.opset_import if x.domain not in self._used_domains]:
+                owner.opset_import.remove(unused)
         self._visit(model)
 
     def inputs(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:
@@ -49,6 +53,7 @@ class Disguise:
 
     def _note_uses(self, message: Any) -> None:
         if isinstance(message, onnx.NodeProto):
+            self._used_domains.add(message.domain)
             if message.op_type in SCALED:
                 self._scales.update(message.input[message.op_type != "Range" :])
             if message.op_type.startswith(QUANTISED):
@@ -74,6 +79,7 @@ class Disguise:
 
     def _function_of(self, function: Any) -> None:
         function.name = self.names.alias("function", function.name)
+        function.attribute[:] = [self.names.alias("setting", name) for name in function.attribute]
         self._operatorsetid_of(function)
         self._rename_ends(function)
 
@@ -84,6 +90,10 @@ class Disguise:
     def _node_of(self, node: Any) -> None:
         for attribute in node.attribute:
             self._replace_attribute(attribute, node)
+            if attribute.ref_attr_name:
+                attribute.ref_attr_name = self.names.alias("setting", attribute.ref_attr_name)
+            if node.domain in self._own_domains:
+                attribute.name = self.names.alias("setting", attribute.name)
         if node.domain in self._own_domains:
             node.op_type = self.names.alias("function", node.op_type)
         node.name = self.names.alias("node", node.name)
@@ -114,8 +124,10 @@ class Disguise:
             attribute.f = float(random_like(np.array(attribute.f), self._random))
         if attribute.floats and node.output[0] not in self._scales:
             attribute.floats[:] = random_like(np.array(attribute.floats), self._random).tolist()
-        if attribute.name == "value_ints" and not is_structure(np.array(attribute.ints)):
-            attribute.ints[:] = random_like(np.array(attribute.ints), self._random).tolist()
+        if attribute.name.endswith("_int64s"):
+            attribute.ints[:] = range(len(attribute.ints))
+        elif len(attribute.ints) > LONGEST_SHAPE:
+            fail(f"{node.op_type} holds a table in {attribute.name}, which cannot be anonymized")
         attribute.strings[:] = [b"text%d" % number for number in range(len(attribute.strings))]
 
     def _replace(self, tensor: Any, read_as: str) -> None:

@@ -20,7 +20,7 @@ MODEL = "model.onnx"
 
 def outline(given: SimpleNamespace) -> None:
     """Write the model with every tensor as an output, for `record`. Those added have no type."""
-    path = find(given.model) or Path(given.model)
+    path = _onnx_graph.unlinked(find(given.model) or Path(given.model))
     model = onnx.load(str(path))
     graph, reference = _graph(model), locate(given.model, REFERENCE)
     answer(
@@ -30,19 +30,14 @@ def outline(given: SimpleNamespace) -> None:
     )
     inputs = _onnx_graph.examples(model, locate(given.model, INPUTS))
     _tensors.save(INPUTS, inputs)
-    exotic = {
-        value.name
-        for value in model.graph.value_info
-        if value.type.tensor_type.elem_type and not _onnx_graph.numpy_type(value)
-    }
     for name in (name for node in graph.nodes for name in node.outputs):
-        if name not in exotic and name not in graph.outputs:
+        if name not in graph.outputs:
             model.graph.output.add(name=name)
     _onnx_graph.save(model, output(MODEL))
 
 
 def cut(given: SimpleNamespace) -> None:
-    whole = onnx.load(str(need(MODEL)))
+    whole = _onnx_graph.load(need(MODEL))
     with np.load(str(need(VALUES))) as values:
         graph = _graph(whole)
         declared = [value.name for value in whole.graph.output if value.HasField("type")]
@@ -51,15 +46,13 @@ def cut(given: SimpleNamespace) -> None:
             _write_trivial(whole, given)
         elif part.outputs and {*part.inputs, *part.constants} <= {*values.files}:
             known = {name: values[name] for name in _border(part) if name in values.files}
-            model = _of_part(whole, part, known)
-            is_private = _has_weights(model) or not {*part.inputs}.isdisjoint(graph.inputs)
-            _write(model, known, given, is_private)
+            _write(_of_part(whole, part, known), known, given)
         else:
             skip("the cut goes through a value that is no plain tensor")
 
 
 def anonymize(given: SimpleNamespace) -> None:
-    model, inputs = onnx.load(str(need(given.model))), _tensors.load(need(INPUTS))
+    model, inputs = _onnx_graph.load(need(given.model)), _tensors.load(need(INPUTS))
     disguise = onnx_disguise.Disguise(given.seed)
     disguise.model(model)
     _tensors.save(INPUTS, disguise.inputs(inputs))
@@ -70,7 +63,7 @@ def anonymize(given: SimpleNamespace) -> None:
 def present(given: SimpleNamespace) -> None:
     hand_on(MODEL, _onnx_graph.WEIGHTS, INPUTS, REFERENCE)
     output(MODEL).rename(output(given.name))
-    answer(outputs=_graph(onnx.load(MODEL)).outputs)
+    answer(outputs=_graph(_onnx_graph.parse(Path(MODEL))).outputs)
 
 
 def _graph(model: Any) -> Graph:
@@ -179,12 +172,12 @@ def _write_trivial(whole: Any, given: SimpleNamespace) -> None:
     model.graph.node.add(op_type="Identity", input=["x"], output=["y"])
     model.graph.input.extend([_declaration("x", value)])
     model.graph.output.extend([_declaration("y", value)])
-    _write(model, {"x": value, "y": value}, given, is_private=False)
+    _write(model, {"x": value, "y": value}, given)
 
 
-def _write(model: Any, values: Mapping[str, Any], given: SimpleNamespace, is_private: bool) -> None:
+def _write(model: Any, values: Mapping[str, Any], given: SimpleNamespace) -> None:
     outputs = [value.name for value in model.graph.output]
-    answer(outputs=outputs, model=given.name, is_private=is_private)
+    answer(outputs=outputs, model=given.name, has_weights=_has_weights(model))
     record(nodes=len(model.graph.node))
     _tensors.save(INPUTS, {value.name: values[value.name] for value in _onnx_graph.fed(model)})
     if given.has_reference:

@@ -1,26 +1,17 @@
 """Record the value of every tensor of an outlined ONNX model, with ONNX Runtime on the CPU."""
 
-import os
-
-import numpy as np
-import onnxruntime
-
 from .. import _tensors
 from .._step import need
+from ..onnxruntime import CPU, open_session
 from .tool import INPUTS, VALUES
 
 
 def main() -> None:
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
-    # An optimizer may itself be what is wrong.
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    model = str(need("model.onnx"))
-    session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+    session = open_session(CPU, optimization="none")  # An optimizer may be what is wrong.
     inputs = _tensors.load(need(INPUTS))
-    names = [value.name for value in session.get_outputs() if value.type.startswith("tensor")]
-    results = zip(names, session.run(names, inputs))
-    _tensors.save(VALUES, {**inputs, **{n: x for n, x in results if isinstance(x, np.ndarray)}})
+    kinds = {value.name: value.type[len("tensor(") : -1] for value in session.get_outputs()}
+    names = [name for name, kind in kinds.items() if _tensors.type_of(kind)]
+    _tensors.save(VALUES, {**inputs, **dict(zip(names, session.run(names, inputs)))})
 
 
 if __name__ == "__main__":
