@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-FindingId = Annotated[int | None, typer.Argument(metavar="[ID]", help="A finding's id.")]
+FindingId = Annotated[int | None, typer.Argument(metavar="ID", help="A finding's id.")]
 CellId = Annotated[int | None, typer.Option("--cell", metavar="ID", help="A cell instead.")]
 Folder = Annotated[
     Path | None,

@@ -48,16 +48,19 @@ class Summary:
         )
         if len(nodes) > LISTED:
             yield f"  and {len(nodes) - LISTED:,} more"
+        cell = case.bad.cell["cell"]
         if case.finding:
-            yield printable(f"It passes with {case.good.label}.")
-        yield printable(f"It fails with {case.bad.label}: {facts['signature']}")
+            yield printable(f"It passes with {case.good.label}, and fails with {case.bad.label}:")
+        else:
+            yield f"It fails as cell {cell} does:"
+        yield printable(f"  {facts['signature']}")
         yield from map(printable, facts["notes"])
         yield printable(f"Wrote {', '.join(facts['files'])}.")
         if self.anonymized:
             yield "Weights, inputs, names and metadata were replaced, and the fault survived."
         else:
             yield "They hold names and values of the original. --anonymize replaces those."
-        subject = case.name if case.finding else f"--cell {case.bad.cell['cell']}"
+        subject = case.name if case.finding else f"--cell {cell}"
         yield f"Next: matrix repro {subject}"
         executed = count(facts["executed"], "attempt")
         yield f"Run {facts['run']}: {executed} executed, {facts['reused']:,} reused."

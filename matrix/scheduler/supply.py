@@ -94,7 +94,9 @@ async def _carry(source: Node, target: Node, cargo: Cargo) -> None:
     try:
         await source.call("open_outlet", transfer, cargo)
         await target.call("open_inlet", transfer, cargo)
-        while await target.call("write", transfer, await source.chunk(transfer)):
+        # Only a node that is reached through Ray can be handed a reference.
+        chunk = partial(source.call, "read") if isinstance(target, Home) else source.chunk
+        while await target.call("write", transfer, await chunk(transfer)):
             pass
     finally:
         for node in (source, target):

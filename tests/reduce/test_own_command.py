@@ -1,5 +1,7 @@
 """A command of the user's own that reads a model from its folder."""
 
+import re
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +30,12 @@ def project(tmp_path_factory):
     command.write("check.py", CHECK)
     run = command(
         *("run", "--no-bisect", "--sandbox", "process", "--python", "3.11"),
-        *("--with", "onnx==1.24.0", "--param", "word=then_branch,secret_then,anything,absent"),
+        *(
+            "--with",
+            "onnx==1.24.0",
+            "--param",
+            "word=then_branch,else_branch,secret_then,anything,absent",
+        ),
         *("--", "python", "check.py", "{word}"),
     )
     return command, {cell["axes"]["word"]: cell["id"] for cell in run.cells}
@@ -76,6 +83,20 @@ def test_the_limit_on_candidates_gives_the_smallest_so_far_and_says_so(project):
     result = command("reduce", "--cell", cells["then_branch"], "--max-candidates", 2)
     assert (result.candidates, len(result.nodes)) == (2, 5)
     assert "--max-candidates 2" in result.notes[0]
+
+
+@pytest.mark.slow
+def test_a_node_with_a_disk_of_its_own_sends_the_result_home(project, tmp_path):
+    command, cells = project
+    token, cache = {"RAY_AUTH_TOKEN": secrets.token_hex()}, {"MATRIX_CACHE": str(tmp_path)}
+    head = ("cluster", "start", "--head", "--node-ip-address", "127.0.0.1", "--port", 0)
+    try:
+        address = re.search(r"127\.0\.0\.1:\d+", command.plain(*head, **token, **cache).stdout)[0]
+        flags = ("--address", address, "--output", "far.onnx", "--max-candidates", 2)
+        result = command("reduce", "--cell", cells["else_branch"], *flags, **token)
+    finally:
+        command.plain("cluster", "stop", **cache)
+    assert result.executed and b"else_branch" in (command.folder / "far.onnx").read_bytes()
 
 
 @pytest.mark.parametrize(

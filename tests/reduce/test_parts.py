@@ -17,9 +17,10 @@ def graph_of(text, outputs):
     return Graph([Node(kind, name, read, [name]) for name, kind, *read in lines], ["x"], outputs)
 
 
-def part_of(graph, names, **more):
+def part_of(graph, names, unrecorded=(), **more):
     places = [at for at, node in enumerate(graph.order) if graph.nodes[node].name in names.split()]
-    return graph.part([(at, at + 1) for at in places], [n.name for n in graph.nodes], **more)
+    recorded = {node.name for node in graph.nodes}.difference(unrecorded)
+    return graph.part([(at, at + 1) for at in places], recorded, **more)
 
 
 NET = """
@@ -43,6 +44,13 @@ def test_a_tensor_is_an_output_only_if_the_rest_of_the_model_could_see_it():
     graph = graph_of(NET, ["y"])
     assert part_of(graph, "a b c").outputs == ["a", "c"]
     assert part_of(graph, "a b c", ends_only=True).outputs == ["c"]
+
+
+def test_nodes_that_read_what_has_no_value_go_with_its_maker():
+    graph = graph_of(NET, ["y"])
+    part = part_of(graph, "b c d y", unrecorded="sc")
+    assert [graph.nodes[at].name for at in part.nodes] == ["b", "y"]
+    assert (part.inputs, part.outputs) == (["a", "d"], ["y", "b"])
 
 
 def test_branches_that_a_file_interleaves_are_each_kept_together():

@@ -61,7 +61,7 @@ def cut(given: SimpleNamespace) -> None:
     graph = Graph([Node(*node) for node in nodes], inputs, outputs)
     with np.load(str(need(VALUES))) as values:
         part = graph.part(given.spans, values.files, ends_only=given.ends_only)
-        if not part.nodes:
+        if not given.spans:
             part, known = Part([], ["x:0"], [], [], ["x:0"]), {"x:0": np.ones(1, np.float32)}
         elif not part.inputs:
             skip("these nodes read no input, and a SavedModel must have one")

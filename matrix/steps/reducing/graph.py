@@ -39,12 +39,12 @@ class Graph:
     def part(
         self, spans: Iterable[Sequence[int]], recorded: Container[str], *, ends_only: bool = False
     ) -> Part:
-        """The nodes in these spans of `order`.
+        """The nodes in these spans of `order`, less those that could not be fed.
 
         Its outputs are all that the rest could see of it, so that no wrong number is hidden and no
         fusion is prevented. `ends_only` leaves out those that the part itself reads.
         """
-        kept = {at for start, stop in spans for at in self.order[start:stop]}
+        kept = self._feedable({at for span in spans for at in self.order[slice(*span)]}, recorded)
         nodes = [self.nodes[at] for at in sorted(kept)]
         read = _distinct(name for node in nodes for name in node.inputs)
         outside = [name for name in read if self._makers.get(name) not in kept]
@@ -63,6 +63,16 @@ class Graph:
             weights=[name for name in outside if name not in varying and name not in inner],
             outputs=_distinct([*(name for name in self.outputs if name in shown), *shown]),
         )
+
+    def _feedable(self, kept: Set[int], recorded: Container[str]) -> Set[int]:
+        """A sequence, or a tensor in a loop, has no value. So its readers go with its maker."""
+        gone = [at for at in range(len(self.nodes)) if at not in kept]
+        for at in gone:
+            for name in self.nodes[at].outputs:
+                starved = set() if name in recorded else kept & self._readers.get(name, set())
+                kept -= starved
+                gone.extend(starved)
+        return kept
 
     def _seen_outputs(self, node: Node, kept: Set[int]) -> Sequence[str]:
         if not any(name in self._readers or name in self.outputs for name in node.outputs):

@@ -42,7 +42,7 @@ def cut(given: SimpleNamespace) -> None:
         graph = _graph(whole)
         declared = [value.name for value in whole.graph.output if value.HasField("type")]
         part = graph.part(given.spans, {*values.files, *declared}, ends_only=given.ends_only)
-        if not part.nodes:
+        if not given.spans:
             _write_trivial(whole, given)
         elif part.outputs and {*part.inputs, *part.constants} <= {*values.files}:
             known = {name: values[name] for name in _border(part) if name in values.files}
