@@ -1,6 +1,5 @@
 """Which of the user's files a stage sees, and under what names."""
 
-import mmap
 import os
 import re
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from matrix import host
-from matrix.cache import written
+from matrix.cache import external, written
 from matrix.cache.layout import Cache
 from matrix.errors import InputError
 
@@ -54,7 +53,8 @@ class Workspace:
     def tree(self, path: Path, name: str = "") -> Files:
         """A file, or all that a folder holds."""
         if path.is_file():
-            return {name or path.name: path} | _external_data(path, Path(name).parent)
+            data = {str(Path(name).parent / n): path.parent / n for n in external.data_of(path)}
+            return {name or path.name: path} | data
         found = _named(self._walk(path, lambda inner: inner.name == "__pycache__"), path)
         return {str(Path(name, inner)): source for inner, source in found.items()}
 
@@ -157,18 +157,3 @@ def _git_ignores(folder: Path) -> Callable[[Path], bool]:
         rules.read_text(errors="replace").splitlines() if rules.is_file() else []
     )
     return lambda path: spec.match_file(f"{path.relative_to(folder)}{'/' * path.is_dir()}")
-
-
-def _external_data(model: Path, beside: Path) -> Files:
-    """The weights that an ONNX file keeps in other files. The driver cannot ask onnx itself."""
-    if model.suffix != ".onnx" or not model.stat().st_size:
-        return {}
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        entries = re.finditer(rb"\x0a\x08location\x12([\x01-\x7f])", data)
-        names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
-    inside = (name for name in names if not name.startswith("/") and ".." not in Path(name).parts)
-    return {
-        str(beside / name): model.parent / name
-        for name in inside
-        if (model.parent / name).is_file()
-    }

@@ -1,10 +1,7 @@
-"""Reads and writes an ONNX model with its external data, and finds its inputs."""
+"""What the stages that read an ONNX model need of it: its inputs, and a way to save it."""
 
-import shutil
-import tempfile
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Iterator, List, Optional, Tuple, Union
+from typing import Any, List, Optional, Tuple, Union
 
 from . import _tensors
 from ._step import fail, skip
@@ -47,44 +44,6 @@ def _numpy_type(value: Any) -> Optional[str]:
     return _tensors.type_of(onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type))
 
 
-def parse(path: Path) -> Any:
-    """The model without its external data."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    with suppress(DecodeError):
-        return onnx.ModelProto.FromString(path.read_bytes())
-    return fail(f"{path.name} is not an ONNX model, or it is cut short")
-
-
-def copy_data(model: Any, path: Path, folder: Path) -> None:
-    """Copy the external data of the model at `path`."""
-    for location in sorted(set(_external_files(model))):
-        if Path(location).is_absolute() or ".." in Path(location).parts:
-            fail(f"{path} keeps data in {location}, which is outside its folder")
-        source, target = path.parent / location, folder / location
-        if not source.is_file():
-            fail(f"{path} keeps data in {location}, which is not beside it")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(str(source), str(target))
-
-
-def unlinked(path: Path) -> Path:
-    """The model, or a copy if it has external data: new releases refuse a hard link to that."""
-    model = parse(path)
-    if not any(_external_files(model)):
-        return path
-    folder = Path(tempfile.mkdtemp())
-    copy_data(model, path, folder)
-    return Path(shutil.copyfile(str(path), str(folder / path.name)))
-
-
-def load(path: Path) -> Any:
-    import onnx
-
-    return onnx.load(str(unlinked(path)))
-
-
 def save(model: Any, path: Path) -> None:
     import onnx
 
@@ -97,24 +56,14 @@ def save(model: Any, path: Path) -> None:
 
 def load_with_inputs(path: Path) -> Tuple[Any, Tensors]:
     """The model and its inputs, in the model's order. Open dimensions take the inputs' lengths."""
-    model = load(path)
+    import onnx
+
+    model = onnx.load(str(path))
     declared = fed(model)
     inputs = _tensors.inputs([value.name for value in declared])
     for value in declared:
         _fix_shape(value.type.tensor_type, inputs[value.name].shape)
     return model, inputs
-
-
-def _external_files(message: Any) -> Iterator[str]:
-    """Tensors can be anywhere: in initializers, attributes, subgraphs and functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        entries = getattr(message, "external_data", [])
-        yield from (entry.value for entry in entries if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_files(child)
 
 
 def _fix_shape(tensor_type: Any, shape: Tuple[int, ...]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from matrix.cache import artefacts, nvidia
+from matrix.cache import artefacts, external, nvidia
 from matrix.cache.environments import environment
 from matrix.cache.files import File, lay_out
 from matrix.cache.interpreters import interpreter_of
@@ -82,6 +82,9 @@ def launch_for(
     for stage, uid in inputs.items():
         artefacts.lend(uv.cache, uid, scratch / "in" / stage)
     (scratch / "in").chmod(0o555)
+    if spec.lock.packages.keys() & {"onnx", "onnx-weekly"}:
+        for folder in (scratch / "in", *[scratch / "work"] * bool(shared)):
+            external.unlink_data(folder)
     return Launch(
         command=spec.command,
         scratch=scratch,

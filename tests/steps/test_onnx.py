@@ -32,8 +32,8 @@ def build():
 """
 
 
-def run(real, folder, *flags, model=MODEL):
-    (folder / "job.toml").write_text(JOB)
+def run(real, folder, *flags, model=MODEL, job=JOB):
+    (folder / "job.toml").write_text(job)
     (folder / "model.py").write_text(model)
     return real("run", "job.toml", "--no-bisect", *flags)
 
@@ -58,7 +58,7 @@ def test_the_users_reference_decides_within_the_users_tolerance(real, tmp_path):
     assert lenient["status"] == "pass"
 
 
-def test_external_data_reaches_the_runtime(real, tmp_path):
+def test_external_data_reaches_the_runtime_and_onnx_itself(real, tmp_path):
     save = """
 import os, onnx
 onnx.save(build(), "big.onnx", save_as_external_data=True, location="big.data", size_threshold=0)
@@ -66,7 +66,12 @@ assert os.path.getsize("big.data") == 12
 del build
 model = onnx.load("big.onnx", load_external_data=False)
 """
-    result = run(real, tmp_path, model=MODEL + save)
+    (tmp_path / "load.py").write_text(
+        'import onnx, os; onnx.load(os.environ["MATRIX_IN"] + "/export/model.onnx")'
+    )
+    # This release refuses external data that is a hard link, as inputs otherwise are.
+    load = '[[stages]]\nname = "load"\nrun = "python load.py"\npackages = ["onnx==1.24.0"]'
+    result = run(real, tmp_path, model=MODEL + save, job=JOB + load)
     assert [cell["status"] for cell in result.cells] == ["pass", "pass"]
 
 

@@ -20,7 +20,7 @@ MODEL = "model.onnx"
 
 def outline(given: SimpleNamespace) -> None:
     """Write the model with every tensor as an output, for `record`. Those added have no type."""
-    path = _onnx_graph.unlinked(find(given.model) or Path(given.model))
+    path = find(given.model) or Path(given.model)
     model = onnx.load(str(path))
     graph, reference = _graph(model), locate(given.model, REFERENCE)
     answer(
@@ -37,7 +37,7 @@ def outline(given: SimpleNamespace) -> None:
 
 
 def cut(given: SimpleNamespace) -> None:
-    whole = _onnx_graph.load(need(MODEL))
+    whole = onnx.load(str(need(MODEL)))
     with np.load(str(need(VALUES))) as values:
         graph = _graph(whole)
         declared = [value.name for value in whole.graph.output if value.HasField("type")]
@@ -52,7 +52,7 @@ def cut(given: SimpleNamespace) -> None:
 
 
 def anonymize(given: SimpleNamespace) -> None:
-    model, inputs = _onnx_graph.load(need(given.model)), _tensors.load(need(INPUTS))
+    model, inputs = onnx.load(str(need(given.model))), _tensors.load(need(INPUTS))
     disguise = onnx_disguise.Disguise(given.seed)
     disguise.model(model)
     _tensors.save(INPUTS, disguise.inputs(inputs))
@@ -63,7 +63,7 @@ def anonymize(given: SimpleNamespace) -> None:
 def present(given: SimpleNamespace) -> None:
     hand_on(MODEL, _onnx_graph.WEIGHTS, INPUTS, REFERENCE)
     output(MODEL).rename(output(given.name))
-    answer(outputs=_graph(_onnx_graph.parse(Path(MODEL))).outputs)
+    answer(outputs=_graph(onnx.load(MODEL)).outputs)
 
 
 def _graph(model: Any) -> Graph:
