@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from matrix.db.read import Row
 from matrix.inquiry.symptom import FIRM_PASSES
@@ -50,21 +50,15 @@ class Jury:
     tries: int
     """How many passes in a row show that the failure is not there."""
     source: Source
-    outputs: list[str] = field(default_factory=list)
+    outputs: list[str]
     """The original's."""
 
     async def judge(
         self, model: Work, size: str, *, originals: Aliases = UNDISGUISED, firmly: bool = False
     ) -> Verdict:
         """`originals` are the names that were disguised. `firmly` is for the finished files."""
-        good = None
-        baseline = None
-        # With no reference, wrong numbers are those that differ from the good side's.
-        if (
-            self.good
-            and self.failure["status"] == Status.MISMATCH
-            and BASELINE in self.bad.work.inputs
-        ):
+        good, baseline = None, None
+        if self.good and self._has_no_reference:
             good, doubt = await self._passes(self.good, model, size, firmly)
             if doubt:
                 return Verdict(None, good, doubt)
@@ -73,6 +67,11 @@ class Jury:
         if self.good and not (doubt or good):
             good, doubt = await self._passes(self.good, model, size, firmly)
         return Verdict(bad, good, doubt)
+
+    @property
+    def _has_no_reference(self) -> bool:
+        """Wrong numbers are then those that differ from the good side's."""
+        return self.failure["status"] == Status.MISMATCH and BASELINE in self.bad.work.inputs
 
     async def _passes(
         self, party: Party, model: Work, size: str, firmly: bool

@@ -1,4 +1,4 @@
-"""The search: find the model that the failure hangs on, cut it down, and check the result."""
+"""The search: take the model that the failure hangs on, cut it down, and check the result."""
 
 import asyncio
 from collections.abc import Collection
@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 
 from matrix.cache.files import File
 from matrix.db.read import Row
-from matrix.errors import InputError
 from matrix.plan.keys import Work
+from matrix.reduce import choice
 from matrix.reduce.cutter import Cutter
 from matrix.reduce.delivery import files_of
 from matrix.reduce.jury import UNDISGUISED, Aliases, Jury, Party, Verdict
-from matrix.reduce.source import Format, Source, own_inputs, route, sources
+from matrix.reduce.source import Format, Source
 from matrix.reduce.toolbox import Irreducible, Toolbox
 from matrix.search.shrink import shrink
 from matrix.words import count
 
-MOST_SOURCES = 4
 DISGUISES = 3
 """A fault may hang on values that one draw of random ones happens to lack."""
 
@@ -50,7 +49,8 @@ class Reduction:
         return len(self._tried)
 
     async def run(self, wanted: Format | None, *, anonymize: bool) -> Smallest:
-        cutter, jury = await self._choose(await self._sources(wanted))
+        found = await choice.models(self.tools, self.bad, self.good, wanted)
+        cutter, jury = await self._choose(found)
         nodes = await self._shrink(cutter, jury)
         cut = await self._with_fewer_outputs(cutter, jury, nodes)
         facts = await self.tools.ask(cut, "cut the model")
@@ -71,35 +71,6 @@ class Reduction:
             is_private=is_private,
         )
 
-    async def _sources(self, wanted: Format | None) -> list[Source]:
-        last, written = self.bad.work, {}
-        if inputs := own_inputs(last):
-            looking = self.tools.work("look", "look", last.spec, inputs)
-            written = await self.tools.ask(looking, f"see what {last.stage} reads")
-        found = list({str(source): source for source in sources(last, written)}.values())
-        if not found:
-            raise InputError(
-                f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a "
-                "file of the stage or the output of an earlier one, and not built by the command."
-            )
-        if not (found := list(filter(self._tells_sides_apart, found))):
-            raise Irreducible(
-                "the two sides differ only in how they make the model, so no one model sets them "
-                "apart. With --cell, the failing side alone is reduced."
-            )
-        if not (chosen := [source for source in found if wanted in (None, source.format)]):
-            kind = found[0].format
-            raise InputError(
-                f"--output: {found[0]} is a {kind.name} model. End it in {kind.suffix}."
-            )
-        return chosen[:MOST_SOURCES]
-
-    def _tells_sides_apart(self, source: Source) -> bool:
-        """Not so where the sides differ only in how they make this model: an earlier one may."""
-        ends = (source.chain(p.work, self.bad.work, "")[-1:] for p in (self.bad, self.good) if p)
-        keys = [work.key for end in ends for work in end]
-        return len(set(keys)) == 1 + bool(self.good)
-
     async def _choose(self, found: list[Source]) -> tuple[Cutter, Jury]:
         """The first model that shows the failure when whole, and does not when it is empty."""
         reasons = []
@@ -111,18 +82,7 @@ class Reduction:
         raise Irreducible("\n".join(reasons))
 
     async def _take_up(self, source: Source) -> tuple[Cutter, Jury]:
-        # The good side's runtime is the one to trust with the values, and the bad side's the last.
-        sound = route(self.good.work)[::-1] if self.good else []
-        works, kind = [*sound, *route(self.bad.work)[-2::-1]], source.format
-        writer = [work for work in route(self.bad.work) if work.stage in source.stages[:1]]
-        hosts = [
-            await self.tools.host(kind.packages, [*writer, *works, self.bad.work], self.bad.work)
-        ]
-        if kind.runtimes:
-            hosts.append(await self.tools.host(kind.runtimes, works, self.bad.work))
-        inputs = {stage: self.bad.work.inputs[stage] for stage in source.stages}
-        model = str(source.path)
-        cutter = await Cutter.of(self.tools, source, tuple(hosts), inputs, model, source.beside)
+        cutter = await choice.cutter_of(self.tools, source, self.bad, self.good)
         jury = Jury(
             tools=self.tools,
             bad=self.bad,

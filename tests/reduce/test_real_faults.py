@@ -110,3 +110,15 @@ def test_an_invalid_conversion_comes_down_to_the_resize_of_the_frozen_graph(real
     alone = real("run", *job, "--set", "export.model=out/m.pb", "--no-bisect")
     assert alone.statuses("tf2onnx") == {"1.5.3": "fail", "1.5.4": "pass"}
     assert alone.cell(tf2onnx="1.5.3")["signature"] == found.findings[0]["signature"]
+
+
+@pytest.mark.slow
+def test_either_model_of_a_chain_from_tensorflow_2_can_be_reduced(real):
+    (cell,) = real(
+        *("run", "tf-onnx", "--axis", "tensorflow=2.17.1", "--axis", "onnxruntime=1.20.1"),
+        *("--param", "route=saved_model", "--param", "opset=17", "--atol", 0, "--rtol", 0),
+    ).cells
+    assert cell["status"] == "mismatch"
+    for output in ("frozen.pb", "converted.onnx"):
+        result = real("reduce", "--cell", cell["id"], "--output", output)
+        assert len(result.nodes) == 1 and result.signature.startswith("mismatch")
