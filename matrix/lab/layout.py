@@ -76,6 +76,7 @@ class Layouts:
             image=layout.image,
             as_of=as_of,
             cuda=on_gpu and is_ours(layout.image),  # A user's image brings its own.
+            constraints=stage.constraints,
         )
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:

@@ -22,3 +22,5 @@ class Recipe:
     without: tuple[str, ...] = ()
     cuda: bool = False
     """Add NVIDIA's wheels of the CUDA libraries that the tools were built for."""
+    constraints: tuple[str, ...] = ()
+    """Limits on the versions of packages, which add none to the environment."""

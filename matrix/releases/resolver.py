@@ -188,6 +188,7 @@ class Resolution:
             pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
             overrides = [*pins * self.recipe.exact, *self.overrides]
             (scratch / "overrides.txt").write_text("\n".join(overrides))
+            (scratch / "constraints.txt").write_text("\n".join(self.recipe.constraints))
             command = [
                 *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
                 *("--no-annotate", f"--python={self.python.executable}", *self.uv.platform),
@@ -195,6 +196,7 @@ class Resolution:
                 *(f"--no-binary={name}" for name in self.from_source),
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
                 *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
+                *[f"--constraints={scratch / 'constraints.txt'}"] * bool(self.recipe.constraints),
                 # uv would trust a page that it fetched minutes ago, before the newest release.
                 *(["--refresh"] if self.now - when < timedelta(hours=1) else self.uv.refresh),
             ]

@@ -82,6 +82,8 @@ class Stage:
     timeout: float
     memory: int
     fail_if_log: str | None
+    constraints: tuple[str, ...] = ()
+    """The lines of the constraints files (`-c`) that its requirements name."""
 
     def mentions(self, axis: str) -> bool:
         return _canonical(axis) in self._mentioned
