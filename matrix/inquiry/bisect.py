@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from matrix.errors import InputError
+from matrix.inquiry.bridge import bisect_across, needs_bridge
 from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, no_step, symptom_of
 from matrix.inquiry.line import Lead, line_through
 from matrix.inquiry.sweep import Inquiry
@@ -58,6 +59,9 @@ async def _several(inquiry: Inquiry, pair: Pair) -> None:
     """Find the changes that make the good end bad, then search along each with the others made."""
     assert pair.good, "only two ends can differ in several axes"
     good, bad = pair.good, pair.bad
+    if await needs_bridge(inquiry.lab, pair):
+        await bisect_across(inquiry, good, bad)
+        return
     symptom = await symptom_of(inquiry.lab, pair, inquiry.metric)
 
     def making(changes: frozenset[str]) -> Cell:
