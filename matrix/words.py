@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 def short(value: str) -> str:
@@ -30,6 +31,23 @@ def cell_tally(statuses: Sequence[str]) -> str:
 
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def error_line(signature: str, message: str | None) -> str:
+    """An error on one line for people: its real message, since a signature has `<n>` and the like.
+
+    A signature stands in only where it is true to the letter, and says more in that room: with the
+    place of a bare `AssertionError`, or as the gist of many lines.
+    """
+    line = " ".join(printable(message or signature).split())
+    is_gist = "\n" in (message or "") and signature.removesuffix(" ...") in line
+    is_better = (line in signature or is_gist) and not re.search(r"<\w+>", signature)
+    return printable(signature) if is_better else clip(line, 400)
+
+
+def error_of(row: Mapping[str, Any]) -> str:
+    """`error_line` for a stored cell, attempt or finding."""
+    return error_line(row["signature"], row["message"])
 
 
 def printable(text: str) -> str:

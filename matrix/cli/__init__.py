@@ -33,14 +33,14 @@ def main() -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    from matrix.cli.app import app
+    from matrix.cli.app import app, command
 
     if arguments in ([], ["--help"]):
         app.rich_markup_mode = None  # Importing Rich would triple the time for a short list.
     # Click drops the `--`, and with it the difference between a job and a command.
     at = arguments.index("--") if "--" in arguments else len(arguments)
     try:
-        app(arguments[:at], prog_name="matrix", obj=arguments[at + 1 :])
+        command()(arguments[:at], prog_name="matrix", obj=arguments[at + 1 :])
     except SystemExit as end:
         if end.code == INTERRUPTED:
             print("Interrupted. The same command resumes from what is stored.", file=sys.stderr)

@@ -1,6 +1,6 @@
 """The commands and their help."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -83,11 +83,19 @@ def bisect(
     matrix bisect --good date==2024-06-01 --bad date==2024-07-01 --with onnx -- pytest
     """
     from matrix.cli.running import carry_out, faults_as_json
+    from matrix.inquiry.bridge import pythons_of_ends
     from matrix.releases.index import Index
     from matrix.releases.translation import translate
     from matrix.spec.ends import Freezes, load_bisection
 
     job, ends = load_bisection(options, good or [], bad or [])
+    with faults_as_json(options):
+        if not isinstance(ends, Freezes) and (pythons := pythons_of_ends(job, ends)):
+            good, bad = (
+                [*(good or []), f"python=={pythons[0]}"],
+                [*(bad or []), f"python=={pythons[1]}"],
+            )
+            job, ends = load_bisection(options, good, bad)
     frozen: tuple[str, ...] = ()
     if isinstance(ends, Freezes):
         with faults_as_json(options):
@@ -96,6 +104,22 @@ def bisect(
         if options.dry_run and ends.notes:
             typer.echo("\n".join(ends.notes), err=True)
     carry_out(job, options, lambda run: run.bisect(ends), frozen)
+
+
+def command() -> Any:
+    """The command line, ready to call. Its help shows no Python type where Typer would."""
+
+    def tidy(inner: Any) -> None:
+        for parameter in inner.get_params(typer.Context(inner)):
+            if parameter.param_type_name == "argument":
+                parameter.hidden = True  # The line of usage and the examples say more.
+            elif parameter.is_flag:
+                parameter.metavar = ""
+        for subcommand in getattr(inner, "commands", {}).values():
+            tidy(subcommand)
+
+    tidy(root := typer.main.get_command(app))
+    return root
 
 
 for module in (starting, nightly, reading, reporting, handing, reducing, machines):

@@ -10,6 +10,7 @@ from matrix.lab.lab import Lab
 from matrix.nightly.past import Past
 from matrix.records import Result
 from matrix.verdicts.status import Status
+from matrix.words import error_line
 
 MOST_LINES = 12
 
@@ -63,13 +64,13 @@ def changes(lab: Lab, past: Past) -> list[Change]:
 
 def change_lines(changed: Sequence[Change]) -> list[str]:
     """One line for the cells that changed alike, and the alarms first."""
-    groups: dict[tuple[ChangeKind, str], list[Result]] = {}
+    groups: dict[tuple[ChangeKind, object], list[Result]] = {}
     for change in sorted(changed, key=lambda change: not change.is_alarm):
-        groups.setdefault((change.kind, _detail(change.result)), []).append(change.result)
+        groups.setdefault((change.kind, _group(change.result)), []).append(change.result)
     return _few(
         [
-            f"{kind.phrase.capitalize()}: {_example(results)}{detail}"
-            for (kind, detail), results in groups.items()
+            f"{kind.phrase.capitalize()}: {_example(results)}"
+            for (kind, _), results in groups.items()
         ]
     )
 
@@ -77,23 +78,28 @@ def change_lines(changed: Sequence[Change]) -> list[str]:
 def first_night(lab: Lab, changed: Sequence[Change]) -> list[str]:
     """What does not pass from the start is no change, but is said once."""
     said = {change.result.cell for change in changed}
-    groups: dict[str, list[Result]] = {}
+    groups: dict[object, list[Result]] = {}
     for result in lab.swept_results():
         is_said = result.cell in said or result.status is Status.ERROR
         if result.fault and not (result.expected or is_said):
-            groups.setdefault(_detail(result), []).append(result)
-    lines = [f"From the start: {_example(results)}{detail}" for detail, results in groups.items()]
+            groups.setdefault(_group(result), []).append(result)
+    lines = [f"From the start: {_example(results)}" for results in groups.values()]
     return ["No earlier night of this job was completed.", *_few(lines)]
 
 
+def _group(result: Result) -> object:
+    return result.status, result.outcome or result.expected
+
+
 def _detail(result: Result) -> str:
-    if result.fault:
-        return f"; {result.status} at {result.stage}: {result.fault.signature}"
+    if fault := result.fault:
+        return f"; {result.status} at {result.stage}: {error_line(fault.signature, fault.message)}"
     return f" ({result.expected})" if result.expected else ""
 
 
 def _example(results: Sequence[Result]) -> str:
-    return alarms.name(results[-1]) + f" and {len(results) - 1:,} more" * (len(results) > 1)
+    more = f" and {len(results) - 1:,} more" * (len(results) > 1)
+    return alarms.name(results[-1]) + more + _detail(results[-1])
 
 
 def _few(lines: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from rich.text import Text
 from matrix.db.read import Row
 from matrix.report.tables import Table
 from matrix.verdicts.status import Status
-from matrix.words import count, describe, printable, tally
+from matrix.words import count, describe, error_of, printable, tally
 
 SIDE = ("status", "stage", "signature")
 SHOWN = 5
@@ -75,8 +75,12 @@ class Comparison:
     def groups(self) -> dict[tuple[Kind, str], list[Row]]:
         """The cells that changed alike."""
         groups: dict[tuple[Kind, str], list[Row]] = {}
+        stories: dict[str, str] = {}
         for change in self.changes:
-            groups.setdefault((change.kind, change.story), []).append(change.cell)
+            story = stories.setdefault(
+                str([_side(change.before), _side(change.after)]), change.story
+            )
+            groups.setdefault((change.kind, story), []).append(change.cell)
         return groups
 
     @property
@@ -132,4 +136,4 @@ def _head(change: Change) -> Row:
 def _outcome(cell: Row) -> str:
     if cell["signature"] is None:
         return str(cell["status"])
-    return f"{cell['status']} at {cell['stage']} ({cell['signature']})"
+    return f"{cell['status']} at {cell['stage']} ({error_of(cell)})"

@@ -1,12 +1,9 @@
 """A finding as a good bug report reads: the answer, then the evidence, then what to do."""
 
-import re
-
 from rich.text import Text
 
 from matrix.db.read import Row
-from matrix.verdicts.status import Status
-from matrix.words import printable, short
+from matrix.words import error_of, printable, short
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
 INDENT = "\n" + " " * 7
@@ -19,7 +16,7 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
     rate = f"; fails in about {finding['rate']:.0%} of runs" if finding["rate"] else ""
     works = "as before" if finding["metric"] else "works"
     lines = [
-        _symptom(finding),
+        shift_text(finding["metric"]) if finding["metric"] else error_of(finding),
         f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
         *finding["notes"],
         f"cause: {_cause(finding)}",
@@ -33,14 +30,6 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
         printable("".join(INDENT + line for line in lines)),
         (f"{INDENT}more: matrix show {finding['id']}" * more, "dim"),
     )
-
-
-def _symptom(finding: Row) -> str:
-    """A mismatch is told with its size, which the signature leaves out."""
-    if finding["metric"]:
-        return shift_text(finding["metric"])
-    is_mismatch = re.fullmatch(f"{Status.MISMATCH}: .*", finding["message"] or "")
-    return str(finding["message" if is_mismatch else "signature"])
 
 
 def _cause(finding: Row) -> str:

@@ -12,7 +12,7 @@ from matrix.db.connection import Database
 from matrix.db.order import axis_values, has_own_order
 from matrix.db.read import Row
 from matrix.verdicts.status import Status
-from matrix.words import count, describe, printable, short, tally
+from matrix.words import count, describe, error_of, printable, short, tally
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]
@@ -39,9 +39,9 @@ def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Rende
         yield Text.assemble((grid.target, "bold"), f"  {describe(grid.held)}" if grid.held else "")
         yield Text(tally_marks(grid, marks)) if len(grid.rows) > MOST_ROWS else _table(grid, marks)
         yield ""
-    for (stage, signature), (number, cell) in list(marks.items())[:MOST_MARKS]:
+    for (stage, _), (number, cell) in list(marks.items())[:MOST_MARKS]:
         expected = f" (expected: {cell['expected']})" if cell["expected"] else ""
-        yield Text(printable(f"[{number}] at {stage}{expected}: {signature}"))
+        yield Text(printable(f"[{number}] at {stage}{expected}: {error_of(cell)}"))
         yield Text(f"    more: matrix show --cell {cell['cell']}", "dim")
     if len(marks) > MOST_MARKS:
         yield f"and {count(len(marks) - MOST_MARKS, 'more failure')}: see `matrix results --json`"

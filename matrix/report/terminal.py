@@ -52,6 +52,7 @@ def finding_report(db: Database, number: int, news: News) -> Iterator[Renderable
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
     yield finding_text(finding, more=False)
     yield ""
+    yield from filter(None, (read.withdrawn(db, cell["cell"]) for cell in sides))
     for name, cell in zip(("before", "after"), sides, strict=True):
         values = f"cell {cell['cell']}, {cell['status']}, {describe(cell['axes'])}"
         yield printable(f"{name}: {values}{_measured(cell)}")
@@ -79,6 +80,7 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
     cell = read.cell(db, number)
     yield Text(f"Cell {number} of run {cell['run']}: {cell['status']} at {cell['stage']}", "bold")
     yield printable(f"{describe(cell['axes'])} ({cell['origin']}){_measured(cell)}")
+    yield from filter(None, [read.withdrawn(db, number)])
     if cell["message"]:
         yield printable(cell["message"])
     for name, value in cell["metrics"].items():

@@ -33,7 +33,7 @@ def result(place, text):
         origin=Origin.SWEEP,
         status=Status(status),
         stage=stage,
-        fault=None if status == "pass" else Fault(signature if " " in text else "X", "message"),
+        fault=None if status == "pass" else Fault(*[signature if " " in text else "X"] * 2),
         attempts={},
         expected="known" if text.endswith("!") else None,
     )

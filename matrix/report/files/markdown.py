@@ -9,7 +9,7 @@ from matrix.report import markup
 from matrix.report.files.contents import Contents
 from matrix.report.finding import finding_text
 from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
-from matrix.words import clip, count, describe, short
+from matrix.words import clip, count, describe, error_of, short
 
 MOST_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536."""
@@ -49,9 +49,9 @@ def _blocks(contents: Contents) -> Iterator[str]:
         held = [_code(describe(grid.held))] if grid.held else []
         yield from _section(f"Cells of {_code(grid.target)}", [*held, _table(grid, contents.marks)])
     yield from _list(
-        f"[{number}] at {_code(stage)}: {_code(signature)}"
+        f"[{number}] at {_code(stage)}: {_code(error_of(cell))}"
         + (f" (expected: {_code(cell['expected'])})" if cell["expected"] else "")
-        for (stage, signature), (number, cell) in contents.marks.items()
+        for (stage, _), (number, cell) in contents.marks.items()
         if cell["origin"] == "sweep"
     )
 

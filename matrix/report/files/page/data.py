@@ -6,7 +6,7 @@ from matrix.db import logs, read
 from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 from matrix.report.files.page.tones import GLYPHS, tone
-from matrix.words import clip, printable
+from matrix.words import clip, error_of, printable
 
 ALL_LOGS = 8_000_000
 """The characters that the logs may take together: half for passes, and half for the rest."""
@@ -35,8 +35,8 @@ def page_data(contents: Contents) -> tuple[Row, list[str]]:
         "axes": list(contents.axes.items()),
         "findings": [_focus(contents, finding) for finding in contents.findings],
         "marks": [
-            {"stage": stage, "signature": clip(printable(signature), MOST_MESSAGE)}
-            for stage, signature in contents.marks
+            {"stage": stage, "error": error_of(cell)}
+            for (stage, _), (_, cell) in contents.marks.items()
         ],
         "cells": [_cell(contents, c, stages.get(c["cell"], []), texts) for c in contents.cells],
         "attempts": list(_attempts(contents, attempts, texts)),

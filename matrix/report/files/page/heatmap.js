@@ -131,11 +131,11 @@ function part(group, cells) {
 function legend(cells) {
   const groups = [...groupBy(cells.filter((cell) => cell.mark), (cell) => cell.mark)];
   const entry = ([number, group]) => {
-    const { stage, signature } = data.marks[number - 1];
+    const { stage, error } = data.marks[number - 1];
     const badge = html("button", { class: `badge ${group[0].tone}` }, verdict(group[0]));
     badge.addEventListener("click", () => showCells(group));
     const where = html("span", { class: "quiet" }, `${count(group.length, "cell")} at ${stage}`);
-    return html("li", {}, badge, html("span", {}, html("samp", {}, signature), " ", where));
+    return html("li", {}, badge, html("span", {}, html("samp", {}, error), " ", where));
   };
   const more = groups.length - MOST_IN_LEGEND;
   return [
