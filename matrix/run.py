@@ -4,6 +4,7 @@ new cells in at the top."""
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from packaging.requirements import Requirement
 
@@ -13,10 +14,9 @@ from matrix.db import read
 from matrix.db.connection import Database
 from matrix.inquiry.bisect import bisect, pairs_of
 from matrix.inquiry.claims import NoAnswer
-from matrix.inquiry.explain import explain
 from matrix.inquiry.freeze import bisect_freezes
 from matrix.inquiry.innocence import innocent_axes
-from matrix.inquiry.sweep import Inquiry
+from matrix.inquiry.sweep import Inquiry, inquire, rows_of
 from matrix.lab.lab import Lab
 from matrix.lab.opening import open_lab
 from matrix.lab.setup import Setup
@@ -26,7 +26,7 @@ from matrix.report.document import run_document
 from matrix.spec.ends import Freezes, Pins
 from matrix.spec.job import Stage
 from matrix.spec.options import FailOn, Options
-from matrix.words import describe
+from matrix.words import describe, short
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,13 @@ class Summary:
         return counts | run_document(db, self.run)
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in a run, whose results so far are stored."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+
+
 @dataclass(frozen=True)
 class Run:
     setup: Setup
@@ -55,6 +62,7 @@ class Run:
     def sweep(self, *, search: bool, fail_on: FailOn | None) -> Summary:
         async def investigate(inquiry: Inquiry) -> None:
             await inquiry.lab.sweep(self.setup.cells)
+            await inquiry.lab.outside.check()
             if search:
                 await inquiry.after_sweep(self.setup.cells)
             if search and inquiry.metric and not inquiry.leads:
@@ -70,9 +78,10 @@ class Run:
     def bisect(self, ends: Pins | Freezes) -> Summary:
         setup = self.setup
         pairs = pairs_of(setup.job, setup.axes, setup.cells, ends) if isinstance(ends, Pins) else []
-        reasons = []
+        reasons: list[str] = []
 
         async def investigate(inquiry: Inquiry) -> None:
+            reasons.clear()
             try:
                 if isinstance(ends, Freezes):
                     await bisect_freezes(inquiry, ends)
@@ -96,15 +105,34 @@ class Run:
     def _inquire(
         self, lab: Lab, investigate: Callable[[Inquiry], Awaitable[None]]
     ) -> tuple[list[Finding], list[str]]:
-        async def inquire() -> tuple[list[Finding], list[str]]:
-            inquiry = Inquiry(lab, self.options.metric)
-            await investigate(inquiry)
-            findings = await explain(lab, inquiry.leads)
+        async def search() -> tuple[list[Finding], list[str]]:
+            found = await inquire(lab, self.options.metric, investigate)
             await lab.refresh()
-            return findings, inquiry.notes
+            return found
 
-        with self.progress.live():
-            return asyncio.run(inquire())
+        try:
+            with self.progress.live():
+                return asyncio.run(search())
+        except KeyboardInterrupt:
+            lab.store.save_notes([*lab.outside.notes, *self._unconfirmed(lab)])
+            raise Interrupted(Summary.of(lab, 130)) from None
+
+    def _unconfirmed(self, lab: Lab) -> list[str]:
+        """Notes on the neighbouring cells that disagree, and that no finding covers yet."""
+        findings = read.of_runs(self.db, "findings", [lab.store.run])
+        found = {(f["axis"], f["before"], f["after"]) for f in findings}
+        tested = {c: r for c, r in lab.results.items() if r.status.is_evidence and not c.overrides}
+        notes = {}
+        for name, row in rows_of(tested):
+            position = lab.axes[name].position
+            for one, other in pairwise(sorted(row, key=lambda cell: position[cell.values[name]])):
+                place = (name, one.values[name], other.values[name])
+                if tested[one].outcome != tested[other].outcome and place not in found:
+                    notes[place] = (
+                        f"Not yet confirmed: {name} {short(place[1])} ({tested[one].status}) -> "
+                        f"{short(place[2])} ({tested[other].status})."
+                    )
+        return list(notes.values())[:10]
 
     def _baseline(self, lab: Lab) -> Baseline:
         rows = read.earlier_results(self.db, lab.job.name, lab.store.run)

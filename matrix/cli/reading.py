@@ -1,4 +1,4 @@
-"""The commands that read the database as tables."""
+"""The commands that read the database as tables, and `matrix forget`."""
 
 from typing import Annotated
 
@@ -84,3 +84,43 @@ def query(
     form = Form.chosen(json=json, csv=csv)
     with read_database(db) as database:
         print(Table(*ask(database, sql)).written(form))
+
+
+@commands.command()
+def forget(
+    *,
+    cell: Annotated[int | None, typer.Option(metavar="ID", help="A cell's attempts.")] = None,
+    run: Annotated[
+        int | None, typer.Option(metavar="ID", help="Those that a run executed.")
+    ] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="All that a job used.")] = None,
+    json: Json = False,
+    db: Database = DEFAULT_DB,
+) -> None:
+    """Stop reusing and counting some attempts, such as those of an outage. They stay in history.
+
+    matrix forget --cell 31
+
+    matrix forget --run 7
+    """
+    from json import dumps
+
+    from matrix.db import forget
+    from matrix.db.schema import open_database
+    from matrix.words import count
+
+    if [cell, run, job].count(None) != 2:
+        raise InputError("give one of --cell ID, --run ID and --job NAME.")
+    with open_database(db) as database:
+        if cell is not None:
+            forgotten = forget.forget_cell(database, cell)
+        elif run is not None:
+            forgotten = forget.forget_run(database, run)
+        else:
+            forgotten = forget.forget_job(database, job or "")
+    if json:
+        print(dumps({"forgotten": forgotten}))
+    elif forgotten or run is None:
+        print(f"Forgot {count(forgotten, 'attempt')}. The next run executes what it needs again.")
+    else:
+        print(f"Run {run} has no attempts of its own left. For those that it reused, give --cell.")

@@ -20,7 +20,7 @@ from matrix.progress import Progress
 from matrix.report import terminal
 from matrix.report.document import empty_document
 from matrix.report.plan import plan_report
-from matrix.run import Run, Summary
+from matrix.run import Interrupted, Run, Summary
 from matrix.spec.job import Job
 from matrix.spec.options import Options
 from matrix.words import count
@@ -93,7 +93,10 @@ def _carry_out(
     setup = set_up(job, path, progress.notice, frozen)
     try:
         with open_database(path, create=True) as db:
-            summary = act(Run(setup, options, db, progress))
+            try:
+                summary = act(Run(setup, options, db, progress))
+            except Interrupted as interruption:
+                summary = interruption.summary
             if options.json:
                 print(json.dumps(summary.document(db)))
             else:

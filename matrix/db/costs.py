@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from matrix.db.connection import Database
+from matrix.db.read import FORGOTTEN_CELLS
 
 RUNS = 10
 """How far back it looks."""
@@ -29,6 +30,7 @@ def past(db: Database, job: str) -> Past:
         SELECT DISTINCT s.stage, c.axes FROM cells c JOIN runs r ON r.id = c.run
         JOIN cell_stages s ON s.cell = c.id WHERE r.id IN ({RECENT}) AND r.files = ?
         AND c.origin != 'probe' AND c.status NOT IN ('error', 'unplaceable')
+        AND c.id NOT IN {FORGOTTEN_CELLS}
     """
     for stage, axes in db.execute(reached, [job, files]):
         found.reached.setdefault(stage, []).append(json.loads(axes))

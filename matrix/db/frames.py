@@ -35,12 +35,13 @@ ATTEMPTS = f"""
     )
     SELECT a.run, r.job, f.cell, f.origin, a.stage, a.key, a.number, a.status, a.exit_code,
            a.signal, a.signature, a.message, a.started_at, a.finished_at, a.alone, a.node,
-           a.device, a.held, coalesce(f.axes, '{{}}') AS axes, a.metrics
+           a.device, a.held, coalesce(f.axes, '{{}}') AS axes, a.metrics,
+           a.forgotten_at NOT NULL AS forgotten, a.outdated_by NOT NULL AS outdated
     FROM attempts a JOIN runs r ON r.id = a.run LEFT JOIN firsts f USING (key, run)
     WHERE a.run IN {CHOSEN} ORDER BY a.started_at
 """
 TYPES: dict[str, Any] = {
-    **dict.fromkeys(["reused", "alone"], bool),
+    **dict.fromkeys(["reused", "alone", "forgotten", "outdated"], bool),
     **dict.fromkeys(["rate", "seconds", "confidence"], float),
     **dict.fromkeys(["exit_code", "signal"], "Int64"),
     **dict.fromkeys(["before", "after"], VersionDtype()),

@@ -4,17 +4,17 @@ import json
 from collections.abc import Collection, Iterable
 
 from matrix.db.connection import Database
-from matrix.db.read import Row, rows
+from matrix.db.read import FORGOTTEN_CELLS, Row, rows
 from matrix.db.schema import transaction
 from matrix.search.observations import Failure
 
 
 def results(db: Database, job: str, *, only_searched: bool = False) -> list[Row]:
     """The latest row of each swept cell and status, oldest first."""
-    query = """
+    query = f"""
         SELECT max(cell) AS cell, run, target, axes, status, stage, signature, expected
         FROM results JOIN nights USING (run)
-        WHERE job = ? AND origin = 'sweep' AND searched >= ?
+        WHERE job = ? AND origin = 'sweep' AND searched >= ? AND cell NOT IN {FORGOTTEN_CELLS}
         GROUP BY target, axes, status ORDER BY 1
     """
     return list(rows(db, query, [job, only_searched]))
@@ -34,9 +34,10 @@ def alarms(db: Database, job: str) -> list[Row]:
 
 def findings(db: Database, job: str) -> set[tuple[str | None, ...]]:
     """The kind, axis, ends, stage and signature of each finding that a night announced."""
-    query = """
+    query = f"""
         SELECT kind, axis, "before", "after", stage, signature
         FROM findings JOIN nights USING (run) WHERE job = ?
+        AND before_cell NOT IN {FORGOTTEN_CELLS} AND after_cell NOT IN {FORGOTTEN_CELLS}
     """
     return set(db.execute(query, [job]))
 

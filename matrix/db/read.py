@@ -13,6 +13,9 @@ JSON_COLUMNS = {
     *("axes", "metrics", "skipped", "requires", "cause", "metric", "works", "notes", "packages"),
     "held",
 }
+FORGOTTEN_CELLS = """(
+    SELECT id FROM cells WHERE attempt IN (SELECT uid FROM attempts WHERE forgotten_at NOT NULL)
+)"""
 
 
 def rows(db: Database, query: str, values: Sequence[object] = ()) -> Iterator[Row]:
@@ -24,6 +27,9 @@ def choose_runs(
     db: Database, run: int | str, job: str | None, since: str | date | None = None
 ) -> list[int]:
     """The ids that `latest`, `all` or a number mean, among the runs of a job since a time."""
+    jobs = [name for (name,) in db.execute("SELECT DISTINCT job FROM runs")]
+    if job and job not in jobs:
+        raise InputError(f'there is no run of the job "{job}". {way_out(job, jobs)}')
     query = "SELECT id, verb FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
     verbs = dict(db.execute(query, [job, _utc(since) if since else ""]).fetchall())
     ids = list(verbs)
@@ -39,12 +45,9 @@ def choose_runs(
 
 def some_runs(db: Database, run: str, job: str | None, since: str | None = None) -> list[int]:
     """`choose_runs` for a command, to which no run at all is a mistake."""
-    jobs = [row["job"] for row in rows(db, "SELECT DISTINCT job FROM runs")]
-    if job is not None and job not in jobs:
-        raise InputError(f'--job: there is no run of "{job}". {way_out(job, jobs)}')
     if runs := choose_runs(db, run, job, since):
         return runs
-    if since and jobs:
+    if since and choose_runs(db, "all", job):
         raise InputError(f"--since: there is no run since {since}. Give an earlier day.")
     raise InputError("the database holds no run. Run a job first, or give another --db.")
 
@@ -93,6 +96,18 @@ def cell(db: Database, number: int) -> Row:
     raise InputError(f"there is no cell {number}. `matrix results --json` lists their ids.")
 
 
+def withdrawn(db: Database, cell: int) -> str | None:
+    """Why a cell's result is no longer evidence, if it is not."""
+    query = (
+        "SELECT forgotten_at, outdated_by FROM cells JOIN attempts ON uid = attempt WHERE id = ?"
+    )
+    forgotten_at, outdated_by = db.execute(query, [cell]).fetchone() or (None, None)
+    if forgotten_at:
+        return f"Cell {cell} is no longer evidence: it was forgotten on {forgotten_at[:10]}."
+    reason = f"run {outdated_by} found that something outside the job has changed"
+    return outdated_by and f"Cell {cell} is no longer evidence: {reason}."
+
+
 def kept_python(db: Database, job: str) -> str | None:
     query = "SELECT python FROM runs WHERE job = ? AND python IS NOT NULL ORDER BY id DESC LIMIT 1"
     return next((row["python"] for row in rows(db, query, [job])), None)
@@ -100,9 +115,10 @@ def kept_python(db: Database, job: str) -> str | None:
 
 def earlier_results(db: Database, job: str, run: int) -> Iterator[Row]:
     """The latest row of each cell and status in the job's runs before this one, oldest first."""
-    query = """
+    query = f"""
         SELECT max(cell) AS cell, target, axes, status, stage, signature FROM results
-        WHERE job = ? AND run < ? AND origin != 'probe' GROUP BY target, axes, status ORDER BY 1
+        WHERE job = ? AND run < ? AND origin != 'probe' AND cell NOT IN {FORGOTTEN_CELLS}
+        GROUP BY target, axes, status ORDER BY 1
     """
     return rows(db, query, [job, run])
 

@@ -4,13 +4,14 @@ Only results that earlier runs' attempts give may wait, since running again give
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 from matrix.cache.lock import Lock
+from matrix.db import forget
 from matrix.db.connection import Database
 from matrix.db.schema import transaction
 from matrix.db.works import WorkRows
@@ -41,6 +42,7 @@ class Store:
         self._cells: dict[Cell, int] = {}
         self._waiting: dict[Cell, tuple[Result, Chain]] = {}
         self._works = WorkRows({})
+        self._findings: list[int] = []
         self.run = 0
 
     def begin(
@@ -76,19 +78,51 @@ class Store:
         self.flush()
         return self._cells[cell]
 
-    def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+    def save_findings(self, findings: Sequence[Finding]) -> None:
+        """Replace the run's findings so far. They take over the ids of those that they replace."""
         self.flush()
         with transaction(self._db):
+            free, saved = iter(self._findings), []
+            self._db.executemany("DELETE FROM boundaries WHERE id = ?", zip(self._findings))
             for finding in findings:
                 before, after = (self._cells[cell] for cell in finding.cells)
                 row = {name: value for name, value in vars(finding).items() if name != "cells"}
                 row |= {"run": self.run, "before_cell": before, "after_cell": after}
                 row["attempt"] = finding.attempt and finding.attempt.uid
-                self._insert("boundaries", row)
-            self._db.execute(
-                "UPDATE runs SET finished_at = ?, notes = ? WHERE id = ?",
-                [timestamp(), _json(notes), self.run],
-            )
+                saved.append(self._insert("boundaries", row | {"id": next(free, None)}))
+        self._findings = saved
+
+    def save_notes(self, notes: Sequence[str]) -> None:
+        """Replace the run's notes."""
+        with transaction(self._db):
+            self._db.execute("UPDATE runs SET notes = ? WHERE id = ?", [_json(notes), self.run])
+
+    def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+        self.save_findings(findings)
+        self.save_notes(notes)
+        with transaction(self._db):
+            update = "UPDATE runs SET finished_at = ? WHERE id = ?"
+            self._db.execute(update, [timestamp(), self.run])
+
+    def last_reported(self, axis: str, before: str, after: str) -> int:
+        """The latest other run that has a finding between these two values, or 0."""
+        query = """
+            SELECT coalesce(max(run), 0) FROM boundaries
+            WHERE axis = ? AND "before" = ? AND "after" = ? AND run != ?
+        """
+        return int(self._db.execute(query, [axis, before, after, self.run]).fetchone()[0])
+
+    def outdate(self, uids: Collection[str]) -> list[str]:
+        """Mark attempts from before an outside change. Returns them, with all that read them."""
+        return forget.mark(self._db, uids, "outdated_by", self.run)
+
+    def keys_that_passed_before_a_change(self) -> set[str]:
+        """The keys with a pass that an outside change has made outdated."""
+        query = """
+            SELECT key FROM attempts
+            WHERE outdated_by NOT NULL AND forgotten_at IS NULL AND status = 'pass'
+        """
+        return {key for (key,) in self._db.execute(query)}
 
     def resolution(self, recipe: str) -> Lock | Unresolvable | None:
         """The stored answer, if resolving again could give no other."""
@@ -120,6 +154,11 @@ class Store:
             self._insert("locks", row, "OR IGNORE")
 
     def attempts(self, key: str) -> list[Attempt]:
+        """The stored attempts of a key that are neither forgotten nor outdated, oldest first."""
+        query = """
+            SELECT * FROM attempts WHERE key = ? AND forgotten_at IS NULL AND outdated_by IS NULL
+            ORDER BY number
+        """
         return [
             Attempt(
                 uid=row["uid"],
@@ -133,7 +172,7 @@ class Store:
                 node=row["node"],
                 started_at=row["started_at"],
             )
-            for row in self._db.query("SELECT * FROM attempts WHERE key = ? ORDER BY number", [key])
+            for row in self._db.query(query, [key])
         ]
 
     def save_attempt(self, attempt: Attempt, work: Work, ending: Ending) -> None:

@@ -14,6 +14,7 @@ from matrix.plan.cells import Cell, Origin
 from matrix.records import Result
 from matrix.search.observations import Outcome
 from matrix.search.trail import PATIENCE
+from matrix.words import error_line
 
 
 class NoAnswer(Exception):
@@ -39,6 +40,8 @@ async def failing_pairs(lab: Lab, pairs: Sequence[Pair]) -> list[Pair]:
 
     ends = [(cell, pair) for pair in pairs for cell in (pair.good, pair.bad) if cell]
     await asyncio.gather(*(lab.observe(cell, pair.fresh, Origin.SWEEP) for cell, pair in ends))
+    await asyncio.gather(*(_see_together(lab, pair) for pair in pairs if holds(pair)))
+    await lab.outside.check()
     # A bad end may have passed by luck, and a good end may have met a stray failure.
     patience = max(3, ceil(PATIENCE / len(pairs)))
     for _ in range(patience):
@@ -58,6 +61,14 @@ async def failing_pairs(lab: Lab, pairs: Sequence[Pair]) -> list[Pair]:
     raise NoAnswer(_why_not(lab, pair, outcomes(pair.good, pair), outcomes(pair.bad, pair)))
 
 
+async def _see_together(lab: Lab, pair: Pair) -> None:
+    """Stored ends that no run saw together may differ only by a change in the world."""
+    runs = {c: {t.run for t in evidence(lab, c, pair.fresh)} for c in (pair.good, pair.bad) if c}
+    if pair.good and not runs[pair.good] & runs[pair.bad] - {None}:
+        stored = [cell for cell in runs if lab.store.run not in runs[cell]]
+        await asyncio.gather(*(lab.run_again(cell, pair.fresh) for cell in stored))
+
+
 async def symptom_of(lab: Lab, pair: Pair, metric: str | None) -> Symptom:
     """What marks the bad end, for a search through changes that have no order."""
     assert pair.good, "only a search between two ends needs it"
@@ -69,10 +80,13 @@ async def symptom_of(lab: Lab, pair: Pair, metric: str | None) -> Symptom:
     while len(evidence(lab, pair.bad, pair.fresh)) < 3 and await lab.repeat(pair.bad, pair.fresh):
         if lab.trials(pair.bad, pair.fresh)[-1] not in evidence(lab, pair.bad, pair.fresh):
             break
-    outcomes = [trial.outcome for trial in evidence(lab, pair.bad, pair.fresh)]
-    failure = max(filter(None, outcomes), key=outcomes.count)
+    trials = evidence(lab, pair.bad, pair.fresh)
+    outcomes = [trial.outcome for trial in trials]
+    if not (failure := max(filter(None, outcomes), key=outcomes.count, default=None)):
+        raise NoAnswer("the bad end no longer fails.")
+    since = trials[outcomes.index(failure)].attempt.run
     rate = outcomes.count(failure) / len(outcomes)
-    return FailureSymptom(lab, pair.fresh, failure, rate=rate if rate < 1 else None)
+    return FailureSymptom(lab, pair.fresh, failure, rate=rate if rate < 1 else None, since=since)
 
 
 def no_step(lab: Lab, pair: Pair, metric: str) -> str:
@@ -85,7 +99,7 @@ def no_step(lab: Lab, pair: Pair, metric: str) -> str:
 
 def _lack(result: Result, gauge: Gauge) -> str:
     if result.fault:
-        return f"{result.fault.signature}."
+        return f"{error_line(result.fault.signature, result.fault.message)}."
     if gauge.name == "max_error" and compares(gauge.lab.job.stages[gauge.stage]):
         return (
             "it has no reference. Give --reference, or leave --metric out and "
@@ -101,8 +115,10 @@ def _why_not(lab: Lab, pair: Pair, good: list[Outcome], bad: list[Outcome]) -> s
             reason = result.fault.message if result.fault else ""
             return f"the {name} end cannot be tested ({result.status}): {reason}"
     failure = next(filter(None, good), None)
+    fault = pair.good and lab.results[pair.good].fault
+    message = error_line(fault.signature, fault.message) if fault else ""
     if not any(bad):
-        swapped = f", and the good end fails: {failure.signature}. Swap them?" if failure else "."
+        swapped = f", and the good end fails: {message}. Swap them?" if failure else "."
         return f"the bad end passes, in {len(bad)} of {len(bad)} runs{swapped}"
     how = "too, in the same way" if failure in bad else "too, in another way"
-    return f"the good end fails {how}: {failure and failure.signature}"
+    return f"the good end fails {how}: {message}"

@@ -13,6 +13,11 @@ from matrix.words import short
 
 
 async def explain(lab: Lab, leads: Iterable[Lead]) -> list[Finding]:
+    """The finding of each group of leads, with what it requires and what caused it."""
+    return list(await asyncio.gather(*(_explain(lab, group) for group in grouped(leads))))
+
+
+def grouped(leads: Iterable[Lead]) -> list[list[Lead]]:
     """Leads that differ only in the other axes, or in the target, are one finding."""
     groups: dict[object, list[Lead]] = {}
     # A failing stage that one target sees as a break, another may see as a change.
@@ -23,7 +28,7 @@ async def explain(lab: Lab, leads: Iterable[Lead]) -> list[Finding]:
         groups.setdefault((found.axis, found.before, found.after, found.stage, what), []).append(
             lead
         )
-    return list(await asyncio.gather(*(_explain(lab, group) for group in groups.values())))
+    return list(groups.values())
 
 
 async def _explain(lab: Lab, leads: Sequence[Lead]) -> Finding:

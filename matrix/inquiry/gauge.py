@@ -95,7 +95,7 @@ class Gauge:
         line: Line | None,
     ) -> dict[int, list[float]]:
         samples: dict[int, list[float]] = {}
-        probes = list(ends)
+        probes, rechecked = list(ends), set()
         while probes:
             at = ", ".join(short(line.values[p]) for p in probes) if line else "both ends"
             with self.lab.progress.searching(line.axis if line else self.name, f"measuring {at}"):
@@ -103,7 +103,25 @@ class Gauge:
                     count = len(samples.get(position, ())) + 1
                     samples[position] = await self.measure(cell(position), fresh, count)
             probes = next_samples(samples, floor=self.floor)
+            for position in [] if probes else self._unconfirmed(cell, samples, line):
+                if position not in rechecked:
+                    rechecked.add(position)
+                    await self.lab.run_again(cell(position), fresh)
+                    samples[position] = []  # Its stored numbers may no longer count.
+                    probes.append(position)
         return samples
+
+    def _unconfirmed(
+        self, cell: Callable[[int], Cell], samples: dict[int, list[float]], line: Line | None
+    ) -> list[int]:
+        """The sides of steps that rest on numbers of different runs, and that this run lacks."""
+        found = []
+        for step in steps(samples, floor=self.floor):
+            runs = {p: {a.run for a in self._measured(cell(p))} for p in (step.before, step.after)}
+            both = set.intersection(*runs.values())
+            if not (line.is_confirmed(self.lab, list(runs), both) if line else both):
+                found += [position for position in runs if self.lab.store.run not in runs[position]]
+        return found
 
     def _lead(self, line: Line, step: Step, samples: dict[int, list[float]]) -> Lead:
         skipped, notes = line.skipped(self.lab, step.before, step.after)

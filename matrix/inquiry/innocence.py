@@ -6,7 +6,7 @@ from matrix.inquiry.sweep import rows_of
 from matrix.lab.lab import Lab
 from matrix.records import Finding
 from matrix.search.observations import Failure
-from matrix.words import short
+from matrix.words import error_line, short
 
 
 def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:
@@ -25,9 +25,12 @@ def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:
                 suspect.add((axis, failure.signature))
             elif axis in lab.job.axes_of(failure.stage):
                 steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)
+    messages = {
+        r.outcome: error_line(f.signature, f.message) for r in tested.values() if (f := r.fault)
+    }
     return [
         f"{axis} is not the cause: every tested value ({', '.join(map(short, ordered))}) "
-        f"fails alike at {failure.stage}: {failure.signature}"
+        f"fails alike at {failure.stage}: {messages[failure]}"
         for (axis, failure), values in sorted(steady.items())
         for ordered in [sorted(values, key=lab.axes[axis].position.__getitem__)]
         if (axis, failure.signature) not in suspect

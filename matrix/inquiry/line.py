@@ -8,7 +8,7 @@ from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin, is_excluded
 from matrix.records import Finding
 from matrix.spec.job import Kind
-from matrix.words import short
+from matrix.words import error_line, short
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,14 @@ class Line:
     def cell(self, position: int) -> Cell:
         return self.cell_at(self.values[position])
 
+    def is_confirmed(self, lab: Lab, sides: Sequence[int], runs: set[int]) -> bool:
+        """Whether a finding may rest on these runs, each of which saw both of its sides.
+
+        Only this run will do, unless the finding has been reported since one of the others.
+        """
+        reported = lab.store.last_reported(self.axis, *(self.values[side] for side in sides))
+        return any(run == lab.store.run or run <= reported for run in runs)
+
     def remaining(self, gaps: Iterable[tuple[int, int]]) -> str:
         return ", ".join(
             f"{short(self.values[low])}..{short(self.values[high])} "
@@ -43,12 +51,11 @@ class Line:
             result = lab.results.get(self.cell(position))
             if is_excluded(lab.job, self.cell(position)):
                 reason = "excluded"
+            elif result and result.fault:
+                error = error_line(result.fault.signature, result.fault.message)
+                reason = f"{result.status}: {error}"
             else:
-                reason = (
-                    f"{result.status}: {result.fault.signature}"
-                    if result and result.fault
-                    else "not run"
-                )
+                reason = "not run"
             reasons.setdefault(reason, []).append(short(self.values[position]))
         why = [f"{', '.join(values)} ({reason})" for reason, values in reasons.items()]
         more = f"; and {len(why) - 3} more" * (len(why) > 3)

@@ -1,12 +1,13 @@
 """Searches one line for the boundaries of its failures."""
 
 import asyncio
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from matrix.inquiry.line import Lead, Line, origin_of
-from matrix.inquiry.symptom import FailureSymptom, evidence
+from matrix.inquiry.symptom import FailureSymptom, evidence, runs_with
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Finding, FindingKind
@@ -15,9 +16,11 @@ from matrix.search.boundaries import (
     boundaries,
     next_probes,
     outward_probes,
+    passes_needed,
 )
-from matrix.search.observations import VARYING, Point, stretches
-from matrix.words import short
+from matrix.search.observations import VARYING, Outcome, Point, stretches
+from matrix.spec.job import Kind
+from matrix.words import error_line, short
 
 FRUITLESS_RUNS = 3
 
@@ -28,6 +31,7 @@ class Survey:
     line: Line
     _visited: set[int] = field(default_factory=set)
     _spent: set[int] = field(default_factory=set)
+    _rechecks: Counter[int] = field(default_factory=Counter)
 
     async def visit(self, positions: Iterable[int]) -> None:
         """Run each position for the first time, or once more."""
@@ -36,7 +40,7 @@ class Survey:
     async def look_at(self, positions: Iterable[int]) -> None:
         await self.visit(set(positions) - self._visited)
 
-    async def narrow(self, *, outwards: bool = False) -> None:
+    async def narrow(self, after_round: Callable[[], None], *, outwards: bool = False) -> None:
         await self.look_at(self.line.start)
         start, size = self.line.start, len(self.line.values)
         low, high = (0, size) if outwards else (start[0], start[-1])
@@ -44,14 +48,53 @@ class Survey:
         known = await asyncio.gather(*(self._recall(cell) for cell in cells.values()))
         await self.look_at(position for position, found in zip(cells, known, strict=True) if found)
         while True:
+            await self.lab.outside.check()
+            after_round()
             seen = self.seen()
             probes = outward_probes(seen, start[0], size) if outwards else []
             probes = probes or next_probes(seen, count=max(1, self.lab.queue.idle))
-            if not probes:
-                break
             left = self.line.remaining(self.disagreements()) or "looking further"
-            with self.lab.progress.searching(self.line.axis, left):
-                await self.visit(probes)
+            if probes:
+                with self.lab.progress.searching(self.line.axis, left):
+                    await self.visit(probes)
+            elif not await self.recheck([b for b in self.reportable() if not self.is_confirmed(b)]):
+                break
+
+    async def recheck(self, found: Iterable[Boundary]) -> bool:
+        """Run the sides that this run has not seen end as stored. Returns whether any ran."""
+        positions = {
+            position
+            for boundary in found
+            for position, runs in self._runs(boundary).items()
+            if self.lab.store.run not in runs
+            if self._rechecks[position] < passes_needed(boundary.rate)
+        }
+        self._rechecks.update(positions)
+        line = self.line
+        await asyncio.gather(*(self.lab.run_again(line.cell(p), line.fresh) for p in positions))
+        return bool(positions)
+
+    def runs_that_saw(self, boundary: Boundary) -> set[int]:
+        """The runs that saw both of its sides. Between two runs the world may have changed."""
+        return set.intersection(*self._runs(boundary).values())
+
+    def is_confirmed(self, boundary: Boundary) -> bool:
+        """Whether it may become a finding."""
+        sides = (boundary.before, boundary.after)
+        return self.line.is_confirmed(self.lab, sides, self.runs_that_saw(boundary))
+
+    def reportable(self) -> list[Boundary]:
+        """The boundaries that are news."""
+        return list(filter(self.is_news, self.boundaries()))
+
+    def is_news(self, boundary: Boundary) -> bool:
+        """Whether it says something of the axis, which one failure beside another need not."""
+        if not (boundary.was and boundary.now):
+            return True
+        # A parameter's order means nothing, and an outside failure is no release's doing.
+        axis = self.lab.axes.get(self.line.axis)
+        is_ordered = not axis or axis.spec.kind is not Kind.PARAMETER
+        return is_ordered and self.lab.outside.failures().isdisjoint([boundary.was, boundary.now])
 
     def seen(self) -> dict[int, Point]:
         return {position: self._point(position) for position in sorted(self._visited)}
@@ -75,6 +118,10 @@ class Survey:
         failed = [t for t in evidence(self.lab, line.cell(bad), line.fresh) if t.outcome]
         example = next((trial for trial in failed if trial.outcome == failure), failed[0])
         skipped, notes = line.skipped(self.lab, *sides)
+        if failure in self.lab.outside.failures():
+            notes.append(
+                "this failure began with a change outside the job, which not all releases meet"
+            )
         kind = FindingKind.BREAK if boundary.now else FindingKind.FIX
         finding = Finding(
             kind=FindingKind.CHANGE if other else kind,
@@ -96,11 +143,24 @@ class Survey:
         return Lead(
             finding=finding,
             line=line,
-            symptom=FailureSymptom(self.lab, line.fresh, failure, other, boundary.rate),
+            symptom=FailureSymptom(
+                self.lab, line.fresh, failure, other, boundary.rate, since=example.attempt.run
+            ),
             bad=line.cell(bad),
             good=line.cell(good),
             good_passes=other is None,
         )
+
+    def _runs(self, boundary: Boundary) -> dict[int, set[int]]:
+        sides = {boundary.before: boundary.was, boundary.after: boundary.now}
+        line = self.line
+        return {p: runs_with(self.lab, line.cell(p), line.fresh, o) for p, o in sides.items()}
+
+    def _message(self, position: int, outcome: Outcome) -> str:
+        trials = evidence(self.lab, self.line.cell(position), self.line.fresh)
+        faults = (t.attempt.fault for t in sorted(trials, key=lambda t: t.outcome != outcome))
+        fault = next(filter(None, faults))
+        return error_line(fault.signature, fault.message)
 
     async def _recall(self, cell: Cell) -> bool:
         return not is_excluded(self.lab.job, cell) and await self.lab.recall(cell, origin_of(cell))
@@ -147,7 +207,8 @@ class Survey:
             return []
         order = [*self.lab.job.stages, VARYING.stage].index
         before, after = (short(self.line.values[p]) for p in (boundary.before, boundary.after))
-        notes = [f"{before} fails otherwise, at {boundary.was.stage}: {boundary.was.signature}"]
+        message = self._message(boundary.before, boundary.was)
+        notes = [f"{before} fails otherwise, at {boundary.was.stage}: {message}"]
         if order(boundary.was.stage) <= order(boundary.now.stage):
             notes += [
                 f"that failure may hide this one, whose start is a range: after "

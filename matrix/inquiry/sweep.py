@@ -1,9 +1,10 @@
 """The search after a sweep: wherever neighbouring cells of one target disagree."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
+from matrix.inquiry.explain import explain, grouped
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Lead, Line, line_through
 from matrix.inquiry.stars import with_neighbours
@@ -11,15 +12,36 @@ from matrix.inquiry.survey import Survey
 from matrix.inquiry.symptom import evidence
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, Origin
-from matrix.records import FindingKind
+from matrix.records import Finding
 from matrix.search.boundaries import Boundary
 from matrix.search.observations import Outcome
+from matrix.search.trail import CONFIDENCE
 from matrix.spec.job import Kind
 from matrix.verdicts.status import Status
 from matrix.words import short
 
 Row = tuple[str, tuple[Cell, ...]]
 """An axis, and the swept cells that differ in it alone."""
+UNFINISHED = "the run ended before it had looked for the cause, and for what else this needs"
+
+
+async def inquire(
+    lab: Lab, metric: str | None, search: Callable[["Inquiry"], Awaitable[None]]
+) -> tuple[list[Finding], list[str]]:
+    """Search, and explain what is found. Returns the findings and the notes.
+
+    If stored results turn out to be outdated on the way, the search begins again without them.
+    """
+    while True:
+        inquiry, changes = Inquiry(lab, metric), len(lab.outside.notes)
+        await search(inquiry)
+        await lab.outside.check()
+        if len(lab.outside.notes) == changes:
+            findings = await explain(lab, inquiry.leads)
+            await lab.outside.check()
+            if len(lab.outside.notes) == changes:
+                return findings, [*lab.outside.notes, *inquiry.notes]
+        lab.store.save_findings([])
 
 
 def rows_of(cells: Iterable[Cell]) -> list[Row]:
@@ -37,6 +59,9 @@ class Inquiry:
     leads: list[Lead] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _known: list[tuple[str, Boundary]] = field(default_factory=list)
+    _settled: dict[int, list[Lead]] = field(default_factory=dict)
+    """What each search that is still under way has settled so far."""
+    _saved: list[Finding] = field(default_factory=list)
 
     async def after_sweep(self, cells: Sequence[Cell]) -> None:
         if self.lab.job.sample:
@@ -84,22 +109,44 @@ class Inquiry:
         if self.metric:
             gauge = Gauge.of(self.lab, self.metric, line.cell(line.start[0]).target)
             if gauge.stage in line.fresh:
-                self.leads += await gauge.leads(line)
+                found = await gauge.leads(line)
+                self.leads += found
+                self._save()
         else:
             await self._narrow(Survey(self.lab, line), outwards=outwards)
 
     async def _narrow(self, survey: Survey, *, outwards: bool = False) -> None:
-        await survey.narrow(outwards=outwards)
+        def save_settled() -> None:
+            sure = (b for b in survey.reportable() if b.confidence >= CONFIDENCE)
+            self._settled[id(survey)] = [survey.lead(b) for b in sure if survey.is_confirmed(b)]
+            self._save()
+
+        await survey.narrow(save_settled, outwards=outwards)
+        del self._settled[id(survey)]
         found, line = survey.boundaries(), survey.line
         self._known += [(line.axis, boundary) for boundary in found]
-        leads = map(survey.lead, found)
-        # The order of a parameter's values means nothing, so one failure beside another is no news.
-        is_news = not self._is_parameter(line.axis)
-        self.leads += [
-            lead for lead in leads if is_news or lead.finding.kind is not FindingKind.CHANGE
-        ]
+        for boundary in survey.reportable():
+            if survey.is_confirmed(boundary):
+                self.leads.append(survey.lead(boundary))
+            else:
+                place = line.remaining([(boundary.before, boundary.after)]).partition(" ")[0]
+                self.notes.append(
+                    f"{line.axis}: cannot tell. Stored results differ at {place}, "
+                    "but this run could not see both sides end as they did."
+                )
         if not found:
             self.notes.append(_nothing_found(survey))
+        self._save()
+
+    def _save(self) -> None:
+        """Store the boundaries that are settled, so that a run which is cut short keeps them."""
+        settled = (lead for leads in self._settled.values() for lead in leads)
+        findings = [group[0].finding for group in grouped([*self.leads, *settled])]
+        if findings != self._saved:
+            self._saved = findings
+            self.lab.store.save_findings(
+                [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
+            )
 
     async def _check(self, line: Line, known: Sequence[tuple[str, Boundary]]) -> None:
         """Two probes for each known boundary, and a whole search if they leave anything open."""
@@ -116,15 +163,19 @@ class Inquiry:
         }
         # What could not be tested on the other row may well be testable on this one.
         await survey.look_at(p for before, after in likely for p in range(before, after + 1))
+        await survey.recheck(found for found in likely.values() if not survey.runs_that_saw(found))
+        await self.lab.outside.check()
         seen = survey.seen()
 
         def holds(gap: tuple[int, int]) -> bool:
             found = likely.get(gap)
             sides = [set(seen[position].outcomes) for position in gap]
-            return bool(found and not found.rate and sides == [{found.was}, {found.now}])
+            is_alike = found and not found.rate and sides == [{found.was}, {found.now}]
+            return bool(found and is_alike and survey.runs_that_saw(found))
 
         if all(map(holds, survey.disagreements())):
-            self.leads += [survey.lead(likely[gap]) for gap in survey.disagreements()]
+            found = [likely[gap] for gap in survey.disagreements()]
+            self.leads += [survey.lead(boundary) for boundary in found if survey.is_news(boundary)]
         else:
             await self._narrow(survey)
 

@@ -17,6 +17,15 @@ def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
     return [trial for trial in lab.trials(cell, fresh) if trial.attempt.status.is_evidence]
 
 
+def runs_with(lab: Lab, cell: Cell, fresh: frozenset[str], outcome: Outcome) -> set[int]:
+    """The runs that have seen the cell end in this way."""
+    return {
+        trial.run
+        for trial in evidence(lab, cell, fresh)
+        if trial.run and (trial.outcome == outcome or (outcome == VARYING and trial.outcome))
+    }
+
+
 @dataclass(frozen=True)
 class FailureSymptom:
     lab: Lab
@@ -24,11 +33,18 @@ class FailureSymptom:
     failure: Failure
     otherwise: Outcome = None
     rate: float | None = None
+    since: int = 0
+    """The run that first saw the failure. What is older cannot show that a cell is free of it."""
 
     async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
         # A failure that has always shown so far may still be one that sometimes does not.
         needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
         await self.lab.observe(cell, self.fresh, origin_of(cell))
+        trials = evidence(self.lab, cell, self.fresh)
+        if trials and all(
+            t.outcome == self.otherwise and t.attempt.run < self.since for t in trials
+        ):
+            await self.lab.run_again(cell, self.fresh)
         for _ in range(2 * needed):
             outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
             if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):

@@ -1,7 +1,7 @@
 """Every attempt of each key, stored or new, and what they add up to for a cell."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from matrix.db.store import Store
@@ -20,15 +20,32 @@ class Trial:
     attempt: Attempt
     own: frozenset[str]
     """The uids of its attempts that no other trial of the cell may count."""
+    run: int | None
+    """The run that executed all of those, if one did."""
 
     @property
     def outcome(self) -> Outcome:
         return Failure(self.stage, self.attempt.fault.signature) if self.attempt.fault else None
 
 
+@dataclass(frozen=True)
+class Reversal:
+    """A key whose attempts of later runs all end otherwise than its earlier ones."""
+
+    earlier: list[Attempt]
+    later: list[Attempt]
+
+    @property
+    def signature(self) -> str | None:
+        """How it ends now. None is a pass."""
+        return _signature(self.later[-1])
+
+
 class History:
     def __init__(self, store: Store, *, rerun: bool) -> None:
-        self._rerun = rerun
+        self.rerun = rerun
+        self._renewed: set[str] = set()
+        """The keys to whose stored attempts this run has added."""
         self._store = store
         self._attempts: dict[str, list[Attempt]] = {}
         self.reused: set[str] = set()
@@ -54,6 +71,38 @@ class History:
     def add(self, attempt: Attempt) -> None:
         self._attempts[attempt.key].append(attempt)
         self.added += 1
+        if self._attempts[attempt.key][0].run != attempt.run:
+            self._renewed.add(attempt.key)
+
+    def reversals(self) -> Iterator[Reversal]:
+        """The keys that this run has tried again, and that no longer end as they used to."""
+        for key in sorted(self._renewed):
+            attempts = [attempt for attempt in self.of(key) if attempt.status.is_evidence]
+            for at in range(1, len(attempts)):
+                was, now = ({*map(_signature, part)} for part in (attempts[:at], attempts[at:]))
+                is_clear = was.isdisjoint(now) and (len(now) == 1 or was == {None})
+                if is_clear and attempts[at - 1].run != attempts[at].run:
+                    yield Reversal(attempts[:at], attempts[at:])
+                    break
+
+    def intermittent_signatures(self) -> set[str | None]:
+        """The failures that have come and gone on one key within one run."""
+        seen = defaultdict(set)
+        for key in self._attempts:
+            for attempt in self.of(key):
+                if attempt.status.is_evidence:
+                    seen[key, attempt.run].add(_signature(attempt))
+        return {signature for found in seen.values() if None in found for signature in found} - {
+            None
+        }
+
+    def outdate(self, attempts: Iterable[Attempt]) -> None:
+        """Stop counting these attempts, and all that read their outputs, in later runs too."""
+        gone = set(self._store.outdate([attempt.uid for attempt in attempts]))
+        self.reused -= gone
+        self.added += 1
+        for key, known in self._attempts.items():
+            self._attempts[key] = [attempt for attempt in known if attempt.uid not in gone]
 
     def has_passed(self, key: str) -> bool:
         return any(attempt.status is Status.PASS for attempt in self.of(key))
@@ -69,6 +118,7 @@ class History:
         ]
         trials: list[Trial] = []
         counted: set[str] = set()
+        runs = {attempt.uid: attempt.run for key in keys for attempt in self.of(key)}
         for work, attempt in sorted(endings, key=lambda ending: ending[1].started_at):
             path = {**attempt.lineage, work.key: attempt.uid}
             own = frozenset(uid for key, uid in path.items() if key in keys)
@@ -76,7 +126,8 @@ class History:
             is_stray = not own and attempt.fault and self.has_passed(work.key)
             if not is_stray and counted.isdisjoint(own):
                 counted |= own
-                trials.append(Trial(work.stage, attempt, own))
+                is_whole = all(runs.get(uid) == attempt.run for uid in own)
+                trials.append(Trial(work.stage, attempt, own, attempt.run if is_whole else None))
         return trials
 
     def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
@@ -113,8 +164,12 @@ class History:
 
     def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:
         """Whoever asked for a new attempt and met a fault must not be given the old verdict."""
-        own = [attempt for attempt in attempts if self._rerun and attempt.run == self._store.run]
+        own = [attempt for attempt in attempts if self.rerun and attempt.run == self._store.run]
         return own if own and not any(attempt.status.is_reusable for attempt in own) else attempts
+
+
+def _signature(attempt: Attempt) -> str | None:
+    return attempt.fault.signature if attempt.fault else None
 
 
 def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:

@@ -5,10 +5,12 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 from matrix.lab.budget import OutOfTime
 from matrix.lab.locks import Locks
+from matrix.lab.outside import OutsideChanges
 from matrix.lab.planner import Planner, compares
 from matrix.lab.rig import Rig
 from matrix.plan.cells import Cell, Origin, pioneers_first
@@ -34,6 +36,10 @@ class Lab(Rig):
     @property
     def locks(self) -> Locks:
         return self.planner.locks
+
+    @cached_property
+    def outside(self) -> OutsideChanges:
+        return OutsideChanges(self, self.refresh)
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
         """Under a budget the newest go first, and those that it does not reach have no result."""

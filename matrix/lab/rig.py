@@ -69,6 +69,14 @@ class Rig:
         self._record(cell, self.results[cell].origin)
         return self.trials(cell, fresh) != before
 
+    async def run_again(self, cell: Cell, fresh: frozenset[str]) -> None:
+        """Execute the `fresh` stages now, whatever is stored. `repeat` may reuse some of them."""
+        chain = self.chains[cell]
+        known = [attempt for work in chain.works for attempt in self.history.of(work.key)]
+        alone = self.alone or any(attempt.status.is_limit for attempt in known)
+        await self._walk(chain, fresh=fresh, taken={a.uid for a in known}, alone=alone)
+        self._record(cell, self.results[cell].origin)
+
     async def observe(self, cell: Cell, fresh: frozenset[str], origin: Origin) -> None:
         """`ensure`, for evidence: a limit that was hit in a crowd is first tried alone."""
         await self.ensure(cell, origin)

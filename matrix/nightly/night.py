@@ -40,6 +40,7 @@ def run_night(run: Run, deadline: float | None) -> Night:
         notes = [
             *faults,
             *change_lines(changed),
+            *lab.outside.notes,
             *found.notes,
             *[f"The budget left {count(lab.left, 'cell')} for the next night."] * bool(lab.left),
             *["The budget ran out in the search; the next night goes on."] * found.is_cut,

@@ -7,8 +7,7 @@ from itertools import pairwise
 from matrix import alarms
 from matrix.baseline import outcome_of
 from matrix.db.connection import Database
-from matrix.inquiry.explain import explain
-from matrix.inquiry.sweep import Inquiry, rows_of
+from matrix.inquiry.sweep import Inquiry, inquire, rows_of
 from matrix.lab.lab import Lab
 from matrix.nightly.drift import Drift
 from matrix.nightly.past import Past
@@ -32,7 +31,11 @@ class Search:
     past: Past
 
     async def run(self) -> Found:
-        inquiry, swept = Inquiry(self.lab), [result.cell for result in self.lab.swept_results()]
+        return Found(*await inquire(self.lab, None, self._search))
+
+    async def _search(self, inquiry: Inquiry) -> None:
+        await self.lab.outside.check()
+        swept = [result.cell for result in self.lab.swept_results()]
         await inquiry.try_limits_alone(list(filter(self._is_news, swept)))
         bridges = [step for cell in filter(self._is_news, swept) for step in self._bridge(cell)]
         cells = list(dict.fromkeys([*swept, *bridges]))
@@ -41,7 +44,6 @@ class Search:
         drifted = await self._follow_dates(inquiry, list(filter(self._is_news, cells)))
         news = set(filter(self._is_news, cells)) - drifted
         await inquiry.after_sweep(self._with_neighbours(news, cells))
-        return Found(await explain(self.lab, inquiry.leads), inquiry.notes)
 
     def _is_news(self, cell: Cell) -> bool:
         result, before = self.lab.results[cell], self.past.searched.outcomes(cell)

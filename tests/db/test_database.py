@@ -57,7 +57,8 @@ def test_a_run_reads_alike_through_sql_pandas_and_the_commands(matrix, index):
     both = public.results(path, run="all")
     assert both.groupby("run").reused.all().to_dict() == {1: False, 2: True}
     assert public.findings(path, "all").first_seen.nunique() == 1
-    assert public.results(path, job="another").empty
+    with pytest.raises(public.MatrixError, match="no run of the job"):
+        public.results(path, job="another")
     assert public.results(path, "all", since="2999-01-01").empty
 
 

@@ -45,7 +45,9 @@ def test_runs_are_chosen_by_number_job_and_day(db):
     assert set(matrix.results(db, "all", since=date(2026, 3, 2)).run) == {2, 3}
     assert set(matrix.results(db, "all", since="2026-03-02T03:30+01:00").run) == {3}
     for reader in (matrix.results, matrix.findings, matrix.attempts):
-        assert reader(db, job="another").empty
+        assert reader(db, since="2030-01-01").empty
+        with pytest.raises(matrix.MatrixError, match='no run of the job "another"'):
+            reader(db, job="another")
     with pytest.raises(matrix.MatrixError, match='there is no run "9"'):
         matrix.results(db, 9)
     with pytest.raises(matrix.MatrixError, match='"soon" is no date'):
