@@ -1,6 +1,7 @@
 """`matrix bisect` between two `pip freeze` files."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -16,6 +17,7 @@ from matrix.inquiry.swaps import Swap
 from matrix.inquiry.sweep import Inquiry
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell
+from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import SETTLING
 from matrix.search.delta import isolate
 from matrix.spec.ends import Freezes
@@ -30,16 +32,16 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     as_of = lab.job.as_of or await lab.queue.aside(lambda: _date_of(lab, ends))
     plain = lab.planner.recipe(stage, Cell(stage.name, ()))
     recipes = [
-        replace(plain, requirements=(*plain.requirements, *lines), as_of=as_of)
+        replace(
+            plain,
+            requirements=(*plain.requirements, *lines),
+            constraints=(*plain.constraints, *end.constraints),
+            as_of=as_of,
+        )
         for end in (ends.good, ends.bad)
         for lines in [sorted(map(lab.planner.layouts.fixed, end.requirements))]
     ]
-    try:
-        for recipe in recipes:
-            await lab.locks.lock(recipe)
-    except (Unresolvable, InfrastructureError):
-        # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
-        recipes = [replace(recipe, exact=True) for recipe in recipes]
+    recipes = await _resolvable(lab, recipes)
     good, bad = (
         Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
         for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)
@@ -74,6 +76,23 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
         left = [name for name in left if name not in members]
         if set(members) & await moved(frozenset(left)):
             break
+
+
+async def _resolvable(lab: Lab, recipes: list[Recipe]) -> list[Recipe]:
+    """Both recipes, loosened alike as far as it takes to lock them."""
+    # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
+    exact = [replace(recipe, exact=True) for recipe in recipes]
+    choices = [recipes, exact]
+    if not lab.job.as_of and recipes[0].as_of != "now":
+        # What the files leave open may need a release that came after all their pins.
+        choices += [[replace(recipe, as_of="now") for recipe in pair] for pair in choices]
+    with suppress(InfrastructureError):
+        for pair in choices:
+            with suppress(Unresolvable):
+                for recipe in pair:
+                    await lab.locks.lock(recipe)
+                return pair
+    return exact
 
 
 @dataclass(frozen=True)
@@ -126,12 +145,22 @@ class Mixes:
 
 
 def _date_of(lab: Lab, ends: Freezes) -> str:
-    """One date for whatever the files leave out, so that it cannot differ between them."""
+    """One date for whatever the files leave out, so that it cannot differ between them.
+
+    It is that of the newest pin. But where the files differ in a range, it is no earlier than the
+    newest release in that range, which is what an install gives.
+    """
+    good, bad = ({*end.requirements, *end.constraints} for end in (ends.good, ends.bad))
+    differing = list(map(Requirement, good ^ bad))
+    limited = {requirement.name for requirement in differing if requirement.specifier}
+    ranges = [r for r in differing if r.name in limited and not (r.url or pinned_version(r))]
+    pins = [r for r in map(Requirement, good | bad) if pinned_version(r)]
+    python = lab.locks.python_version(next(iter(lab.planner.layouts.pythons.values())))
     dates: list[datetime] = []
-    for requirement in map(Requirement, {*ends.good.requirements, *ends.bad.requirements}):
-        if version := pinned_version(requirement):
-            release = lab.locks.index.releases(requirement.name).get(Version(version))
-            python = next(iter(lab.planner.layouts.pythons.values()))
-            file = release and release.file_for(lab.locks.python_version(python))
-            dates += [file.upload_time + SETTLING] if file and file.upload_time else []
+    for requirement in (*pins, *ranges) if pins else ():
+        releases = lab.locks.index.releases(requirement.name)
+        pinned = pinned_version(requirement)
+        fitting = [Version(pinned)] if pinned else requirement.specifier.filter(releases)
+        files = (releases[v].file_for(python) for v in fitting if v in releases)
+        dates += [file.upload_time + SETTLING for file in files if file and file.upload_time]
     return max(dates).isoformat() if dates and max(dates) < lab.locks.now else "now"

@@ -46,6 +46,7 @@ class Swap:
             image=self.recipe.image,
             exact=self.recipe.exact,
             cuda=self.recipe.cuda,
+            constraints=tuple(c for c in self.recipe.constraints if self._stays(c, changes)),
             as_of="now" if latest >= self.locks.now else latest.isoformat(),
             keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
             otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),
@@ -59,6 +60,12 @@ class Swap:
         except (Unresolvable, InfrastructureError):
             return {}
         return {name: versions(lock).get(name) for name in _differing(self.base, lock)}
+
+    def _stays(self, constraint: str, changes: dict[str, str | None]) -> bool:
+        """A constraint holds unless it forbids a change, or the other side's version."""
+        limit = Requirement(constraint)
+        versions = (changes.get(limit.name), self.other.packages.get(limit.name))
+        return all(limit.specifier.contains(v, prereleases=True) for v in versions if v)
 
     def _loosened(self, line: str, changes: dict[str, str | None]) -> str | None:
         """A requirement on which the sides differ keeps its name and extras, not its version."""

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from itertools import product
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from matrix.cache import written
 from matrix.cache.layout import Cache
@@ -23,8 +24,9 @@ from matrix.plan.pairwise import sample
 from matrix.releases import versions
 from matrix.releases.axis import Axis, Catalogue
 from matrix.releases.default_python import default_python, established, meets_all
+from matrix.releases.downloads import Downloads
 from matrix.releases.index import Index
-from matrix.spec.job import Job, Stage
+from matrix.spec.job import FileDetails, Job, Kind, Stage
 from matrix.spec.requirements import pinned_version
 
 
@@ -45,6 +47,10 @@ class Setup:
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
     """`frozen` are requirements that do not come from the job: those of two freeze files."""
     cache, index, now = Cache.default(), Index(job.indexes, notice), datetime.now(UTC)
+    # The job is stored with each run, and a lock's hashes would take megabytes.
+    details, job = job.from_files, replace(job, from_files=FileDetails())
+    for note in details.notes:
+        notice(note)
     catalogue = Catalogue(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
     with ThreadPoolExecutor(8) as threads:
         axes = dict(zip(job.axes, threads.map(catalogue.axis, job.axes.values()), strict=True))
@@ -54,19 +60,27 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
         workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
         varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}
-        layouts = Layouts(job, axes, workspace, varied)
+        written_lines = {*frozen, *(r for s in job.stages.values() for r in s.requirements)}
+        for axis in axes.values():
+            written_lines.update(axis.values if axis.spec.kind is Kind.REQUIREMENTS else ())
+        downloads = Downloads(index, cache, notice)
+        unpacked = downloads.unpack_archives(written_lines, details.hashes)
+        layouts = Layouts(job, axes, workspace, varied, _requirements=dict(unpacked))
         files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
         lines = sorted(
             {*frozen, *(line for s in job.stages.values() for line in _wanted(s, layouts))}
         )
         list(threads.map(index.releases, job.indexes.tied))
+        list(threads.map(index.releases, {Requirement(c).name for c in details.constraints}))
         list(threads.map(lambda line: _check_requirement(line, index), lines))
     open_stages = [s for s in job.stages.values() if not s.python and "python" not in s.axes]
     chosen = None
     if open_stages and not job.python:
         wanted = [*frozen, *(line for stage in open_stages for line in _wanted(stage, layouts))]
+        wanted += details.constraints
         kept = _kept_python(db, job)
-        chosen = kept or default_python(_minors(job, axes, catalogue), wanted, index)
+        kept = kept if kept and _suits(kept, details.pythons.values()) else None
+        chosen = kept or default_python(_minors(job, axes, catalogue, details), wanted, index)
         better = kept and _better_python(kept, wanted, catalogue)
         other = f"{better} suits more of these releases" if better else "chooses another"
         notice(f"Python {chosen} is this job's default; --python {other}.")
@@ -74,6 +88,14 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         if stage.python or stage in open_stages:
             request = stage.python or job.python or chosen or ""
             layouts.pythons[stage.name] = catalogue.python(request, f"{job.place}, python")
+    requests = {*layouts.pythons.values(), *(axes["python"].swept if "python" in axes else ())}
+    if details.hashes or details.pythons:
+        pythons = sorted(map(catalogue.python_version, requests))
+        for python, (name, allowed) in product(pythons, details.pythons.items()):
+            if not _suits(python, [allowed]):
+                notice(f"{name} is for Python {allowed}, and is used with {python}.")
+        used = {*written_lines, *details.constraints} - set(unpacked)
+        downloads.check_hashes([h for h in details.hashes if h.requirement in used], pythons)
     return Setup(
         job=job,
         cache=cache,
@@ -123,12 +145,21 @@ def _check_requirement(line: str, index: Index) -> None:
         )
 
 
-def _minors(job: Job, axes: dict[str, Axis], catalogue: Catalogue) -> Sequence[str]:
+def _minors(
+    job: Job, axes: dict[str, Axis], catalogue: Catalogue, details: FileDetails
+) -> Sequence[str]:
     """No environment of a past day can have a Python that came later."""
+    every = catalogue.minors()
+    minors = [minor for minor in every if _suits(minor, details.pythons.values())] or every
     day = axes["date"].swept[0] if "date" in axes else job.as_of
     if not day or day == "now":
-        return catalogue.minors()
-    return established(catalogue.minors(), date.fromisoformat(day[:10]))
+        return minors
+    return established(minors, date.fromisoformat(day[:10]))
+
+
+def _suits(python: str, ranges: Iterable[str]) -> bool:
+    versions = [python] if python.count(".") > 1 else [f"{python}.0", f"{python}.99"]
+    return all(any(SpecifierSet(text).filter(versions, prereleases=True)) for text in ranges)
 
 
 def _better_python(kept: str, wanted: Sequence[str], catalogue: Catalogue) -> str | None:

@@ -1,13 +1,15 @@
 """An axis with its real values: those that are swept, and every one that a search may try."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, cmp_to_key
 from itertools import pairwise
 from pathlib import Path
 from shutil import which
+from typing import TypeVar
 
 from packaging.version import Version
 
@@ -17,9 +19,11 @@ from matrix.cache.layout import Cache
 from matrix.errors import InputError, way_out
 from matrix.releases import versions
 from matrix.releases.index import Index
+from matrix.spec.axes import find_label, in_order
 from matrix.spec.job import AxisSpec, Kind
 from matrix.spec.requirements import path_from
 
+T = TypeVar("T")
 FIRST_DAY = date(2016, 12, 23)
 """The release of Python 3.6, before which there is nothing for matrix to run."""
 
@@ -72,6 +76,8 @@ class Catalogue:
 
     def python(self, request: str, place: str) -> str:
         """A version that conda-forge has, or an absolute path."""
+        if request == "latest":
+            return self.minors()[-1]
         if not re.fullmatch(r"[\d.]+", request):
             found = which(path_from(Path(), request), path=host.VARIABLES.get("PATH"))
             if not found:
@@ -86,6 +92,11 @@ class Catalogue:
                 raise InputError(f"{place}: there is no Python {request}. Choose from: {choices}.")
         return request
 
+    def python_version(self, request: str) -> str:
+        """The version of what `python` returned, found without installing anything."""
+        is_path = interpreters.is_path(request)
+        return interpreters.interpreter(self.cache, request).version if is_path else request
+
     def minors(self) -> list[str]:
         known = interpreters.available(self.cache)
         return list(dict.fromkeys(f"{version.major}.{version.minor}" for version in known))
@@ -99,30 +110,38 @@ class Catalogue:
             )
         every = list(releases)
         regular = [v for v in every if self.pre or not (v.is_prerelease or releases[v].is_yanked)]
-        selection = spec.ends or spec.selection
-        if isinstance(selection, str):
-            chosen = {str(v): v for v in versions.select(selection, regular, every, place)}
-        else:
-            chosen = {name: versions.named(name, regular, every, place) for name in selection}
-        values = tuple(map(str, sorted({*regular, *chosen.values()})))
+        chosen: dict[str, Version] = {}
+        for term in _swept_terms(spec, place):
+            chosen |= versions.expand(term, regular, every, place)
+        listed = _listed_beside_ends(
+            spec, lambda t: versions.expand(t, regular, every, place).values()
+        )
+        values = tuple(map(str, sorted({*regular, *listed, *chosen.values()})))
         return Axis(spec, values, {name: str(version) for name, version in chosen.items()})
 
     def _pythons(self, spec: AxisSpec, place: str) -> Axis:
-        selection = spec.ends or spec.selection
-        if isinstance(selection, str):
+        def expand(term: str) -> dict[str, str]:
+            if not versions.is_expression(term):
+                return {term: self.python(term, place)}
             minors = [Version(minor) for minor in self.minors()]
-            selection = tuple(map(str, versions.select(selection, minors, minors, place)))
-        chosen = {name: self.python(name, place) for name in selection}
-        if any(map(interpreters.is_path, chosen.values())):
-            return Axis(spec, tuple(dict.fromkeys(chosen.values())), chosen)
-        swept = sorted(map(Version, chosen.values()))
-        between = [f"3.{minor}" for minor in range(swept[0].minor + 1, swept[-1].minor)]
-        others = self.minors() if len(spec.ends) == 1 else between
-        return Axis(spec, tuple(sorted({*chosen.values(), *others}, key=Version)), chosen)
+            return {n: str(v) for n, v in versions.expand(term, minors, minors, place).items()}
+
+        chosen = {n: v for term in _swept_terms(spec, place) for n, v in expand(term).items()}
+        values = [*_listed_beside_ends(spec, lambda t: expand(t).values()), *chosen.values()]
+        # Interpreters by path may be all that a machine without conda-forge has.
+        if not all(map(interpreters.is_path, chosen.values())):
+            swept = [Version(self.python_version(value)).minor for value in chosen.values()]
+            between = [f"3.{minor}" for minor in range(min(swept) + 1, max(swept))]
+            values += self.minors() if len(spec.ends) == 1 else between
+        return Axis(spec, tuple(sorted(dict.fromkeys(values), key=self._python_order)), chosen)
+
+    def _python_order(self, request: str) -> Version:
+        """A bare minor version stands for its newest patch release."""
+        version = self.python_version(request)
+        return Version(version if version.count(".") > 1 else f"{version}.99")
 
     def _days(self, spec: AxisSpec, place: str) -> Axis:
-        selection = spec.ends or spec.selection
-        names = selection.split("..") if isinstance(selection, str) else selection
+        names = (name.strip() for term in spec.ends or _terms(spec) for name in term.split(".."))
         chosen = {name: self._day(name, place) for name in names}
         days = (self.now.date() - FIRST_DAY).days + 1
         return Axis(spec, tuple(str(FIRST_DAY + timedelta(n)) for n in range(days)), chosen)
@@ -130,7 +149,7 @@ class Catalogue:
     def _day(self, text: str, place: str) -> str:
         today = self.now.date()
         try:
-            day = today if text in ("now", "today") else date.fromisoformat(text)
+            day = today if text in ("now", "today", "latest") else date.fromisoformat(text)
         except ValueError:
             raise InputError(f'{place}: "{text}" is no date. Write 2024-06-16, or now.') from None
         if not FIRST_DAY <= day <= today:
@@ -139,31 +158,72 @@ class Catalogue:
 
     def _commits(self, spec: AxisSpec, place: str) -> Axis:
         repository = git.repository(self.cache, spec.url.partition("#")[0])
-        selection = spec.ends or spec.selection
-        names = selection.split("..") if isinstance(selection, str) else selection
-        chosen = {name: repository.commit(name) for name in names}
+
+        def expand(term: str) -> dict[str, str]:
+            return {name: repository.commit(name) for name in term.split("..")}
+
+        chosen = {n: c for term in spec.ends or _terms(spec) for n, c in expand(term).items()}
         commits = list(dict.fromkeys(chosen.values()))
         if len(spec.ends) == 1:
             later = repository.path(commits[0], repository.commit("HEAD"))[1:]
             return Axis(spec, (*repository.history(commits[0]), *later), chosen)
-        if len(commits) == 2 and repository.path(commits[1], commits[0]):
-            commits.reverse()
+        listed = dict(_listed_beside_ends(spec, lambda term: expand(term).items()))
+        if line := _by_ancestry(repository, commits):
+            inner = (c for c in listed.values() if repository.path(line[0], c))
+            between = [c for c in inner if repository.path(c, line[-1])]
+            commits = _by_ancestry(repository, [*line, *between]) or line
+        elif isinstance(spec.selection, str) or (listed and not {*commits} <= {*listed.values()}):
+            raise InputError(
+                f"{place}: neither of {' and '.join(chosen)} descends from the other. "
+                "Give their merge base as one end."
+            )
+        else:
+            # Tags on release branches descend from nothing in the list, but their names may tell.
+            named = listed or chosen
+            commits = [named[name] for name in in_order(named)]
         values = commits[:1]
         for old, new in pairwise(commits):
-            way = repository.path(old, new)
-            if not way and (spec.ends or isinstance(selection, str)):
-                raise InputError(
-                    f"{place}: neither of {' and '.join(names)} descends from the other. "
-                    "Give their merge base as one end."
-                )
-            values += way[1:] or [new]
+            values += repository.path(old, new)[1:] or [new]
         return Axis(spec, tuple(dict.fromkeys(values)), chosen)
+
+
+def _by_ancestry(repository: git.Repository, commits: Iterable[str]) -> list[str]:
+    """Oldest first, or nothing unless each descends from the one before it."""
+
+    def compare(one: str, other: str) -> int:
+        return -1 if repository.path(one, other) else 1
+
+    line = sorted(dict.fromkeys(commits), key=cmp_to_key(compare))
+    return line if all(repository.path(old, new) for old, new in pairwise(line)) else []
+
+
+def _terms(spec: AxisSpec) -> tuple[str, ...]:
+    return (spec.selection,) if isinstance(spec.selection, str) else spec.selection
+
+
+def _swept_terms(spec: AxisSpec, place: str) -> tuple[str, ...]:
+    for end in spec.ends:
+        if versions.is_expression(end) and end not in ("latest", "latest:1"):
+            raise InputError(f'{place}: an end is one version or latest, not "{end}".')
+    return spec.ends or _terms(spec)
+
+
+def _listed_beside_ends(spec: AxisSpec, expand: Callable[[str], Iterable[T]]) -> list[T]:
+    """In a bisection, those of the job's own values that exist. A search may try them."""
+    found: list[T] = []
+    for term in _terms(spec) if spec.ends else ():
+        with suppress(InputError):
+            found += expand(term)
+    return found
 
 
 def _listed(spec: AxisSpec, place: str) -> Axis:
     values = tuple(spec.selection)
     if spec.kind is Kind.PARAMETER:
         values = tuple(dict.fromkeys((*values, *spec.ends)))
-    for end in set(spec.ends) - set(values):
-        raise InputError(f'{place}: it has no value "{end}". {way_out(end, values)}')
-    return Axis(spec, values, {value: value for value in spec.ends or values})
+    chosen = {}
+    for name in spec.ends or values:
+        if (value := find_label(name, values)) is None:
+            raise InputError(f'{place}: it has no value "{name}". {way_out(name, values)}')
+        chosen[name] = value
+    return Axis(spec, values, chosen)

@@ -1,5 +1,6 @@
 """Turns two lists from other machines into ones that Linux can install, and says what changed."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
@@ -16,7 +18,7 @@ from matrix.host import redact
 from matrix.releases.index import Index
 from matrix.spec.ends import Freezes
 from matrix.spec.freezes import Freeze
-from matrix.spec.requirements import UNNAMED, pinned_version
+from matrix.spec.requirements import UNNAMED, is_installable, pinned_version
 
 OTHER_SYSTEMS = {
     *("pywin32", "pypiwin32", "pywinpty", "pyreadline", "pyreadline3", "windows-curses", "wmi"),
@@ -30,6 +32,9 @@ LINUX_NAMES = {
 }
 PYPI_NAMES = {
     "pytorch": "torch",
+    "pytorch-cpu": "torch",
+    "pytorch-gpu": "torch",
+    "opencv": "opencv-python",
     "py-opencv": "opencv-python",
     "py-xgboost": "xgboost",
     "msgpack-python": "msgpack",
@@ -50,7 +55,7 @@ def translate(ends: Freezes, index: Index) -> Freezes:
         notes.append(f"The lists have Python {good.python} and {bad.python}; both run on one.")
     if notes:
         notes.insert(0, "The result is approximate: the lists cannot be installed as they are.")
-    return Freezes(good, bad, tuple(notes))
+    return Freezes(good, bad, (*notes, *ends.notes))
 
 
 def _translated(end: Freeze, index: Index) -> tuple[Freeze, list[str]]:
@@ -79,13 +84,21 @@ def _stand_in(line: str, *, index: Index, is_conda: bool, is_foreign: bool) -> s
     if line == DEBIAN_SLIP or (requirement.name in OTHER_SYSTEMS and not requirement.marker):
         return None
     version = pinned_version(requirement)
-    if not version or not (is_foreign or "+" in version):
+    if not (is_conda or (version and (is_foreign or "+" in version))):
         return line
     name = (LINUX_NAMES | (PYPI_NAMES if is_conda else {})).get(requirement.name, requirement.name)
     releases = index.releases(name)
+    renamed = line.replace(requirement.name, name, 1)
+    usable = [number for number, release in releases.items() if release.serves_linux]
+    if not version:
+        return renamed if any(requirement.specifier.filter(usable)) else None
     for candidate in (version, Version(version).public):
-        if (release := releases.get(Version(candidate))) and release.serves_linux:
-            return line.replace(requirement.name, name, 1).replace(version, candidate, 1)
+        if Version(candidate) in usable:
+            return renamed.replace(f"=={version}", f"=={candidate}", 1)
+    # conda's opencv 4.8.0 is PyPI's 4.8.0.76.
+    if is_conda and re.fullmatch(r"[\d.]+", version):
+        for longer in list(SpecifierSet(f"=={version}.*").filter(usable))[-1:]:
+            return renamed.replace(f"=={version}", f"=={longer}", 1)
     # A company's package that the index lacks is an error, which the user can put right.
     return None if is_conda or Version(version) in releases else line
 
@@ -94,7 +107,7 @@ def _for_url(requirement: Requirement, index: Index) -> str | None:
     """A path of the machine that wrote the list. conda's packages are frozen as such paths."""
     url = urlsplit(requirement.url or "")
     path = Path(unquote(url.path))
-    if url.scheme != "file" or path.exists():
+    if url.scheme != "file" or is_installable(path):
         return str(requirement)
     if requirement.name == UNNAMED or not (releases := index.releases(requirement.name)):
         return None

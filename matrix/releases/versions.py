@@ -57,6 +57,21 @@ def select(
     )
 
 
+def expand(
+    term: str, regular: Sequence[Version], every: Sequence[Version], place: str
+) -> dict[str, Version]:
+    """The releases that one term of a list means. One alone keeps the term as its name."""
+    if not is_expression(term):
+        return {term: named(term, regular, every, place)}
+    found = select(term, regular, every, place)
+    return {term: found[0]} if len(found) == 1 else {str(version): version for version in found}
+
+
+def is_expression(term: str) -> bool:
+    """Whether a term is a range, `latest`, `latest:N` or `all`, and not a value's own name."""
+    return bool(re.fullmatch(r"[<>=!~].*|all|latest(:.*)?", term))
+
+
 def _range(expression: str, place: str) -> SpecifierSet:
     try:
         return SpecifierSet(expression)

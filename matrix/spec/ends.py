@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from matrix.cache.git import GIT_URL
 from matrix.errors import InputError
+from matrix.spec.axes import CORAL_IMAGES, find_label, terms
 from matrix.spec.flags import Raw, axis_key
 from matrix.spec.freezes import Freeze, read_freeze
 from matrix.spec.job import Job, find_axis
@@ -99,9 +102,16 @@ def _provide_axis(raw: Raw, name: str, value: str, repository: str) -> str:
     if repository:
         if isinstance(table, dict) and table.get("git", repository) != repository:
             raise InputError(f'"{name}": the two ends are in different repositories. Give one.')
-        axes[key] = {"git": repository, "revisions": [value]}
+        if not (isinstance(table, dict) and "git" in table):
+            axes[key] = {"git": repository, "revisions": [value]}
     elif table is None:
         axes[key] = [value]
+    elif canonicalize_name(key) in CORAL_IMAGES:
+        # No index lists its versions, so the axis has only those that are named.
+        listed = table.get("versions") if isinstance(table, dict) else table
+        versions = list(map(str, listed)) if isinstance(listed, list) else terms(str(listed))
+        if listed and (value == "latest" or not find_label(value, versions)):
+            axes[key] = [*versions, value]
     return key
 
 
@@ -112,17 +122,27 @@ def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple
     if len(good) != 1 or len(bad) != 1:
         raise InputError("give one freeze file as --good and one as --bad.")
     reader = Reader()
-    ends = Freezes(read_freeze(good[0], reader), read_freeze(bad[0], reader))
-    if set(ends.good.requirements) == set(ends.bad.requirements):
-        raise InputError(
-            f"{good[0]} and {bad[0]} hold the same packages. There is nothing to search."
-        )
+    both = [read_freeze(name, reader) for name in (good[0], bad[0])]
+    ends = Freezes(both[0], both[1], tuple(dict.fromkeys(reader.notes)))
+    reader.notes.clear()
+    if len({(frozenset(end.requirements), frozenset(end.constraints)) for end in both}) == 1:
+        same = f"{good[0]} and {bad[0]} hold the same packages. There is nothing to search."
+        raise InputError("\n".join([same, *_unsearched(ends)]))
     job = build(*draft(options), options, reader)
     if job.axes or len(job.stages) > 1:
         raise InputError(
             "two freeze files go with a command after --, and with no --axis or --param."
         )
     return replace(job, python=job.python or ends.good.python or ends.bad.python), ends
+
+
+def _unsearched(ends: Freezes) -> Iterator[str]:
+    """Where two files may differ though their requirements do not."""
+    if ends.good.python != ends.bad.python:
+        yield "Their Pythons differ. To search those: --good python==3.X --bad python==3.Y."
+    if binaries := ", ".join(sorted({*ends.good.binaries, *ends.bad.binaries})):
+        yield f"These are no Python packages, and were not compared: {binaries}."
+    yield from ends.notes
 
 
 def _is_file(end: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from matrix.errors import InputError, way_out
 from matrix.spec import steps
+from matrix.spec.axes import find_label
 from matrix.spec.job import find_axis
 from matrix.spec.options import Options
 from matrix.spec.requirements import path_from
@@ -48,7 +49,10 @@ def replace_axis(job: Raw, name: str, values: str) -> None:
         table[listed] = _split(values)
     elif listed := next((kind for kind in ("folders", "images") if kind in table), None):
         known = table[listed] if isinstance(table[listed], dict) else {}
-        table[listed] = {value: known.get(value, value) for value in _split(values)}
+        labels = (
+            find_label(value, list(known or table[listed])) or value for value in _split(values)
+        )
+        table[listed] = {label: known.get(label, label) for label in labels}
     else:
         table["revisions" if "git" in table else "versions"] = values
 

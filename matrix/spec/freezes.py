@@ -1,31 +1,59 @@
-"""A list of what an environment holds, as pip, uv or conda wrote it, read into requirements."""
+"""A file that says what an environment holds, in any format, read into requirements."""
 
 import re
-import tomllib
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from uv import find_uv_bin
 
 from matrix import host
-from matrix.cache.layout import Cache
-from matrix.cache.lock import Indexes
 from matrix.errors import InputError
+from matrix.spec import list_formats as lists
+from matrix.spec import lock_formats as locks
+from matrix.spec.environment_file import EnvironmentFile
 from matrix.spec.requirements import Reader, read_text
 
-UV_LOCK = re.compile(r"^\[\[package\]\]", re.MULTILINE)
-PYLOCK = re.compile(r"^lock-version\s*=", re.MULTILINE)
-PIP_LIST = re.compile(r"^Package\s+Version.*\n[- ]+$", re.MULTILINE)
-PIP_ROW = re.compile(r"^([\w.-]+)[ \t]+(\d\S*)(?:[ \t]+(.*))?$", re.MULTILINE)
-CONDA = re.compile(
-    r"^# packages in environment|^# Name\s+Version|^dependencies:|^[\w.-]+=\d[^=\s]*=\w+$",
-    re.MULTILINE,
-)
-CONDA_ROW = re.compile(
-    r"^[ \t-]*(?:[\w-]+::)?([\w.-]+)(?:[ \t]+|==?)(\d[^=\s]*)(?:(?:[ \t]+|=)(\S+))?", re.MULTILINE
-)
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of environment file: how its text is recognised, and how it is read."""
+
+    name: str
+    detect: Callable[[str], object]
+    read: Callable[[EnvironmentFile], Iterable[str]]
+    """Gives PEP 508 lines, and a note for all that it leaves out."""
+    is_conda: bool = False
+    """Whether its names and versions are conda's, and must be translated."""
+
+
+def _has_line(start: str) -> Callable[[str], object]:
+    return re.compile(rf"^[ \t]*(?:{start})", re.MULTILINE).search
+
+
+def _read_requirements(file: EnvironmentFile) -> list[str]:
+    return file.reader.text(file.text, file.path, file.project_folder)
+
+
+REQUIREMENTS = Format("requirements file", lambda _: True, _read_requirements)
+FORMATS = [
+    Format("Pipfile.lock", _has_line(r'(\{.*)?"_meta"\s*:'), locks.read_pipfile_lock),
+    Format("conda list", _has_line(r'(\[.*)?"build_string"'), lists.read_conda_json, is_conda=True),
+    Format("pip list", lists.JSON_LIST.search, lists.read_pip_json),
+    Format("poetry.lock", _has_line(r"(content-hash|python-versions)\s*="), locks.read_poetry_lock),
+    Format("pdm.lock", _has_line(r"(content_hash|lock_version)\s*="), locks.read_pdm_lock),
+    Format("pylock.toml", _has_line(r"lock-version\s*="), locks.read_pylock),
+    Format("uv.lock", _has_line(r"\[\[package\]\]"), locks.read_uv_lock),
+    Format(
+        "environment.yml",
+        _has_line(r"""(\{.*)?["']?dependencies["']?\s*:"""),
+        lists.read_environment_yml,
+        is_conda=True,
+    ),
+    Format("conda list", lists.is_conda_list, lists.read_conda_list, is_conda=True),
+    Format("pip list", lists.is_pip_list, lists.read_pip_list),
+    REQUIREMENTS,
+]
+"""The first that recognises a text reads it. Names do not count: two files cannot share one."""
 
 
 @dataclass(frozen=True)
@@ -37,98 +65,56 @@ class Freeze:
     """The minor version, where the list gives it."""
     binaries: tuple[str, ...] = ()
     """What a conda list holds besides Python packages."""
+    constraints: tuple[str, ...] = ()
 
 
 def read_freeze(name: str, reader: Reader) -> Freeze:
-    """The format is told by the contents, since two files cannot both be called uv.lock."""
-    path = Path(name)
-    text = "\n".join(line.rstrip() for line in read_text(path, errors="replace").splitlines())
-    if CONDA.search(text):
-        return _conda_list(name, text, reader)
-    if UV_LOCK.search(text):
-        text = _uv_lock(path, text, reader)
-    elif PYLOCK.search(text):
-        text = "\n".join(_pylock(path, text, reader))
-    elif header := PIP_LIST.search(text):
-        text = _pip_list(text[header.end() :], "Editable" in header[0])
-    return _freeze(name, text, reader)
-
-
-def _freeze(name: str, text: str, reader: Reader, **more: Any) -> Freeze:
-    if not (lines := reader.text(text, Path(name), Path.cwd())):
+    """Read the file that is one end of a bisection."""
+    file, kind = _open(Path(name), reader, Path.cwd())
+    known = len(reader.constraints)
+    if not (lines := _read(file, kind)):
         raise InputError(f"{name} lists no packages. Write it again, in the environment meant.")
-    return Freeze(name, tuple(dict.fromkeys(lines)), **more)
+    constraints = tuple(dict.fromkeys(reader.constraints[known:]))
+    return Freeze(name, tuple(lines), kind.is_conda, file.python, tuple(file.binaries), constraints)
 
 
-def _pip_list(rows: str, has_projects: bool) -> str:
-    return "\n".join(
-        f"-e {project}" if has_projects and project.startswith("/") else f"{name}=={version}"
-        for name, version, project in PIP_ROW.findall(rows)
-    )
-
-
-def _conda_list(name: str, text: str, reader: Reader) -> Freeze:
-    """A build string tells a Python package from a library, which may have a namesake on PyPI."""
-    pins, binaries, python = [], [], None
-    for package, version, build in CONDA_ROW.findall(text):
-        if package == "python":
-            python = ".".join(version.split(".")[:2])
-        elif "py" in (build or "py"):
-            pins.append(f"{package}=={version.replace('_', '.')}")
-        else:
-            binaries.append(package)
-    return _freeze(
-        name, "\n".join(pins), reader, is_conda=True, python=python, binaries=tuple(binaries)
-    )
-
-
-def _uv_lock(path: Path, text: str, reader: Reader) -> str:
-    """What `uv sync` would install. Only uv knows which markers lead to each package."""
-    with Cache.default().scratch() as scratch:
-        (scratch / "uv.lock").write_text(text)
-        done = host.call(
-            [
-                *(find_uv_bin(), "export", "--frozen", "--offline", "--no-config", "--no-cache"),
-                *("--preview-features=frozen-lockfile", "--no-hashes", f"--directory={scratch}"),
-            ],
-            variables={"NO_COLOR": "1"},
+def read_included(path: Path, folder: Path, reader: Reader) -> list[str]:
+    """The requirements of a file given with `-r`."""
+    file, kind = _open(path, reader, folder)
+    if kind.is_conda:
+        raise InputError(
+            f"{path}: a conda file goes only with --good and --bad. "
+            "For -r, give what `pip list` prints in that environment."
         )
-    if done.returncode:
-        said = host.redact(done.stderr.strip().replace(f"{scratch}/", ""))
-        raise InputError(f"{path} is no uv.lock that uv can read. Give a freeze file.\n{said}")
-    for package in tomllib.loads(text)["package"]:
-        _note_origin(reader, package["name"], package["source"].get("registry"))
-    return done.stdout
+    lines = _read(file, kind)
+    if kind is not REQUIREMENTS:
+        reader.locked.update(lines)
+    return lines
 
 
-def _pylock(path: Path, text: str, reader: Reader) -> Iterator[str]:
-    from packaging.pylock import Pylock, PylockValidationError
+def read_entry(entry: str, folder: Path, place: str, reader: Reader) -> list[str]:
+    """The requirements that an entry of `--with` or `packages` stands for."""
+    if included := re.fullmatch(r"(-r|--requirements?)[\s=]*(.+)", entry.strip()):
+        return read_included(folder / included[2], folder, reader)
+    if included := re.fullmatch(r"(-c|--constraints?)[\s=]*(.+)", entry.strip()):
+        return reader.file(folder / included[2], folder, as_constraints=True)
+    return [reader.line(re.sub(r"^(-e|--editable)\s+", "", entry.strip()), folder, place)]
 
+
+def _open(path: Path, reader: Reader, folder: Path) -> tuple[EnvironmentFile, Format]:
+    lines = re.split(r"\r\n?|\n", read_text(path, errors="replace"))
+    text = textwrap.dedent("\n".join(map(str.rstrip, lines)))
+    return EnvironmentFile(path, text, reader, folder), next(f for f in FORMATS if f.detect(text))
+
+
+def _read(file: EnvironmentFile, kind: Format) -> list[str]:
+    """A lock is written by a program, so one of the wrong shape needs no finer message."""
     try:
-        lock = Pylock.from_dict(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, PylockValidationError) as error:
-        raise InputError(f"{path} is no valid pylock.toml: {error}.") from None
-    chosen = {"extras": frozenset(), "dependency_groups": frozenset(lock.default_groups or ())}
-    for package in lock.packages:
-        marker = f" ; {package.marker}" if package.marker else ""
-        if package.marker and any(name in marker for name in chosen):
-            if not package.marker.evaluate(chosen, context="lock_file"):
-                continue
-            marker = ""
-        _note_origin(reader, package.name, package.index)
-        if vcs := package.vcs:
-            inner = f"#subdirectory={vcs.subdirectory}" if vcs.subdirectory else ""
-            yield f"{package.name} @ {vcs.type}+{vcs.url}@{vcs.commit_id}{inner}{marker}"
-        elif package.archive and package.archive.url:
-            yield f"{package.name} @ {package.archive.url}{marker}"
-        elif local := package.directory or package.archive:
-            yield f"{Path(local.path or '').absolute()}{marker}"
-        else:
-            yield f"{package.name}{f'=={package.version}' if package.version else ''}{marker}"
-
-
-def _note_origin(reader: Reader, package: str, index: str | None) -> None:
-    url = (index or "").rstrip("/")
-    is_known = any(package in packages for packages in reader.origins.values())
-    if url.startswith("http") and url != Indexes.default and not is_known:
-        reader.origins.setdefault(host.redact(url), set()).add(package)
+        return list(dict.fromkeys(kind.read(file)))
+    except KeyError as error:
+        problem = f"the key {error} is missing"
+    except (ValueError, RecursionError) as error:
+        problem = host.redact(str(error))
+    except (TypeError, AttributeError):
+        problem = "a value in it is of the wrong type"
+    raise InputError(f"{file.path} is no valid {kind.name}: {problem}. Mend it, or write it again.")

@@ -56,6 +56,28 @@ class Pattern:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class ListedHashes:
+    """The hashes that a lock or a requirements file allows for one requirement."""
+
+    place: str
+    requirement: str
+    files: tuple[tuple[str, str], ...]
+    """Each file's name, or nothing where it is not given, and its `algorithm:hex`."""
+
+
+@dataclass(frozen=True)
+class FileDetails:
+    """What a job's requirement and lock files say besides requirements and indexes."""
+
+    hashes: tuple[ListedHashes, ...] = ()
+    constraints: tuple[str, ...] = ()
+    """Those of every stage, and of both ends of a bisection."""
+    pythons: Mapping[str, str] = field(default_factory=dict)
+    """The range of Pythons that each file was written for."""
+    notes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     name: str
@@ -113,6 +135,7 @@ class Job:
     sample: bool
     """Whether it sweeps only enough cells to cover every pair of values."""
     indexes: Indexes
+    from_files: FileDetails = field(default_factory=FileDetails)
 
     @property
     def targets(self) -> list[str]:

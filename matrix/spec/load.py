@@ -17,13 +17,14 @@ from matrix.spec import steps
 from matrix.spec.axes import axis_spec
 from matrix.spec.chains import FIRST_STEPS, is_model, usual_chain
 from matrix.spec.flags import Raw, apply_flags
+from matrix.spec.freezes import read_entry, read_included
 from matrix.spec.indexes import indexes
-from matrix.spec.job import PLACEHOLDER, AxisSpec, Job, find_axis
+from matrix.spec.job import PLACEHOLDER, AxisSpec, FileDetails, Job, find_axis
 from matrix.spec.options import Options
 from matrix.spec.patterns import pattern
 from matrix.spec.project import Project
 from matrix.spec.requirements import Reader, read_text
-from matrix.spec.schema import PATTERNS, JobTable, Size
+from matrix.spec.schema import HEADERS, PATTERNS, STAGE_TABLES, JobTable, Size
 from matrix.spec.stages import Binder
 
 FLAGS = "the command line"
@@ -63,23 +64,27 @@ def build(raw: Raw, file: Path | None, options: Options, reader: Reader | None =
     table = _validate(raw, place)
     folder = file.resolve().parent if file else Path.cwd()
     axes = _axes(table, folder, place)
+    known = len(reader.constraints)
+    further = tuple(_further(options, reader))
     binder = Binder(
         tables=table.stages,
         axes=axes,
         folder=folder,
         place=place,
         reader=reader,
-        further=tuple(_further(options, reader)),
+        further=further,
+        constraints=tuple(reader.constraints[known:]),
         memory=_memory(options.memory),
         uses_every_axis=bool(options.command),
     )
+    stages = binder.stages()
     return Job(
         name=table.name or (file.stem if file else FLAGS),
         file=file.resolve() if file else None,
         place=place,
         folder=folder,
         axes=axes,
-        stages=binder.stages(),
+        stages=stages,
         excludes=tuple(pattern(t, axes, f"{place}, [[exclude]]") for t in table.exclude),
         expects=tuple(pattern(t, axes, f"{place}, [[expect]]", expects=True) for t in table.expect),
         python=table.python,
@@ -87,6 +92,12 @@ def build(raw: Raw, file: Path | None, options: Options, reader: Reader | None =
         pre=options.pre,
         sample=options.sample is not None,
         indexes=indexes(table.indexes, options, reader, place),
+        from_files=FileDetails(
+            hashes=tuple(dict.fromkeys(reader.hashes)),
+            constraints=tuple(dict.fromkeys(reader.constraints)),
+            pythons=reader.pythons,
+            notes=tuple(dict.fromkeys(reader.notes)),
+        ),
     )
 
 
@@ -116,11 +127,17 @@ def _read(file: Path) -> Raw:
             "SavedModel's folder. Export it to ONNX, or start from the job torch-onnx or "
             "sklearn-onnx."
         )
+    text = read_text(file)
     try:
         # Floats stay as they were typed, or `python = 3.10` would be 3.1.
-        raw = tomllib.loads(read_text(file), parse_float=str)
+        raw = tomllib.loads(text, parse_float=str)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = "" if file.suffix == ".toml" else f" To run a command: matrix run -- python {file}"
+        # A header's brackets are the usual reason why a table seems to be given twice.
+        twice = re.match(r"Cannot (declare|overwrite|mutate).*at line (\d+)", str(error))
+        line = "".join(text.split("\n")[int(twice[2]) - 1 :][:1]) if twice else ""
+        if (header := re.match(r"\s*\[+\s*(\w+)", line)) and header[1] in HEADERS:
+            hint = f" For {header[1]}, write it {HEADERS[header[1]]}."
         raise InputError(f"{file} is not a TOML job file: {error}.{hint}") from None
     for stage in _validate(raw, str(file)).stages:
         if stage.uses is not None:
@@ -140,7 +157,9 @@ def _validate(raw: Raw, place: str) -> JobTable:
         stage = raw["stages"][int(keys[1])]
         name = stage.get("name") if isinstance(stage, dict) else None
         keys[:2] = [f'stage "{name}"' if name else f"stage {int(keys[1]) + 1}"]
-    if error["type"] == "value_error":
+    if advice := _bracket_advice(error["loc"], error["type"], error["input"]):
+        problem = advice
+    elif error["type"] == "value_error":
         problem = str(error["ctx"]["error"])
     elif error["type"] == "missing":
         problem = "this key is required. Add it"
@@ -149,6 +168,30 @@ def _validate(raw: Raw, place: str) -> JobTable:
     else:
         problem = f"{error['input']!r:.80} will not do. {error['msg']}"
     raise InputError(f"{', '.join([place, *keys])}: {problem}{'' if problem[-1] in '.?' else '.'}")
+
+
+def _bracket_advice(location: tuple[int | str, ...], kind: str, given: object) -> str | None:
+    """How to write what was given as a table in place of a list, or the other way round."""
+    top, last = str(location[0]) if location else "", location[-1] if location else ""
+    is_table = isinstance(given, dict)
+    has_tables = isinstance(given, list) and any(isinstance(item, dict) for item in given)
+    if not kind.endswith("_type"):
+        return None
+    if top in HEADERS and (len(location) == 1 or (len(location) == 2 and top != "axes")):
+        inner = (
+            [k for k, v in given.items() if isinstance(v, dict)] if isinstance(given, dict) else []
+        )
+        names = [key for key in inner if top == "stages" and key not in STAGE_TABLES]
+        example = f', and name = "{names[0]}" in place of [stages.{names[0]}]' if names else ""
+        return f"write it {HEADERS[top]}{example}"
+    if top == "axes" and location[2:3] == ("versions",) and has_tables:
+        return f"write [axes.{location[1]}] once, in single brackets"
+    if kind in ("dict_type", "model_type"):
+        keys = ".".join(str(key) for key in location if not isinstance(key, int) and "[" not in key)
+        return f"it is one table. Write [{keys}] in single brackets, or {{ NAME = VALUE }}"
+    if is_table and top == "stages" and isinstance(last, int):
+        return f'it is a list, not a table. Write {location[-2]} = ["...", "..."]'
+    return None
 
 
 def _axes(table: JobTable, folder: Path, place: str) -> Mapping[str, AxisSpec]:
@@ -181,8 +224,8 @@ def _memory(size: str | None) -> int | None:
 
 def _further(options: Options, reader: Reader) -> Iterator[str]:
     for entry in options.further or ():
-        yield from reader.entry(entry, Path.cwd(), "--with")
+        yield from read_entry(entry, Path.cwd(), "--with", reader)
     for name in options.further_files or ():
-        yield from reader.file(Path(name), Path.cwd())
+        yield from read_included(Path(name), Path.cwd(), reader)
     for name in options.groups or ():
         yield from Project.at(Path.cwd()).group(name)

@@ -3,24 +3,32 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.errors import InputError
+from matrix.spec.job import ListedHashes
 
 FILE_LIMIT = 16 << 20
 UNNAMED = "local-project"
 """Stands for the name of a project, which only its build can tell."""
+ARCHIVE = r"\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|zip)"
 LOCAL_PATH = re.compile(
-    r"(?P<path>[./~].*?|[^@]*\.whl)(?P<extras>\[[^\]]*\])?(?P<marker>\s*;.*)?", re.DOTALL
+    rf"(?!\w+://|file:)(?P<path>[./~].*?|[^@]*(?:\.whl|{ARCHIVE})|[\w.-]+/[^@]*?)"
+    r"(?P<extras>\[[^\]]*\])?(?P<marker>\s*;.*)?",
+    re.DOTALL,
 )
-EGG = re.compile(r"(?P<url>(git\+|file:)[^#]+)#(.*&)?egg=(?P<name>[\w.-]+(\[.*\])?).*")
+BARE_URL = re.compile(r"(?P<url>(git\+|file:|https?://).*?)(?P<marker>(\s+;|;\s).*)?", re.DOTALL)
+URL_HASH = re.compile(r"[#&](md5|sha1|sha224|sha256|sha384|sha512)=(\w+)")
+IDLE_OPTION = re.compile(r"--(?!req|con|edit|hash|index|pypi|extra|find|prefer)")
+"""One of pip's options that is not applied. pip takes abbreviations."""
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
@@ -42,6 +50,23 @@ def read_text(path: Path, errors: str = "strict") -> str:
 def path_from(folder: Path, given: str) -> Path:
     """Not `Path.expanduser`, which raises for a `~name` that is nobody's."""
     return folder / os.path.expanduser(given)  # noqa: PTH111
+
+
+def is_archive(url: str) -> bool:
+    """Whether a URL names an sdist, or another archive of a project."""
+    path = re.split("[?#]", url)[0]
+    return url.startswith(("http", "file:")) and bool(re.search(f"{ARCHIVE}$", path))
+
+
+def is_installable(path: Path) -> bool:
+    """Whether there is a file at this path, or a folder with a project in it."""
+    places = (path, path / "pyproject.toml", path / "setup.py")
+    return any(map(os.path.isfile, places))  # `Path.is_file` raises for a long name.
+
+
+def expand_variables(text: str) -> str:
+    """The text with each `${NAME}` that is set replaced, as pip does it."""
+    return re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: host.VARIABLES.get(m[1]) or m[0], text)
 
 
 def parse(line: str, place: str) -> Requirement:
@@ -70,42 +95,75 @@ class Reader:
     find_links: list[str] = field(default_factory=list)
     origins: dict[str, set[str]] = field(default_factory=dict)
     """The packages that lock files took from each index other than PyPI."""
+    constraints: list[str] = field(default_factory=list)
+    hashes: list[ListedHashes] = field(default_factory=list)
+    pythons: dict[str, str] = field(default_factory=dict)
+    """The range of Pythons that each file was written for."""
+    locked: set[str] = field(default_factory=set)
+    """The lines that `-r` took from a lock or a list, and that nobody wrote by hand."""
+    notes: list[str] = field(default_factory=list)
+    """What the files hold that is not applied."""
     _open: list[Path] = field(default_factory=list)
 
-    def entry(self, entry: str, folder: Path, place: str) -> list[str]:
-        """The lines that an entry stands for. A local path becomes a `file:` URL."""
-        entry = re.sub(r"^(-e|--editable)\s+", "", entry.strip())
-        if included := re.fullmatch(r"(-r|--requirements?)[\s=]*(.+)", entry):
-            return self.file(folder / included[2], folder)
-        return [str(parse(_named(entry, folder), place))]
+    def line(
+        self, entry: str, folder: Path, place: str, hashes: Iterable[tuple[str, str]] = ()
+    ) -> str:
+        """An entry as a PEP 508 line, with its hashes noted. A local path becomes a `file:` URL."""
+        requirement = parse(_named(entry, folder), place)
+        in_url = (("", f"{name}:{value}") for name, value in URL_HASH.findall(entry))
+        # pip takes a file only if it has the URL's hash and one of the others.
+        for listed in filter(None, (tuple(hashes), tuple(in_url))):
+            self.hashes.append(ListedHashes(place, str(requirement), listed))
+        return str(requirement)
 
-    def file(self, path: Path, folder: Path) -> list[str]:
+    def file(self, path: Path, folder: Path, *, as_constraints: bool = False) -> list[str]:
         """A file in pip's format. As in pip, projects' paths start from `folder`, not from it."""
         if path.resolve() in self._open:
-            raise InputError(f"{path} includes itself. Remove the -r line that leads back.")
+            raise InputError(f"{path} includes itself. Remove the -r or -c line that leads back.")
         self._open.append(path.resolve())
-        lines = self.text(read_text(path, errors="replace"), path, folder)
+        lines = self.text(read_text(path, "replace"), path, folder, as_constraints=as_constraints)
         self._open.pop()
         return lines
 
-    def text(self, text: str, path: Path, folder: Path) -> list[str]:
+    def text(
+        self, text: str, path: Path, folder: Path, *, as_constraints: bool = False
+    ) -> list[str]:
+        """The requirements in a text of pip's format."""
         found = []
-        for place, entry, options in _lines(text, path):
-            if options.constraints:
-                raise InputError(f"{place}: constraints (-c) are not applied. Give pins, or -r.")
+        beside = path.parent if path.is_file() else folder
+        for place, entry, options in _lines(text, path, self.notes):
             self.index_url = options.index_url or self.index_url
             self.extra_index_urls += options.extra_index_urls or ()
             for link in options.find_links or ():
-                is_beside = (path.parent / link).is_dir()
-                self.find_links.append(str(path.parent / link) if is_beside else link)
-            if options.requirements:
-                found += self.file(path.parent / entry, folder)
+                is_beside = os.path.isdir(beside / link)  # noqa: PTH112
+                self.find_links.append(str(beside / link) if is_beside else link)
+            if options.requirements or options.constraints:
+                found += self.file(beside / entry, folder, as_constraints=not options.requirements)
             elif entry:
-                found.append(str(parse(_named(entry, folder), place)))
+                hashes = (("", f"{n}:{h}") for n, h in _hashes(options.hashes, place))
+                line = self.line(entry, folder, place, hashes)
+                if as_constraints:
+                    self._constrain(Requirement(line), place)
+                else:
+                    found.append(line)
         return found
 
+    def _constrain(self, requirement: Requirement, place: str) -> None:
+        if requirement.url:
+            self.notes.append(f"{place}: a URL or path is not applied as a constraint. Use -r.")
+        else:
+            requirement.extras = set()
+            self.constraints.append(str(requirement))
 
-def _lines(text: str, path: Path) -> Iterator[tuple[str, str, Any]]:
+
+def _hashes(given: Iterable[str] | None, place: str) -> Iterator[tuple[str, str]]:
+    for text in given or ():
+        if not (match := re.fullmatch(r"(\w+):([0-9a-fA-F]+)", text)):
+            raise InputError(f'{place}: "{text}" is no hash. Write --hash=sha256:HEX.')
+        yield match[1], match[2]
+
+
+def _lines(text: str, path: Path, notes: list[str]) -> Iterator[tuple[str, str, Any]]:
     """The place of each line, its requirement or path, and its options."""
     import pip_requirements_parser as pip
 
@@ -115,13 +173,21 @@ def _lines(text: str, path: Path) -> Iterator[tuple[str, str, Any]]:
             continue
         place = f"{path}, line {line.line_number}"
         try:
-            requirement, options, rest = split(line.line)
+            requirement, options, rest = split(expand_variables(line.line))
         except (pip.OptionParsingError, ValueError) as error:
             problem = str(error).rpartition("error: ")[2].strip()
             raise InputError(f"{place}: {problem}. Write it as pip would read it.") from None
         # `pip freeze` does not quote a path that has spaces.
-        given = " ".join([*(options.editables or options.requirements or ()), *rest])
-        if options.editables and "://" not in given:
+        paths = [*options.editables, *options.requirements, *options.constraints]
+        if len(paths) > 1 or (requirement.strip() and (paths or rest)):
+            raise InputError(f"{place}: it has two entries. Give each a line of its own.")
+        given = " ".join([*paths, *rest])
+        flags = re.findall(r"(?<!\S)--[\w-]+", line.line)
+        idle = [flag for flag in flags if IDLE_OPTION.match(flag)]
+        if options.hashes and not (requirement.strip() or given):
+            idle.append("--hash, which follows no requirement,")
+        notes += [f"{place}: {flag} is not applied." for flag in dict.fromkeys(idle)]
+        if options.editables and "://" not in given and not given.startswith("file:"):
             given = given if given.startswith((".", "/", "~")) else f"./{given}"
         yield place, requirement.strip() or given, options
 
@@ -132,7 +198,18 @@ def _named(entry: str, folder: Path) -> str:
         path = path_from(folder, local["path"]).resolve()
         name = path.name.partition("-")[0] if path.suffix == ".whl" else UNNAMED
         return f"{name}{local['extras'] or ''} @ {path.as_uri()} {local['marker'] or ''}".strip()
-    if egg := EGG.fullmatch(entry):
-        inner = re.search(r"subdirectory=[^&\s]+", entry)
-        return f"{egg['name']} @ {egg['url']}" + (f"#{inner[0]}" if inner else "")
-    return f"{UNNAMED} @ {entry}" if entry.startswith(("git+", "file:")) else entry
+    if not (bare := BARE_URL.fullmatch(entry)):
+        return entry
+    url, _, fragment = bare["url"].partition("#")
+    if re.match(r"file:(?!/)", url):
+        url = (folder / unquote(url.removeprefix("file:"))).resolve().as_uri()
+    terms = fragment.split("&")
+    name = next((t.removeprefix("egg=") for t in terms if t.startswith("egg=")), "")
+    name = re.split(r"[<>=]", name)[0]
+    file = unquote(url.partition("?")[0]).rpartition("/")[2]
+    if not name and (known := re.fullmatch(rf"([^-]+)-.*\.whl|(.+?)-\d[^-]*{ARCHIVE}", file)):
+        name = known[1] or known[2]
+    if not (name or url.startswith(("git+", "file:")) or is_archive(url)):
+        return entry
+    kept = "&".join(term for term in terms if not term.startswith("egg="))
+    return f"{name or UNNAMED} @ {url}{'#' * bool(kept)}{kept} {bare['marker'] or ''}".strip()

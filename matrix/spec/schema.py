@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from difflib import get_close_matches
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -25,6 +26,16 @@ PATTERNS = {
     NAME: "Use A-Z, a-z, digits, - and _",
     VARIABLE: "Give a variable's name, such as MY_NAME",
 }
+
+STAGE_TABLES = ("with", "env", "resources")
+HEADERS = {
+    "axes": "under one [axes], in single brackets",
+    **{
+        name: f"with [[{name}]], in double brackets, above each one"
+        for name in ("stages", "indexes", "exclude", "expect")
+    },
+}
+"""How each table of a job is written."""
 
 
 def _text(value: object) -> object:
@@ -102,8 +113,26 @@ class Table(BaseModel):
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key in table if isinstance(table, dict) else ():
             if key not in keys:
-                raise ValueError(f'there is no key "{key}". {way_out(key, keys)}')
+                raise ValueError(f'there is no key "{key}". {_advice(cls, key, table[key], keys)}')
         return table
+
+
+def _advice(owner: type[Table], key: str, value: object, keys: list[str]) -> str:
+    """What to do about an unknown key, which may be a right one under the wrong header."""
+    stage_keys = [field.alias or name for name, field in StageTable.model_fields.items()]
+    if owner is JobTable and key in stage_keys:
+        header = f", as [stages.{key}]" * (key in STAGE_TABLES)
+        return f"It belongs to a stage: write it below that stage's [[stages]]{header}."
+    if owner is not JobTable and key in JobTable.model_fields:
+        return f"It belongs to the job: write it {HEADERS.get(key, 'above the first [header]')}."
+    if owner is StageTable and isinstance(value, dict) and {"run", "uses"} & set(value):
+        return f'Begin each stage with [[stages]], and then name = "{key}".'
+    advice = way_out(key, keys)
+    if owner is JobTable and isinstance(value, dict | list):
+        meant = "axes" if key == "axis" else next(iter(get_close_matches(key, HEADERS)), None)
+        if meant:
+            return f'Did you mean "{meant}"? Write it {HEADERS[meant]}.'
+    return advice
 
 
 class AxisTable(Table):

@@ -7,10 +7,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from matrix import host
 from matrix.errors import InputError, way_out
 from matrix.sandbox.images import is_ours
 from matrix.spec import steps
 from matrix.spec.axes import EDGETPU_COMPILER, LIBEDGETPU
+from matrix.spec.freezes import read_entry
 from matrix.spec.job import AxisSpec, Kind, Stage, find_axis, mentioned
 from matrix.spec.needs import ancestry
 from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
@@ -28,6 +30,8 @@ class Binder:
     reader: Reader
     further: tuple[str, ...]
     """Requirements for every stage."""
+    constraints: tuple[str, ...]
+    """Constraints for every stage."""
     memory: int | None
     uses_every_axis: bool
 
@@ -55,13 +59,17 @@ class Binder:
 
     def _bind(self, table: StageTable, ancestors: tuple[str, ...]) -> Stage:
         place = f'{self.place}, stage "{table.name}"'
+        known = len(self.reader.constraints)
         named, fixed = self._packages(table, place)
+        constraints = dict.fromkeys((*self.constraints, *self.reader.constraints[known:]))
         images = [name for name in named if self.axes[name].kind is Kind.IMAGES]
         image = table.image or next((f"{{{name}}}" for name in images), None)
         if table.uses:
             self._fill_places(table, image, named, fixed, place)
         installs = {name: extras for name, extras in named.items() if self.axes[name].kind.installs}
         self._refuse_rivals(installs, place)
+        varied = {package: name for name in installs for package in self.axes[name].packages}
+        requirements = (*fixed, *self.further)
         resources = table.resources.model_dump(exclude_none=True)
         device = resources.pop("device", "")
         texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values()])
@@ -81,7 +89,12 @@ class Binder:
                 or canonicalize_name(name) in texts
             ),
             installs=installs,
-            requirements=(*fixed, *self.further),
+            requirements=tuple(
+                line
+                for line in requirements
+                if not (line in self.reader.locked and self._yields_to_axis(line, varied))
+            ),
+            constraints=tuple(c for c in constraints if not self._yields_to_axis(c, varied)),
             tools=tuple(name for name in named if self.axes[name].kind is Kind.FOLDERS),
             files=None if table.files is None else tuple(table.files),
             python=table.python,
@@ -96,6 +109,12 @@ class Binder:
             fail_if_log=table.fail_if_log,
         )
 
+    def _yields_to_axis(self, line: str, varied: Mapping[str, str]) -> bool:
+        """Whether an axis varies the package of a lock's pin or a constraint. The user is told."""
+        if axis := varied.get(Requirement(line).name):
+            self.reader.notes.append(host.redact(f'The axis "{axis}" takes the place of {line}.'))
+        return bool(axis)
+
     def _packages(
         self, table: StageTable, place: str
     ) -> tuple[dict[str, tuple[str, ...]], list[str]]:
@@ -105,7 +124,7 @@ class Binder:
         }
         fixed = []
         for entry in table.packages or ():
-            for line in self.reader.entry(entry, self.folder, place):
+            for line in read_entry(entry, self.folder, place, self.reader):
                 requirement = Requirement(line)
                 plain = not (requirement.specifier or requirement.url)
                 if plain and (axis := self._axis_for([requirement.name], place)):

@@ -122,7 +122,7 @@ def test_the_indexes_that_a_file_names_are_used_as_pip_would(folder):
         ("# Nothing.", "lists no packages"),
         ("--bogus", "line 1: no such option: --bogus"),
         ("-e 'open", "line 1: No closing quotation"),
-        ("-c pins.txt", "constraints (-c) are not applied"),
+        ("-c pins.txt", "pins.txt: No such file"),
         ("-r 'a list.txt'", "includes itself"),
         ("[[package]]\nname = 3", "no uv.lock that uv can read"),
         ("lock-version = '1.0'", "no valid pylock.toml"),
