@@ -147,17 +147,19 @@ class Mixes:
 def _date_of(lab: Lab, ends: Freezes) -> str:
     """One date for whatever the files leave out, so that it cannot differ between them.
 
-    It is that of the newest pin. But where the files differ in a range, it is no earlier than the
-    newest release in that range, which is what an install gives.
+    It is that of the newest pin. But a range in which the files differ, or one in a conda file,
+    gets its newest release, as it would in an install.
     """
     good, bad = ({*end.requirements, *end.constraints} for end in (ends.good, ends.bad))
     differing = list(map(Requirement, good ^ bad))
     limited = {requirement.name for requirement in differing if requirement.specifier}
-    ranges = [r for r in differing if r.name in limited and not (r.url or pinned_version(r))]
+    ranges = [requirement for requirement in differing if requirement.name in limited]
+    for end in (ends.good, ends.bad):
+        ranges += map(Requirement, end.requirements if end.is_conda else ())
     pins = [r for r in map(Requirement, good | bad) if pinned_version(r)]
     python = lab.locks.python_version(next(iter(lab.planner.layouts.pythons.values())))
     dates: list[datetime] = []
-    for requirement in (*pins, *ranges) if pins else ():
+    for requirement in {r for r in (*pins, *ranges) if pins and not r.url}:
         releases = lab.locks.index.releases(requirement.name)
         pinned = pinned_version(requirement)
         fitting = [Version(pinned)] if pinned else requirement.specifier.filter(releases)

@@ -149,6 +149,8 @@ class Downloads:
             try:
                 if archive.suffix == ".zip":
                     shutil.unpack_archive(archive, scratch)
+                elif not hasattr(tarfile, "data_filter"):
+                    raise InputError(f"to unpack {archive.name}, run matrix on Python 3.11.4+.")
                 else:
                     with tarfile.open(archive) as tar:
                         tar.extractall(scratch, filter="data")

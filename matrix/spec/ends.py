@@ -12,7 +12,7 @@ from matrix.cache.git import GIT_URL
 from matrix.errors import InputError
 from matrix.spec.axes import CORAL_IMAGES, find_label, terms
 from matrix.spec.flags import Raw, axis_key
-from matrix.spec.freezes import Freeze, read_freeze
+from matrix.spec.freezes import Freeze, is_distribution, read_freeze
 from matrix.spec.job import Job, find_axis
 from matrix.spec.load import build, draft
 from matrix.spec.options import Options
@@ -98,6 +98,8 @@ def _provide_axis(raw: Raw, name: str, value: str, repository: str) -> str:
     """Give the job an axis for this end if it has none, and return its key."""
     axes = raw.setdefault("axes", {})
     key = axis_key(axes, name)
+    if key not in axes and not repository:
+        key = next((axis for axis in axes if _lists_pin(axes[axis], f"{name}=={value}")), key)
     table = axes.get(key)
     if repository:
         if isinstance(table, dict) and table.get("git", repository) != repository:
@@ -113,6 +115,11 @@ def _provide_axis(raw: Raw, name: str, value: str, repository: str) -> str:
         if listed and (value == "latest" or not find_label(value, versions)):
             axes[key] = [*versions, value]
     return key
+
+
+def _lists_pin(table: object, pin: str) -> bool:
+    listed = table.get("requirements") if isinstance(table, dict) else None
+    return isinstance(listed, list) and find_label(pin, listed) is not None
 
 
 def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple[Job, Freezes]:
@@ -147,4 +154,5 @@ def _unsearched(ends: Freezes) -> Iterator[str]:
 
 def _is_file(end: str) -> bool:
     """A pipe counts, for `<(git show v1:uv.lock)`."""
-    return os.access(end, os.F_OK) and not Path(end).is_dir()
+    is_url = "://" in end and is_distribution(end)
+    return is_url or (os.access(end, os.F_OK) and not Path(end).is_dir())

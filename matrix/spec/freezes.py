@@ -11,7 +11,7 @@ from matrix.errors import InputError
 from matrix.spec import list_formats as lists
 from matrix.spec import lock_formats as locks
 from matrix.spec.environment_file import EnvironmentFile
-from matrix.spec.requirements import Reader, read_text
+from matrix.spec.requirements import ARCHIVE, Reader, read_text, with_its_line
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,16 @@ class Freeze:
     constraints: tuple[str, ...] = ()
 
 
+def is_distribution(end: str) -> bool:
+    """Whether an end of a bisection is the path or URL of a wheel or an sdist."""
+    is_named = re.search(rf"(\.whl|{ARCHIVE})([?#]\S*)?$", end)
+    return bool(is_named) and not re.match(r"[\w.-]+==?", end)
+
+
 def read_freeze(name: str, reader: Reader) -> Freeze:
     """Read the file that is one end of a bisection."""
+    if is_distribution(name):
+        return Freeze(host.redact(name), (reader.line(name, Path.cwd(), "--good or --bad"),))
     file, kind = _open(Path(name), reader, Path.cwd())
     known = len(reader.constraints)
     if not (lines := _read(file, kind)):
@@ -102,7 +110,7 @@ def read_entry(entry: str, folder: Path, place: str, reader: Reader) -> list[str
 
 
 def _open(path: Path, reader: Reader, folder: Path) -> tuple[EnvironmentFile, Format]:
-    lines = re.split(r"\r\n?|\n", read_text(path, errors="replace"))
+    lines = read_text(path, errors="replace").split("\n")
     text = textwrap.dedent("\n".join(map(str.rstrip, lines)))
     return EnvironmentFile(path, text, reader, folder), next(f for f in FORMATS if f.detect(text))
 
@@ -114,7 +122,7 @@ def _read(file: EnvironmentFile, kind: Format) -> list[str]:
     except KeyError as error:
         problem = f"the key {error} is missing"
     except (ValueError, RecursionError) as error:
-        problem = host.redact(str(error))
+        problem = with_its_line(error, file.text)
     except (TypeError, AttributeError):
         problem = "a value in it is of the wrong type"
     raise InputError(f"{file.path} is no valid {kind.name}: {problem}. Mend it, or write it again.")

@@ -58,7 +58,7 @@ def read_pip_json(file: EnvironmentFile) -> Iterator[str]:
     for package in _json_list(file):
         path = package.get("editable_project_location") or ""
         yield file.requirement(
-            path if path.startswith("/") else f"{package['name']}=={package['version']}"
+            path if path.startswith("/") else package["name"] + f"=={package['version']}"
         )
 
 

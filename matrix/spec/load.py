@@ -23,7 +23,7 @@ from matrix.spec.job import PLACEHOLDER, AxisSpec, FileDetails, Job, find_axis
 from matrix.spec.options import Options
 from matrix.spec.patterns import pattern
 from matrix.spec.project import Project
-from matrix.spec.requirements import Reader, read_text
+from matrix.spec.requirements import Reader, read_text, with_its_line
 from matrix.spec.schema import HEADERS, PATTERNS, STAGE_TABLES, JobTable, Size
 from matrix.spec.stages import Binder
 
@@ -138,7 +138,9 @@ def _read(file: Path) -> Raw:
         line = "".join(text.split("\n")[int(twice[2]) - 1 :][:1]) if twice else ""
         if (header := re.match(r"\s*\[+\s*(\w+)", line)) and header[1] in HEADERS:
             hint = f" For {header[1]}, write it {HEADERS[header[1]]}."
-        raise InputError(f"{file} is not a TOML job file: {error}.{hint}") from None
+        raise InputError(
+            f"{file} is not a TOML job file: {with_its_line(error, text)}.{hint}"
+        ) from None
     for stage in _validate(raw, str(file)).stages:
         if stage.uses is not None:
             steps.declaration(stage.uses, f'{file}, stage "{stage.name}"')

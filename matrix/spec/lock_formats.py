@@ -184,7 +184,7 @@ def read_poetry_lock(file: EnvironmentFile) -> Iterator[str]:
             yield file.requirement(
                 _poetry_entry(file, package, source),
                 marker=marker,
-                index=source.get("url") if source.get("type") == "legacy" else None,
+                index=source.get("url") if source.get("type", "legacy") == "legacy" else None,
                 hashes=[(f["file"], f["hash"]) for f in files],
             )
     file.note_left_out(left, OPTIONAL)
@@ -200,6 +200,8 @@ def _poetry_entry(file: EnvironmentFile, package: Table, source: Table) -> str:
     if kind in ("file", "url"):
         url = source["url"] if kind == "url" else file.local_url(source["url"])
         return f"{name} @ {url}" + (f"#subdirectory={inner}" if inner else "")
+    if kind not in (None, "legacy"):
+        raise ValueError(f'{name} has a source of the unknown type "{kind}"')
     return f"{name}=={package['version']}"
 
 

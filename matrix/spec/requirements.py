@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from matrix import host
 from matrix.errors import InputError
 from matrix.spec.job import ListedHashes
+from matrix.words import clip
 
 FILE_LIMIT = 16 << 20
 UNNAMED = "local-project"
@@ -44,7 +45,15 @@ def read_text(path: Path, errors: str = "strict") -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path} holds a NUL byte, and so is not text. Save it as UTF-8.")
-    return text
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def with_its_line(error: Exception, text: str) -> str:
+    """A parser's message, and the line that it names. Characters that do not show are escaped."""
+    numbers = re.findall(r"\bline (\d+),? column", str(error))
+    lines = text.split("\n")[int(numbers[-1]) - 1 :] if numbers else []
+    quoted = f". That line is {clip(host.redact(lines[0]), 80)!r}" if lines else ""
+    return host.redact(str(error)) + quoted
 
 
 def path_from(folder: Path, given: str) -> Path:

@@ -94,6 +94,7 @@ def test_requirements_that_pin_one_package_are_sorted(axis):
     found = axis(line, ["one==1.0", "one==latest"])
     assert found.values == ("lib==1.0", "Lib == 1.3", "lib==2.0")
     assert found.swept == ["lib==1.0", "lib==2.0"]
+    assert axis(line, ["lib==2.0", "lib==1.3"]).swept == ["Lib == 1.3", "lib==2.0"]
 
 
 def test_interpreters_by_path_are_sorted_and_those_between_the_ends_are_searched(axis, tmp_path):

@@ -299,6 +299,11 @@ def test_a_handwritten_environment_yml_loses_nothing_without_a_word(index, folde
         ("dependencies:\n  - numpy: 1.26", 'line 2: only "pip:"'),
         ("dependencies:\n  - pip:\n    - a\n    - b=1", 'line 4: "b=1" is not a requirement'),
         ('[{"name": "a"}]', "no valid pip list: the key 'version' is missing"),
+        ("```\n[metadata]\ncontent-hash = '0'\n```", "That line is '```'"),
+        (
+            "[[package]]\nname = 'a'\nsource.type = 'hg'\n[metadata]\ncontent-hash = '0'",
+            'a has a source of the unknown type "hg"',
+        ),
         ('{"_meta": {}, "default": [1]}', "no valid Pipfile.lock"),
         (f"a==1 --hash={WRONG} b==2", "line 1: it has two entries"),
     ],
@@ -380,6 +385,25 @@ def test_hashes_from_another_system_are_told_from_a_replaced_file(prepare, index
         assert "another system or Python: lib==1.0" in prepare(with_hash(form, name, value, url))[1]
     with pytest.raises(InputError, match="not the file that was locked"):
         prepare(f"lib==1.0 --hash={value} --hash={WRONG}")
+
+
+def test_a_wheel_or_an_sdist_is_an_end_by_itself(folder):
+    url = "https://a.test/my-lib-2.0.tar.gz#sha256=00"
+    _, ends = load_bisection(
+        Options(command=["true"]), [write("My_Lib-1-py3-none-any.whl", "")], [url]
+    )
+    assert ends.good.requirements == (f"my-lib @ {folder.as_uri()}/My_Lib-1-py3-none-any.whl",)
+    assert ends.bad.requirements == (f"my-lib @ {url}",)
+
+
+def test_the_default_python_is_one_that_the_lock_and_the_constraints_allow(prepare, index):
+    index.add("lib", "1.0", tag="cp39-none-any")
+    index.add("lib", "2.0")
+    write("c.txt", "lib<2")
+    lock = locked("lib", "2.0") + '[metadata]\npython-versions = "~3.10"\ncontent-hash = "0"'
+    assert "Python 3.9 is this job's default" in prepare("lib\n-c c.txt", python=None)[1]
+    assert "Python 3.10 is this job's default" in prepare(lock, python=None)[1]
+    assert "is for Python ==3.10.*, and is used with" in prepare(lock)[1]
 
 
 def test_two_environment_ymls_that_differ_in_a_range_give_the_release(matrix, index):
