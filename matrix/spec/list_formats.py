@@ -97,7 +97,8 @@ def read_environment_yml(file: EnvironmentFile) -> list[str]:
 
     try:
         # Nodes keep their lines, their text (3.10 is no number) and keys that are given twice.
-        top = yaml.compose(file.text, yaml.SafeLoader)
+        # A file that was copied from a web page may have no-break spaces.
+        top = yaml.compose(file.text.replace("\xa0", " "), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(
             " ".join(str(error).replace('in "<unicode string>", ', "").split())

@@ -244,6 +244,7 @@ def test_a_pipfile_lock_gives_its_packages_python_and_sources(folder):
         ("Package Version Location\n- - -\na-b 1.0 /lib/site-packages\nc 2 /a/dist-packages", ""),
         ("a-b 1.0 py311_0 conda-forge\nzlib 1.3 h0_0\nc 2 pypi_0 pypi", ""),
         ("@EXPLICIT\nhttps://a.test/a-b-1.0-py_0.conda#00\nhttps://a.test/c-2-py_0.tar.bz2", ""),
+        ("dependencies:\n\xa0 - a-b==1.0\n\xa0 - pip: [c==2]", ""),
         ("a-b=1.0=py_0\nc==2\nsome words here and there", "some words"),
         ("--no-binary :all:\na-b==1.0\nc==2", "line 1: --no-binary is not applied"),
         ("a-b==1.0\n--pre\nc==2", "line 2: --pre is not applied"),
