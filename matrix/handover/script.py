@@ -94,11 +94,12 @@ class Machine:
             shutil.copytree(earlier[source].outputs, scratch / "in" / folder, symlinks=True)
         lay_out(stage["files"], scratch / "work")
         tools = [lay_out(files, scratch / f"tools-{n}") for n, files in enumerate(stage["tools"])]
+        stubs = self.hide_dropped_scripts(scratch / "stubs")
         variables = {
             **{n: os.environ[n] for n in (*INHERITED, *stage["passed"]) if n in os.environ},
             **{"HOME": scratch / "home", "TMPDIR": scratch / "tmp"},
             **{n: unmasked(value, stage) for n, value in stage["variables"].items()},
-            **search_paths(stage, environment, tools),
+            **search_paths(stage, environment, [*tools, stubs]),
             "VIRTUAL_ENV": environment,
             "MATRIX_IN": scratch / "in",
             "MATRIX_OUT": scratch / "out",
@@ -112,6 +113,17 @@ class Machine:
         with suppress(OSError, ValueError, TypeError):
             metrics.update(json.loads((scratch / "metrics.json").read_text()))
         return Run(name, ending, log, metrics, scratch / "out")
+
+    def hide_dropped_scripts(self, stubs: Path) -> Path:
+        """A command that only another side has installed must not be taken from this machine."""
+        stubs.mkdir()
+        for name in {path.name for path in self.folder.glob("*/bin/*")}:
+            with suppress(OSError), open(shutil.which(name) or "", "rb") as file:
+                if file.read(2) == b"#!":
+                    complaint = shlex.quote(f"error: cannot run {name}: No such file or directory")
+                    (stubs / name).write_text(f"#!/bin/sh\necho {complaint} >&2\nexit 127\n")
+                    (stubs / name).chmod(0o755)
+        return stubs
 
     def environment(self, stage: dict[str, Any]) -> Path:
         main, *tied = stage["requirements"]
@@ -259,14 +271,12 @@ def execute(
             time.sleep(0.01 + min((time.monotonic() - start) / 100, 0.2))
             if time.monotonic() - start > stage["timeout"]:
                 limit = TIMEOUT
-            elif resident_bytes(child.pid) > stage["memory"]:
+            elif is_over_memory(child.pid, stage["memory"]):
                 limit = OUT_OF_MEMORY
     finally:
         os.killpg(child.pid, signal.SIGKILL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = code = os.waitstatus_to_exitcode(status)
-    if usage.ru_maxrss * 1024 > stage["memory"]:
-        limit = OUT_OF_MEMORY
     used = {
         "seconds": time.monotonic() - start,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
@@ -303,13 +313,36 @@ def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) ->
     }
 
 
-def resident_bytes(session: int) -> int:
-    pages = 0
+def is_over_memory(session: int, limit: int) -> bool:
+    """Count as a cgroup would: each shared page once, and no mapped file."""
+    if sum(resident_bytes(session).values()) <= limit:
+        return False
+    # Twice, since a process that forks or exits during a count moves its pages to another.
+    for _ in range(2):
+        shares = {process: share_of(process) for process in resident_bytes(session)}
+        if sum(shares.get(p, 0) for p, size in resident_bytes(session).items() if size) <= limit:
+            return False
+    return True
+
+
+def share_of(process: Path) -> int:
+    for name, fields in (("smaps_rollup", "Pss_Anon|Pss_Shmem"), ("smaps", "Pss")):
+        with suppress(OSError):
+            text = (process / name).read_text(errors="replace")
+            if sizes := re.findall(rf"(?m)^(?:{fields}):\s+(\d+)", text):
+                return sum(map(int, sizes)) << 10
+    return 0
+
+
+def resident_bytes(session: int) -> dict[Path, int]:
+    """For each process of the session, by its folder in /proc."""
+    sizes = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
             fields = stat.read_bytes().rpartition(b")")[2].split()
-            pages += int(fields[21]) if int(fields[3]) == session else 0
-    return pages * os.sysconf("SC_PAGE_SIZE")
+            if int(fields[3]) == session:
+                sizes[stat.parent] = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+    return sizes
 
 
 def matches(log: str, pattern: str) -> bool:

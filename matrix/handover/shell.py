@@ -57,10 +57,8 @@ def _in_container(sandbox: DockerSandbox, launch: Launch) -> int:
     # The SDK cannot hand a container the terminal, with its raw mode and its changes of size.
     if not shutil.which("docker"):
         raise InfrastructureError("there is no `docker` command. Install it, or --sandbox process.")
-    # The SDK heeds DOCKER_HOST alone, and the command must reach the same engine.
-    variables = host.VARIABLES | {"DOCKER_CONTEXT": "default"}
     with sandbox.container(launch, "--enter", stdin_open=True, tty=_is_terminal()) as container:
-        return _wait([*ATTACH, container], variables)
+        return _wait([*ATTACH, container], host.VARIABLES)
 
 
 def _as_process(sandbox: ProcessSandbox, launch: Launch) -> int:

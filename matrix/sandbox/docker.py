@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import docker
 import requests
+from docker.context import ContextAPI
 from docker.errors import APIError, DockerException
 from docker.types import DeviceRequest, Mount
 from filelock import FileLock
@@ -30,7 +31,61 @@ GRACE_SECONDS = 120
 
 @cache
 def _client(patience: int) -> docker.DockerClient:
-    return docker.from_env(environment=host.VARIABLES, timeout=patience, max_pool_size=64)
+    """A client of the engine that the `docker` command would use."""
+    variables, context = host.VARIABLES, host.VARIABLES.get("DOCKER_CONTEXT")
+    # The SDK finds no context without a config.json, and then takes the default engine unasked.
+    if context and not variables.get("DOCKER_HOST") and not ContextAPI.get_context(context):
+        asked = host.call(["docker", "context", "inspect", "--format={{.Endpoints.docker.Host}}"])
+        if asked.returncode:
+            raise InfrastructureError(f"DOCKER_CONTEXT={context}: {asked.stderr.strip()}")
+        variables = variables | {"DOCKER_HOST": asked.stdout.strip()}
+    return docker.from_env(environment=variables, timeout=patience, max_pool_size=64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFeatures:
+    """The ways in which engines differ that decide how a container must be made."""
+
+    is_rootless: bool
+    remaps_users: bool
+    has_selinux: bool
+    limits_memory: bool
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> Self:
+        """From the answer to `docker info`, which Podman gives in the same form."""
+        options = {option.split(",")[0] for option in info.get("SecurityOptions") or ()}
+        is_rootless = "name=rootless" in options
+        return cls(
+            is_rootless=is_rootless,
+            remaps_users="name=userns" in options,
+            has_selinux="name=selinux" in options,
+            # Only version 2 lets a user have cgroups.
+            limits_memory=bool(info.get("MemoryLimit", True))
+            and not (is_rootless and info.get("CgroupVersion") == "1"),
+        )
+
+    @property
+    def user(self) -> str:
+        """The calling user, as a container names it. A rootless engine maps that user to root."""
+        return "0:0" if self.is_rootless else f"{os.getuid()}:{os.getgid()}"
+
+    def host_config(self, memory: int) -> dict[str, Any]:
+        """The settings that let a container use our mounts, and the limits that can be had."""
+        limits = {"mem_limit": memory, "memswap_limit": memory, "pids_limit": THREAD_LIMIT}
+        return {
+            # Not `:z`, which would relabel the user's own interpreter and files for good.
+            "security_opt": ["no-new-privileges", *["label=disable"] * self.has_selinux],
+            **({"userns_mode": "host"} if self.remaps_users else {}),
+            **(limits if self.limits_memory else {}),
+        }
+
+
+@cache
+def engine_features() -> EngineFeatures:
+    """Those of the engine in use, asked for once."""
+    with engine() as client:
+        return EngineFeatures.of(client.info())
 
 
 @contextmanager
@@ -77,7 +132,12 @@ class DockerSandbox:
             images.provide(client, image)
 
     def run(self, launch: Launch) -> Ending:
-        with engine() as client, launch.tethered(), self.container(launch, "--init") as container:
+        with (
+            engine() as client,
+            launch.tethered(),
+            launch.heartbeat(self.lifeline),
+            self.container(launch, "--init") as container,
+        ):
             client.api.start(container)
             _wait(client, container, launch.timeout + GRACE_SECONDS)
             if ending := launch.ending():
@@ -92,7 +152,10 @@ class DockerSandbox:
         self, launch: Launch, mode: str, *, stdin_open: bool = False, tty: bool = False
     ) -> Iterator[str]:
         """The id of a container that will start the supervisor in this mode."""
-        brief = launch.brief(lifeline=self.lifeline, contained=True)
+        features = engine_features()
+        brief = launch.brief(
+            lifeline=self.lifeline, contained=True, has_cgroup=features.limits_memory
+        )
         gpus = ",".join(launch.devices.gpus)
         with engine() as client:
             container = client.api.create_container(
@@ -100,7 +163,7 @@ class DockerSandbox:
                 entrypoint=[str(launch.python), "-I", "-S", str(SUPERVISOR)],
                 command=[str(brief), mode],
                 environment={"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": gpus or "void"},
-                user=f"{os.getuid()}:{os.getgid()}",
+                user=features.user,
                 labels={OWNER_LABEL: self.lifeline.name},
                 # Setting up the network "none" is two fifths of what a container costs the engine.
                 # Left out, the container has the same loopback of its own, but no /etc/hosts.
@@ -149,11 +212,8 @@ class DockerSandbox:
             "network_mode": "host" if launch.network else "none",
             "read_only": True,
             "cap_drop": ["ALL"],
-            "security_opt": ["no-new-privileges"],
-            "mem_limit": launch.memory,
-            "memswap_limit": launch.memory,
+            **engine_features().host_config(launch.memory),
             "shm_size": launch.memory,
-            "pids_limit": THREAD_LIMIT,
             "init": True,
             "devices": list(map(str, files)),
             "device_cgroup_rules": [USB_DEVICES] * bool(buses),

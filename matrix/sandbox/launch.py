@@ -2,19 +2,29 @@
 
 import json
 import os
+import re
 import stat
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
 from matrix import lifelines
+from matrix.sandbox import filesystems, images
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_LIMIT = 32 << 20
 PROCESS_LIMIT = 1024
 DISK_LIMIT = 64 << 30
+HEARTBEAT_SECONDS = 1
+MAX_MISSED_HEARTBEATS = 20
+PYTEST_FOUND_NOTHING = "[matrix: pytest's exit code 5 means that it collected no test]"
+ENDS_IN_PYTEST = re.compile(
+    r"(^|[;&\n] *|-c |-m |exec )(\w+=\S* )*(\S*/)?py\.?test( [^;&|\n]*)?\s*$"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +52,9 @@ class Ending:
     timed_out: bool = False
     out_of_memory: bool = False
     disk_full: bool = False
+    disk_was_low: bool = False
+    """Whether, at some moment, a disk that it could write to was nearly out of space or inodes."""
+    disk_has_quota: bool = False
     seconds: float = 0
     cpu_seconds: float = 0
     peak_mb: float = 0
@@ -68,8 +81,11 @@ class Launch:
     network: bool = False
     devices: Devices = Devices()
 
-    def brief(self, *, lifeline: Path, contained: bool) -> Path:
-        """Lay out the scratch folder, and write the file that the supervisor takes."""
+    def brief(self, *, lifeline: Path, contained: bool, has_cgroup: bool = False) -> Path:
+        """Lay out the scratch folder, and write the file that the supervisor takes.
+
+        Unless `has_cgroup` says that the kernel limits its memory, the supervisor does.
+        """
         for name in ("work", "home", "tmp", "control"):
             (self.scratch / name).mkdir(exist_ok=True)
         variables = {
@@ -92,7 +108,10 @@ class Launch:
             "memory": self.memory,
             "log_limit": LOG_LIMIT,
             "lifelines": [str(lifeline), str(self.scratch / "lifeline")],
+            "heartbeat": {"seconds": HEARTBEAT_SECONDS, "max_missed": MAX_MISSED_HEARTBEATS},
             "contained": contained,
+            "has_cgroup": has_cgroup,
+            "is_users_image": contained and not images.is_ours(self.image),
         }
         path = self.scratch / "control" / "brief.json"
         path.write_text(json.dumps(brief))
@@ -107,13 +126,40 @@ class Launch:
         finally:
             os.close(descriptor)
 
+    @contextmanager
+    def heartbeat(self, lifeline: Path) -> Iterator[None]:
+        """Keep changing a file while the run lives, for a container that cannot see our locks."""
+        done = threading.Event()
+
+        def beat() -> None:
+            for number in count():
+                with suppress(OSError):  # On a full disk.
+                    os.pwrite(file.fileno(), b"%20d" % number, 0)
+                if done.wait(HEARTBEAT_SECONDS) or not lifelines.is_held(lifeline):
+                    return
+
+        with (self.scratch / "heartbeat").open("wb") as file:
+            thread = threading.Thread(target=beat, daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                done.set()
+                thread.join()
+
     def log(self) -> str:
         return read_untrusted(self.scratch / "control" / "log", 2 * LOG_LIMIT)
 
     def ending(self) -> Ending | None:
         """The supervisor's report, or None if it did not live to write one."""
-        report = read_untrusted(self.scratch / "control" / "report.json", 4096)
-        return Ending(log=self.log(), **json.loads(report)) if report else None
+        if not (text := read_untrusted(self.scratch / "control" / "report.json", 4096)):
+            return None
+        log, report = self.log(), json.loads(text)
+        # With -qq it prints nothing that would tell its exit code from another program's.
+        if report.get("exit_code") == 5 and ENDS_IN_PYTEST.search(" ".join(self.command)):
+            log += "" if re.search(r" in [\d.]+ ?s", log) else f"\n{PYTEST_FOUND_NOTHING}\n"
+        has_quota = report.get("exit_code") != 0 and filesystems.may_have_quota(self.scratch)
+        return Ending(log=log, disk_has_quota=has_quota, **report)
 
 
 class Sandbox(Protocol):

@@ -12,6 +12,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,14 +20,46 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any, Deque, Dict, List
+from functools import lru_cache
+from typing import Any, Deque, Dict, List, Set
 
 PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, CAP_DAC_OVERRIDE = 24, 36, 1
 CHUNK = 1 << 16
-DISK_RESERVE = 512 << 20
+DISK_RESERVE, INODE_RESERVE = 512 << 20, 10_000
+TICK_SECONDS, TICKS_PER_CHECK = 0.02, 5
 ABANDONED = threading.Lock()
 """Taken for good before the stage is killed for want of a lifeline, which is no crash to report."""
 MACHINE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EIO)
+PYTHON_TOOLS = re.compile(r"(python|pypy|pip)[\d.]*t?|py\.?test(-[\d.]+)?")
+PYTHON_SHEBANG = re.compile(
+    rb"#!(?: *|/bin/sh\n'''exec' ['\"]?)/(?![^\n]*/env )[^\n]*/(python|pypy)"
+)
+"""Not `#!/usr/bin/env python`, which finds the environment's. The long form is pip's."""
+SYSTEM_TOOLS = ("lsb_release",)
+"""These are Python scripts on some systems, and libraries call them to ask about the system."""
+REFUSAL = """#!/bin/sh
+echo "[matrix did not run ${0##*/}: the system's would use another Python's packages]" |
+    tee -a "${0%/*}/../refused" >&2
+exit 127
+"""
+NOT_FOUND = """#!/bin/sh
+echo "error: cannot run ${0##*/}: No such file or directory" >&2
+exit 127
+"""
+SHEBANG_GUARD = """
+import os, sys
+script = os.path.abspath((getattr(sys, "argv", None) or [""])[0])
+if script.startswith({folder!r} + "/") and os.path.isfile(script):
+    with open(script, "rb") as file:
+        words = file.readline(200).replace(b"#!", b"#! ").split()
+    if words[:2] == [b"#!", sys.executable.encode()]:
+        name = "./" + os.path.relpath(script, {folder!r})
+        note = "[matrix did not run %s: its first line names %s]\\n" % (name, sys.executable)
+        with open({refused!r}, "a") as file:
+            file.write(note)
+        os.write(2, note.encode())
+        os._exit(127)
+"""
 Brief = Dict[str, Any]
 Report = Dict[str, Any]
 
@@ -41,6 +74,7 @@ def serve() -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)  # Read-only files then hold for root too.
     for line in sys.stdin:
+        foreign_programs(os.environ["PATH"], read_scripts=True)  # So that the forks share it.
         if os.fork() == 0:
             try:
                 prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # So that no orphan escapes.
@@ -71,11 +105,16 @@ def main(path: str) -> None:
     )
     copier.start()
     for lifeline in brief["lifelines"]:
-        threading.Thread(target=follow, args=(lifeline,), daemon=True).start()
+        threading.Thread(target=follow, args=(lifeline, brief["contained"]), daemon=True).start()
+    if brief["contained"]:
+        threading.Thread(target=follow_heartbeat, args=(brief,), daemon=True).start()
     try:
         supervise(brief, writer, report)
     finally:
         end_descendants()
+        # A program that hid the refusal and went on to pass was only looking round.
+        if report.get("exit_code") and os.path.isfile(f"{control}/refused"):
+            os.write(writer, b"\n" + read(f"{control}/refused").partition(b"\n")[0] + b"\n")
         if "excess" in report:
             os.write(writer, f"\n[matrix ended the stage: {report.pop('excess')}]\n".encode())
             report.update(exit_code=1, signal=None)
@@ -87,11 +126,101 @@ def main(path: str) -> None:
 
 def variables_of(brief: Brief) -> Dict[str, str]:
     variables = {**os.environ, **brief["variables"]}
-    variables["PATH"] = os.pathsep.join([*brief["path"], variables.get("PATH", os.defpath)])
+    system = variables.get("PATH", os.defpath)
+    # A build has no environment of ours, and may use whatever the system has.
+    stubs = [block_other_pythons(brief, system)] if brief["path"] else []
+    variables["PATH"] = os.pathsep.join([*brief["path"], *stubs, system])
     if brief["libraries"]:
         libraries = [*brief["libraries"], variables.get("LD_LIBRARY_PATH")]
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     return variables
+
+
+def block_other_pythons(brief: Brief, system: str) -> str:
+    """Make a folder for PATH, with a stub in place of each program of another Python.
+
+    Such a program would test that Python's packages, the same in every cell.
+    """
+    control = os.path.join(os.path.dirname(brief["folder"]), "control")
+    stubs, installed = f"{control}/bin", installed_modules(os.path.dirname(brief["path"][0]))
+    os.mkdir(stubs)
+    programs = foreign_programs(system, read_scripts=not brief["contained"])
+    if brief["is_users_image"]:
+        # Its tools are the user's choice. With no packages of ours, so is its Python.
+        has_packages = any(re.match(r"(?!setuptools-).*\.dist-info", name) for name in installed)
+        programs = programs if has_packages else {}
+    elif programs or not brief["contained"]:
+        programs = foreign_programs(system, read_scripts=True)
+        guard_shebangs(brief, control)
+    for name, text in (("refusal", REFUSAL), ("not-found", NOT_FOUND)):
+        with open(f"{control}/{name}", "w") as file:
+            file.write(text)
+        os.chmod(file.name, 0o755)
+    for name, module in programs.items():
+        # If its package is here without it, the release has dropped it, which is a true failure.
+        owners = [module, name.replace("-", "_"), name.partition("-")[0]] if module else []
+        is_dropped = any({owner, f"{owner}.py"} & installed for owner in owners)
+        os.symlink("../not-found" if is_dropped else "../refusal", f"{stubs}/{name}")
+    return stubs
+
+
+def guard_shebangs(brief: Brief, control: str) -> None:
+    """Stop a user's script whose first line names the system's Python, and so bypasses PATH.
+
+    That Python imports `usercustomize` from HOME. A virtual environment's does not.
+    """
+    user_lib = os.path.join(os.path.dirname(control), "home", ".local", "lib")
+    os.makedirs(f"{control}/site-packages")
+    os.makedirs(user_lib, exist_ok=True)
+    with open(f"{control}/site-packages/usercustomize.py", "w", encoding="utf-8") as file:
+        file.write(SHEBANG_GUARD.format(folder=brief["folder"], refused=f"{control}/refused"))
+    for minor in range(8, 20):
+        os.symlink(control, f"{user_lib}/python3.{minor}")
+
+
+def refusal_of_script(brief: Brief) -> bytes:
+    """For a command that is a user's script, if it names any Python, even one that is not here."""
+    name = brief["command"][0]
+    if "/" in name and not os.path.isabs(name) and not brief["is_users_image"]:
+        with suppress(OSError), open(os.path.join(brief["folder"], name), "rb") as file:
+            if PYTHON_SHEBANG.match(file.read(1024)):
+                return os.fsencode(f"[matrix did not run {name}: its first line names a Python]\n")
+    return b""
+
+
+def installed_modules(environment: str) -> Set[str]:
+    names: Set[str] = set()
+    for python in listing(f"{environment}/lib"):
+        names.update(listing(f"{environment}/lib/{python}/site-packages"))
+    return names
+
+
+@lru_cache(maxsize=None)
+def foreign_programs(path: str, *, read_scripts: bool) -> Dict[str, str]:
+    """The Pythons, pips and pytests on a PATH, and perhaps its other Python scripts.
+
+    Each of those comes with the top module that it runs, or failing that with its own name.
+    """
+    found: Dict[str, str] = {}
+    seen = set(SYSTEM_TOOLS)
+    for folder in filter(os.path.isabs, path.split(os.pathsep)):
+        for name in set(listing(folder)) - seen:
+            seen.add(name)
+            if PYTHON_TOOLS.fullmatch(name):
+                found[name] = ""
+            elif read_scripts and os.path.isfile(f"{folder}/{name}"):
+                with suppress(OSError), open(f"{folder}/{name}", "rb", buffering=0) as file:
+                    head = file.read(1024)
+                    if PYTHON_SHEBANG.match(head):
+                        module = re.search(rb"(?m)^from (?!pkg_res|__)(\w+)\S* import", head)
+                        found[name] = module.group(1).decode() if module else name
+    return found
+
+
+def listing(folder: str) -> List[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
 
 
 def complaint(brief: Brief, error: OSError) -> bytes:
@@ -102,12 +231,17 @@ def supervise(brief: Brief, log: int, report: Report) -> None:
     # Before the stage, which may leave no room for another thread.
     limits = Limits(brief, report)
     limits.start()
-    start, killed = time.monotonic(), memory_kills(brief["contained"])
+    variables, refusal = variables_of(brief), refusal_of_script(brief)
+    if refusal:
+        os.write(log, refusal)
+        report["exit_code"] = 127
+        return
+    start, killed = time.monotonic(), memory_kills(brief["has_cgroup"])
     try:
         child = subprocess.Popen(
             brief["command"],
             cwd=brief["folder"],
-            env=variables_of(brief),
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -127,10 +261,10 @@ def supervise(brief: Brief, log: int, report: Report) -> None:
         report["signal"] = os.WTERMSIG(status)
     else:
         report["exit_code"] = os.WEXITSTATUS(status)
-    # Outside a container the count is the whole machine's, so it must have been our kill.
-    is_suspect = status != 0 if brief["contained"] else report.get("signal") == signal.SIGKILL
-    is_over = not brief["contained"] and usage.ru_maxrss * 1024 > brief["memory"]
-    if is_over or (is_suspect and memory_kills(brief["contained"]) > killed):
+    # Without a cgroup the count is the whole machine's, so it must have been our kill.
+    is_suspect = status != 0 if brief["has_cgroup"] else report.get("signal") == signal.SIGKILL
+    # ru_maxrss is no test of the limit: it includes mapped files, which the kernel can drop.
+    if is_suspect and memory_kills(brief["has_cgroup"]) > killed:
         report["out_of_memory"] = True
     report.update(cpu_seconds=usage.ru_utime + usage.ru_stime, peak_mb=usage.ru_maxrss / 1024)
 
@@ -145,10 +279,16 @@ class Limits(threading.Thread):
         self.free = free_bytes(self.scratch)
         self.deadline = time.monotonic() + brief["timeout"]
         self.group = 0
+        self.family: List[int] = []
+        self.next_count = 0.0
 
     def run(self) -> None:
-        while not self.done.wait(0.1):
-            breach = self.group and self.breach()
+        ticks = 0
+        while not self.done.wait(TICK_SECONDS):
+            ticks += 1
+            self.note_low_disk()
+            check = self.memory_breach if ticks % TICKS_PER_CHECK else self.breach
+            breach = self.group and check()
             if breach:
                 self.report.update(breach)
                 with suppress(ProcessLookupError):
@@ -159,6 +299,7 @@ class Limits(threading.Thread):
     def finish(self) -> None:
         self.done.set()
         self.join()
+        self.note_low_disk()
         self.report.update(self.disk_breach())
 
     def breach(self) -> Report:
@@ -167,9 +308,37 @@ class Limits(threading.Thread):
             return {"timed_out": True}
         if len(family) > brief["processes"]:
             return {"excess": f"it started more than {brief['processes']:,} processes"}
-        if not brief["contained"] and sum(map(resident_bytes, family)) > brief["memory"]:
+        self.family = family
+        return self.memory_breach() or self.disk_breach()
+
+    def memory_breach(self) -> Report:
+        """The dear, exact count is made only once the cheap upper bound gives cause."""
+        limit = self.brief["memory"]
+        if self.brief["has_cgroup"] or time.monotonic() < self.next_count:
+            return {}
+        if sum(map(resident_bytes, {*self.family, *first_children(self.group)})) <= limit:
+            return {}
+        start = time.monotonic()
+        # Twice, since a process that forks or exits during a count moves its pages to another.
+        if all(charged_bytes(descendants()) > limit for _ in range(2)):
             return {"out_of_memory": True}
-        return self.disk_breach()
+        self.next_count = time.monotonic() + min(4 * (time.monotonic() - start), 1)
+        return {}
+
+    def note_low_disk(self) -> None:
+        """A stage may fill a disk, fail, and remove its files, all before it ends."""
+        shared = () if self.brief["contained"] else ("/tmp", "/dev/shm")
+        for folder in (self.scratch, *shared):
+            with suppress(OSError):
+                disk = os.statvfs(folder)
+                space, inodes = DISK_RESERVE, INODE_RESERVE
+                if folder in shared:  # These are often small, and seldom used.
+                    space = min(space, disk.f_blocks * disk.f_frsize // 4)
+                    inodes = min(inodes, disk.f_files // 4)
+                if disk.f_bavail * disk.f_frsize < space or (
+                    disk.f_files and disk.f_favail < inodes
+                ):
+                    self.report["disk_was_low"] = True
 
     def disk_breach(self) -> Report:
         """Its files are added up only once the disk's own count gives cause."""
@@ -181,10 +350,41 @@ class Limits(threading.Thread):
         return {"disk_full": True} if free < DISK_RESERVE and free < max(written, CHUNK) else {}
 
 
-def follow(lifeline: str) -> None:
+def follow(lifeline: str, contained: bool) -> None:
     """End everything once the run or the worker lets go of its lock, however it dies."""
-    with suppress(FileNotFoundError), open(lifeline, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
+    try:
+        with open(lifeline, "rb") as file:
+            if contained and not is_locked(file.fileno()):
+                return  # Locks may not cross this mount, so it is left to the heartbeat.
+            fcntl.flock(file, fcntl.LOCK_SH)
+    except OSError:
+        if contained:
+            return
+    abandon()
+
+
+def is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def follow_heartbeat(brief: Brief) -> None:
+    """End everything once the worker stops changing its file. No clocks need agree."""
+    path = os.path.join(os.path.dirname(brief["folder"]), "heartbeat")
+    last, missed = b"", 0
+    while missed < brief["heartbeat"]["max_missed"]:
+        time.sleep(brief["heartbeat"]["seconds"])
+        missed += 1
+        with suppress(OSError):
+            beat = read(path)
+            last, missed = beat, missed if beat == last else 0
+    abandon()
+
+
+def abandon() -> None:
     ABANDONED.acquire()
     end_descendants()
     os._exit(1)
@@ -268,17 +468,46 @@ def written_bytes(scratch: str) -> int:
     return sum(sizes.values())
 
 
+def first_children(pid: int) -> List[int]:
+    """This process and those that main threads started below it: most, at little cost."""
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            found.extend(map(int, read(f"/proc/{parent}/task/{parent}/children").split()))
+    return found
+
+
 def resident_bytes(pid: int) -> int:
     with suppress(OSError, IndexError):
-        pages = read(f"/proc/{pid}/statm").split()
-        return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE")
+        return int(read(f"/proc/{pid}/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return 0
 
 
-def memory_kills(contained: bool) -> int:
+def charged_bytes(pids: List[int]) -> int:
+    """What a cgroup could not reclaim: anonymous and shared memory, with each page counted once."""
+    shares = {pid: share_of(pid) for pid in pids}
+    # The share of one that has gone since is counted again in those that were read after it.
+    return sum(share for pid, share in shares.items() if resident_bytes(pid))
+
+
+def share_of(pid: int) -> int:
+    # Old kernels give only the whole Pss, and a process that cannot be traced only its status.
+    for name, fields in (
+        ("smaps_rollup", b"Pss_Anon|Pss_Shmem"),
+        ("smaps", b"Pss"),
+        ("status", b"RssAnon|RssShmem"),
+    ):
+        with suppress(OSError):
+            sizes = re.findall(rb"(?m)^(?:%s):\s+(\d+)" % fields, read(f"/proc/{pid}/{name}"))
+            if sizes:
+                return sum(map(int, sizes)) << 10
+    return 0
+
+
+def memory_kills(has_cgroup: bool) -> int:
     """How many processes the kernel has killed for memory."""
     groups = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"]
-    for counters in groups if contained else ["/proc/vmstat"]:
+    for counters in groups if has_cgroup else ["/proc/vmstat"]:
         with suppress(OSError):
             words = read(counters).split()
             return int(dict(zip(words[::2], words[1::2])).get(b"oom_kill", 0))

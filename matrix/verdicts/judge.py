@@ -7,18 +7,30 @@ from matrix.sandbox.launch import Ending
 from matrix.steps._step import MISMATCH_EXIT, SKIP_EXIT, UNPLACEABLE_EXIT
 from matrix.verdicts.signature import Fault, fault_of, matching_line
 from matrix.verdicts.status import Status
+from matrix.verdicts.untested import why_untested
 
 STEP_EXITS = {MISMATCH_EXIT: Status.MISMATCH, UNPLACEABLE_EXIT: Status.UNPLACEABLE}
-FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+NO_SPACE = re.compile(r"No space left on device|ENOSPC|database or disk is full")
+OVER_QUOTA = re.compile(r"(?i:quota exceeded)|EDQUOT")
 ENDED = re.compile(r"\n\[matrix (ended the stage: .*)\]\n\Z")
 
 
 def is_disk_full(ending: Ending) -> bool:
-    """If so, the ending has no status: even a pass may have lost part of its outputs."""
-    return ending.disk_full or bool(ending.exit_code != 0 and FULL_DISK.search(ending.log[-4000:]))
+    """If so, the ending has no status: even a pass may have lost part of its outputs.
+
+    A program's own word counts only where the disk bears it out: it may have removed its files
+    since, but it may also have written to /dev/full, or be quoting a server.
+    """
+    said = ending.log[-4000:] if ending.exit_code != 0 else ""
+    return bool(
+        ending.disk_full
+        or (ending.disk_was_low and NO_SPACE.search(said))
+        or ((ending.disk_was_low or ending.disk_has_quota) and OVER_QUOTA.search(said))
+    )
 
 
 def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Status:
+    """The status of an attempt that has just ended."""
     if ending.timed_out:
         return Status.TIMEOUT
     if ending.out_of_memory:
@@ -31,7 +43,23 @@ def status_of(ending: Ending, *, is_step: bool, fail_if_log: str | None) -> Stat
         return Status.FAIL
     if ending.exit_code == SKIP_EXIT:
         return Status.SKIP
+    if not ENDED.search(ending.log[-200:]) and why_untested(ending.log, ending.exit_code):
+        return Status.SKIP
     return Status.PASS if ending.exit_code == 0 else Status.FAIL
+
+
+def rejudge(
+    status: Status, log: str, *, exit_code: int | None, signal: int | None, fail_if_log: str | None
+) -> tuple[Status, Fault | None]:
+    """The status and fault that today's rules give to a stored attempt.
+
+    Only a pass or a failure can change: the other statuses rest on more than is stored.
+    """
+    ending = Ending(log=log, exit_code=exit_code, signal=signal)
+    if status in (Status.PASS, Status.FAIL):
+        today = status_of(ending, is_step=False, fail_if_log=fail_if_log)
+        status = today if today is Status.SKIP else status
+    return status, explain(status, ending, fail_if_log)
 
 
 def explain(status: Status, ending: Ending, fail_if_log: str | None) -> Fault | None:

@@ -9,9 +9,10 @@ from matrix.verdicts.decisive import decisive_error
 from matrix.verdicts.lines import MAX_LINE_LENGTH, Clue, Lines, last_lines, without_escapes
 from matrix.verdicts.noise import without_noise
 from matrix.verdicts.status import Status
+from matrix.verdicts.untested import why_untested
 
-RULES = 1
-"""Raised whenever the rules change, so that stored attempts get theirs derived again."""
+RULES = 2
+"""Raised whenever the rules change, so that stored attempts are judged again."""
 
 MAX_SIGNATURE = 400
 MAX_MESSAGE = 2000
@@ -41,6 +42,8 @@ def fault_of(
     """The fault of an attempt that did not pass. `log` is its stdout and stderr, in order."""
     if status in _LIMITS:
         clue = _LIMITS[status]
+    elif status is Status.SKIP and (untested := why_untested(log, exit_code)):
+        clue = untested
     elif fail_if_log and exit_code == 0 and (line := matching_line(log, fail_if_log)):
         clue = Clue(without_noise(line), line)
     else:
