@@ -16,16 +16,21 @@ from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
 from matrix.nightly.routine import Routine
 from matrix.spec.job import Job
-from matrix.spec.options import INDEX_VARIABLES
 
-CARRIED = (
-    *("HOME", "XDG_CACHE_HOME", "MATRIX_CACHE", "MATRIX_RESOURCES", "DOCKER_HOST"),
-    *INDEX_VARIABLES,
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
-    *(case(f"{kind}_proxy") for kind in ("http", "https", "no") for case in (str.lower, str.upper)),
+CARRIED = re.compile(
+    r"""
+    HOME | TMPDIR | LD_LIBRARY_PATH | XDG_(CACHE_HOME|CONFIG_(HOME|DIRS)|DATA_HOME|RUNTIME_DIR)
+    | MATRIX_(CACHE|RESOURCES) | RAY_\w+ | DOCKER_\w+
+    | CUDA_(VISIBLE_DEVICES|DEVICE_ORDER) | NVIDIA_VISIBLE_DEVICES | VK_\w+
+    | UV_(?!RUN_|INTERNAL_|PUBLISH_)\w+ | PIP_\w+ | CONDA_OVERRIDE_\w+ | RATTLER_\w+
+    | GIT_(SSH\w*|SSL_\w+|CONFIG_\w+|PROXY_\w+|HTTP_\w+|LFS_\w+|ASKPASS|ALLOW_PROTOCOL)
+    | SSH_AUTH_SOCK | NETRC | PYTHON_KEYRING_BACKEND
+    | SSL_(CERT_(FILE|DIR)|CLIENT_CERT) | (REQUESTS|CURL)_CA_BUNDLE | (?i:(https?|all|no)_proxy)
+    """,
+    re.VERBOSE,
 )
 """The variables that a run depends on, and that cron would not set."""
-PROGRAMS = ("git", "docker", "nvidia-smi", "mmdebstrap")
+PROGRAMS = ("git", "git-lfs", "ssh", "keyring", "docker", "nvidia-smi", "mmdebstrap")
 LONGEST_LINE = 1000
 
 

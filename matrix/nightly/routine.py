@@ -15,6 +15,8 @@ from matrix.spec.job import Job
 from matrix.spec.options import INDEX_VARIABLES
 
 NOTIFY = "MATRIX_NOTIFY"
+MEANINGFUL_IF_EMPTY = ("CUDA_VISIBLE_DEVICES",)
+MAY_HOLD_LOGIN = re.compile(r"_(USERNAME|HEADERS|AUTH_CONFIG)$|^GIT_CONFIG_(VALUE_|PARAMETERS)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +54,27 @@ class Routine:
         command = ["--", *self.command] if self.command else []
         return ["nightly", *filter(None, jobs), *self.flags, *more, *command]
 
-    def variables(self, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """Those of these that are set and may be written down, and the names of all secrets."""
-        found = {name: host.VARIABLES[name] for name in names if host.VARIABLES.get(name)}
-        # Not `redact`, since a proxy may be written without a scheme.
-        secrets = sorted({*self.secrets, *(name for name, value in found.items() if "@" in value)})
+    def variables(self, names: re.Pattern[str]) -> tuple[dict[str, str], list[str]]:
+        """The matching variables that may be written down, and the names of all secrets."""
+        found = {
+            name: value
+            for name, value in sorted(host.VARIABLES.items())
+            if names.fullmatch(name) and (value or name in MEANINGFUL_IF_EMPTY)
+        }
+        secrets = sorted(
+            {*self.secrets, *(n for n, value in found.items() if _is_secret(n, value))}
+        )
         return {name: value for name, value in found.items() if name not in secrets}, secrets
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_place = name.endswith(("_PATH", "_FILE")) or name.startswith("GIT_CONFIG_KEY_")
+    return bool(
+        (is_secret_name(name) and not is_place)
+        or MAY_HOLD_LOGIN.search(name)
+        # Not `redact`, since a proxy may be written without a scheme, and a token in a query.
+        or re.search(r"@|://\S*\?|\n", value)
+    )
 
 
 def _time(text: str) -> time:

@@ -17,11 +17,13 @@ from matrix.digest import digest
 from matrix.errors import InputError
 from matrix.nightly.routine import Routine
 from matrix.spec.job import Job
-from matrix.spec.options import DEFAULT_DB, INDEX_VARIABLES
+from matrix.spec.options import DEFAULT_DB
 
 DISTRIBUTION = "matrix-bisect"
 SOURCE = "MATRIX_SOURCE"
 """The repository variable that says where to get matrix, if this installation cannot."""
+CARRIED = re.compile(r"UV_(DEFAULT_INDEX|INDEX(_\w+)?|EXTRA_INDEX_URL)|PIP_(EXTRA_)?INDEX_URL")
+"""The variables that mean the same on a runner. The others describe this machine."""
 HEADER = "# Written by `matrix schedule`."
 
 
@@ -30,7 +32,7 @@ class Workflow:
     routine: Routine
 
     def text(self) -> str:
-        variables, secrets = self.routine.variables(INDEX_VARIABLES)
+        variables, secrets = self._variables()
         jobs = [self._in_repository(word, job) for word, job in self.routine.jobs.items()]
         words = self.routine.words(jobs)
         folder = Path.cwd().relative_to(self._root)
@@ -64,13 +66,19 @@ class Workflow:
         return f"Wrote {path}; commit it to the default branch."
 
     def advice(self) -> list[str]:
-        _, secrets = self.routine.variables(INDEX_VARIABLES)
+        _, secrets = self._variables()
         source = f"Set the repository variable {SOURCE} to where pip gets matrix, such as git+URL."
         return [
             f"It runs at {self.routine.at:%H:%M} UTC, and keeps {DEFAULT_DB} in GitHub's cache.",
             *[f"Add the repository secrets {', '.join(secrets)}."] * bool(secrets),
             *[source] * (not _source()),
         ]
+
+    def _variables(self) -> tuple[dict[str, str], list[str]]:
+        variables, secrets = self.routine.variables(CARRIED)
+        # A runner has no token file.
+        cluster = ["RAY_AUTH_TOKEN"] * ("--address" in self.routine.flags)
+        return variables, sorted({*secrets, *cluster})
 
     @cached_property
     def _root(self) -> Path:

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -173,3 +174,48 @@ def test_what_could_not_run_tonight_is_refused_now(folder, words, message):
     with pytest.raises(InputError, match=message):
         schedule("my job.toml", "--install", *words)
     assert not list(folder.parent.glob("bin/*.table"))
+
+
+def test_the_line_carries_the_settings_of_every_tool_and_only_names_secrets(folder, monkeypatch):
+    settings = dict.fromkeys(
+        [
+            "RAY_AUTH_TOKEN_PATH",
+            "RAY_AUTH_MODE",
+            "DOCKER_CONTEXT",
+            "DOCKER_CERT_PATH",
+            "DOCKER_TLS_VERIFY",
+            "DOCKER_CONFIG",
+            "UV_HTTP_TIMEOUT",
+            "UV_NATIVE_TLS",
+            "SSL_CLIENT_CERT",
+            "PIP_CERT",
+            "NETRC",
+            "all_proxy",
+            "GIT_SSH_COMMAND",
+            "GIT_CONFIG_KEY_0",
+            "VK_ICD_FILENAMES",
+            "XDG_RUNTIME_DIR",
+        ],
+        "a b",
+    ) | {"CUDA_VISIBLE_DEVICES": ""}
+    secrets = {
+        **dict.fromkeys(["RAY_AUTH_TOKEN", "UV_INDEX_OURS_PASSWORD"], "hunter2"),
+        **dict.fromkeys(["GIT_CONFIG_VALUE_0", "DOCKER_AUTH_CONFIG"], "Bearer hunter2"),
+        "PIP_INDEX_URL": "http://127.0.0.1/simple?key=hunter2",
+    }
+    for name, value in (settings | secrets | {"GIT_DIR": "here", "UNRELATED": "1"}).items():
+        monkeypatch.setitem(host.VARIABLES, name, value)
+    printed = schedule("my job.toml")
+    words = shlex.split(as_cron_runs(printed.stdout))
+    carried = dict(word.split("=", 1) for word in words if "=" in word)
+    assert settings.items() <= carried.items()
+    assert not {"GIT_DIR", "UNRELATED"} & set(carried)
+    assert "hunter2" not in printed.output
+    assert all(f"{name}='...'" in printed.stderr for name in secrets)
+
+
+def test_the_workflow_checks_out_the_whole_project_and_has_a_clusters_token(folder):
+    printed = schedule("my job.toml", "--github", "--address", "127.0.0.1:1").stdout
+    checkout = printed.partition("actions/checkout")[2].partition("- uses")[0]
+    assert all(x in checkout for x in ("fetch-depth: 0", "lfs: true", "submodules: recursive"))
+    assert "${{ secrets.RAY_AUTH_TOKEN }}" in printed

@@ -59,8 +59,18 @@ def test_markdown_fits_in_a_comment(tmp_path):
 
 def test_junit_fails_only_on_what_is_unexpected_and_is_well_formed_whatever_the_text(tmp_path):
     root = ElementTree.fromstring(report(planted.hostile(tmp_path / "hostile.db"), "junit.xml"))
-    counts = {name: root.get(name) for name in ("tests", "failures", "errors", "skipped")}
-    assert counts == {"tests": "4", "failures": "1", "errors": "0", "skipped": "1"}
+    counts = {name: root.get(name) for name in ("tests", "failures", "errors")}
+    assert counts == {"tests": "4", "failures": "1", "errors": "0"}
+    assert sum(int(suite.get("skipped")) for suite in root) == 1
+    # What Jenkins's junit-10.xsd allows.
+    totals = {"name", "time", "tests", "failures", "errors"}
+    allowed = {
+        "testsuites": totals,
+        "testsuite": {*totals, "skipped", "timestamp"},
+        "testcase": {"name", "time", "classname"},
+    }
+    for element in root.iter():
+        assert set(element.attrib) <= allowed.get(element.tag, {"type", "message"})
     (failure,) = root.iter("failure")
     assert failure.text.startswith("the log of check\n=cmd")
     assert "</script><img" in failure.get("message")

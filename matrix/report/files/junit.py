@@ -29,6 +29,7 @@ def junit(contents: Contents) -> str:
     SubElement(root[0], "system-out").text = "\n\n".join(said)
     for element in (root, *root):
         element.attrib |= _totals(list(element.iter("testcase")))
+    del root.attrib["skipped"]  # Jenkins's schema allows it on a suite only.
     indent(root)
     # XML has no way to write these characters, not even escaped.
     text = re.sub("[\ufffe\uffff]", "", printable(tostring(root, encoding="unicode")))
