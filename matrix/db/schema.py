@@ -3,11 +3,12 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from matrix.db.connection import Database
 from matrix.errors import InfrastructureError, InputError
+from matrix.sandbox.filesystems import network_type
 
 FORMAT = 3
 """Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
@@ -25,8 +26,7 @@ def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
     with _connected(path, "mode=rwc") as db:
         if _format(db, path) < FORMAT:
             _migrate(db, path)
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA wal_autocheckpoint = 10000")
+        _choose_journal(db, path)
         yield db
 
 
@@ -40,7 +40,8 @@ def read_database(path: Path) -> Iterator[Database]:
         raise InputError(f"there is no database at {path}. Run a job first, or give --db.")
     with ExitStack() as stack:
         db = stack.enter_context(_connected(path, _reading_mode(path)))
-        if _format(db, path) < FORMAT:
+        # Without WAL, a snapshot of the file itself would keep every writer waiting.
+        if _format(db, path) < FORMAT or network_type(path):
             copy = stack.enter_context(closing(Database("", isolation_level=None)))
             db.backup(copy)
             db = copy
@@ -108,4 +109,13 @@ def _migrate(db: Database, path: Path) -> None:
                 db.execute(statement)
         db.execute(f"PRAGMA user_version = {FORMAT}")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.execute("PRAGMA journal_mode = WAL")
+
+
+def _choose_journal(db: Database, path: Path) -> None:
+    """WAL needs shared memory, which machines that share a network filesystem do not have."""
+    # The mode cannot change while another run has the file open, and that run has chosen it.
+    with suppress(sqlite3.OperationalError):
+        db.execute(f"PRAGMA journal_mode = {'DELETE' if network_type(path) else 'WAL'}")
+    if db.execute("PRAGMA journal_mode").fetchone() == ("wal",):
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA wal_autocheckpoint = 10000")

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import psutil
 
 from matrix import lifelines
+from matrix.devices.machine import usable_memory
 
 PR_SET_CHILD_SUBREAPER = 36
 NO_AGENTS = [
@@ -75,7 +76,7 @@ def _start(home: Path, brief: dict[str, Any]) -> Any:
         gcs_server_port=None if brief["head"] else brief["port"],
         num_cpus=brief["cpu"],
         num_gpus=0,
-        memory=psutil.virtual_memory().total,
+        memory=usable_memory(),
         # Left to itself, Ray asks a metadata address for Google Cloud's TPUs.
         resources={"TPU": 0},
         labels={LABEL: "node"},
