@@ -47,9 +47,10 @@ CAUSES = {
     "mounts denied": "Add the cache and matrix's own folder to Docker Desktop's file sharing",
     "permission denied": "A stage may not use the cache: it is mounted noexec, or the engine's "
     "user mapping or SELinux forbids it. Set MATRIX_CACHE to another folder",
+    "container-init": "Podman needs an init for containers. Install catatonit",
     "no locks available": "The cache's filesystem has no locks. Set MATRIX_CACHE to a local folder",
-    "cgroup": "The engine cannot set limits. A rootless one needs cgroup v2, with memory and pids "
-    "delegated to the user",
+    "cgroup": "The engine cannot use this machine's cgroups. A rootless one needs version 2, with "
+    "memory and pids delegated to the user",
 }
 """What an error's words mean, and the way out."""
 

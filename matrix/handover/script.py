@@ -118,7 +118,7 @@ class Machine:
         """A command that only another side has installed must not be taken from this machine."""
         stubs.mkdir()
         for name in {path.name for path in self.folder.glob("*/bin/*")}:
-            with suppress(OSError), open(shutil.which(name) or "", "rb") as file:
+            with suppress(OSError), Path(shutil.which(name) or "").open("rb") as file:
                 if file.read(2) == b"#!":
                     complaint = shlex.quote(f"error: cannot run {name}: No such file or directory")
                     (stubs / name).write_text(f"#!/bin/sh\necho {complaint} >&2\nexit 127\n")

@@ -53,9 +53,9 @@ class EngineFeatures:
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
-        """From the answer to `docker info`, which Podman gives in the same form."""
+        """From the answer to `docker info`."""
         options = {option.split(",")[0] for option in info.get("SecurityOptions") or ()}
-        is_rootless = "name=rootless" in options
+        is_rootless = "name=rootless" in options or bool(info.get("Rootless"))  # Podman's word.
         return cls(
             is_rootless=is_rootless,
             remaps_users="name=userns" in options,

@@ -21,7 +21,7 @@ def test_a_container_is_made_to_suit_its_engine():
     usual = features("name=seccomp,profile=default")
     assert usual.user == f"{os.getuid()}:{os.getgid()}"
     assert usual.host_config(9)["security_opt"] == ["no-new-privileges"]
-    assert features("name=rootless").user == "0:0"
+    assert features("name=rootless").user == features(Rootless=True).user == "0:0"
     assert features("name=rootless", CgroupVersion="2").host_config(9)["mem_limit"] == 9
     assert "mem_limit" not in features("name=rootless", CgroupVersion="1").host_config(9)
     assert "label=disable" in features("name=selinux").host_config(9)["security_opt"]
