@@ -485,9 +485,17 @@ def resident_bytes(pid: int) -> int:
 
 def charged_bytes(pids: List[int]) -> int:
     """What a cgroup could not reclaim: anonymous and shared memory, with each page counted once."""
-    shares = {pid: share_of(pid) for pid in pids}
+    shares = {pid: share_of(pid) for pid in pids if not is_vforked(pid)}
     # The share of one that has gone since is counted again in those that were read after it.
     return sum(share for pid, share in shares.items() if resident_bytes(pid))
+
+
+def is_vforked(pid: int) -> bool:
+    """Whether it still runs in its parent's memory, as a subprocess does until its exec."""
+    with suppress(OSError, IndexError):
+        parent = int(read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
+        return read(f"/proc/{parent}/statm") == read(f"/proc/{pid}/statm")
+    return False
 
 
 def share_of(pid: int) -> int:
