@@ -14,7 +14,9 @@ commands = typer.Typer(help="Join machines into a cluster, for --address.", no_a
 def start(
     head: Annotated[bool, typer.Option("--head", help="Start a new cluster.")] = False,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join one.")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The head's; 0 for any.")] = 6379,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The head's; 0 for any.")
+    ] = 6379,
     node_ip_address: Annotated[
         str | None, typer.Option(metavar="IP", help="By which the others reach this machine.")
     ] = None,

@@ -22,7 +22,7 @@ from matrix.plan.keys import Chain, Work
 from matrix.records import Attempt, Finding, Result
 from matrix.sandbox.launch import Ending
 from matrix.spec.job import Job
-from matrix.verdicts.judge import explain
+from matrix.verdicts.judge import rejudge
 from matrix.verdicts.signature import RULES, Fault
 from matrix.verdicts.status import Status
 
@@ -56,7 +56,8 @@ class Store:
         axes: Mapping[str, Sequence[str]],
         files: object,
     ) -> None:
-        self._derive_signatures_again()
+        with transaction(self._db):
+            self._rejudge_attempts()
         self._works = WorkRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
         details = {"python": python, "spec": redact(_json(job)), "axes": axes, "files": files}
@@ -65,7 +66,8 @@ class Store:
 
     def begin_reduction(self, of_run: int, *, started: datetime, sandbox: str) -> None:
         """A run of probes alone, under the job of an earlier run."""
-        self._derive_signatures_again()
+        with transaction(self._db):
+            self._rejudge_attempts()
         earlier = self._db.row("runs", id=of_run)
         stages = json.loads(earlier["spec"])["stages"].values()
         self._works = WorkRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
@@ -225,16 +227,19 @@ class Store:
             used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
             self._insert("cell_stages", stage | used, "OR REPLACE")
 
-    def _derive_signatures_again(self) -> None:
-        stale = "SELECT * FROM attempts WHERE rules != ?"
+    def _rejudge_attempts(self) -> None:
+        """Give today's status and signature to the attempts that older rules judged."""
+        stale = "SELECT * FROM attempts WHERE rules < ?1 OR rules > ?1"
+        update = """
+            UPDATE attempts SET status = :status, signature = :signature, message = :message,
+            rules = :rules WHERE uid = :uid
+        """
         for row in list(self._db.query(stale, [RULES])):
             text = "SELECT text FROM logs WHERE attempt = ?"
             (log,) = self._db.execute(text, [row["uid"]]).fetchone()
-            ending = Ending(log=log, exit_code=row["exit_code"], signal=row["signal"])
-            fault = _fault(explain(Status(row["status"]), ending, row["fail_if_log"]))
-            with transaction(self._db):
-                update = "UPDATE attempts SET signature = ?, message = ?, rules = ? WHERE uid = ?"
-                self._db.execute(update, [fault["signature"], fault["message"], RULES, row["uid"]])
+            facts = {name: row[name] for name in ("exit_code", "signal", "fail_if_log")}
+            status, fault = rejudge(Status(row["status"]), log, **facts)
+            self._db.execute(update, row | _fault(fault) | {"status": status, "rules": RULES})
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
         values = [v if isinstance(v, COLUMN_TYPES) else _json(v) for v in row.values()]

@@ -5,7 +5,7 @@ import pytest
 from matrix.words import error_line
 
 
-@pytest.mark.parametrize("words", [["run"], ["forget"], ["show"], ["images", "build"]])
+@pytest.mark.parametrize("words", [["run"], ["forget"], ["show"], ["cluster", "start"]])
 def test_help_shows_no_python_type(matrix, words):
     shown = matrix.plain(*words, "--help").stdout
     assert "--help" in shown

@@ -101,7 +101,7 @@ def test_a_full_disk_is_an_error_whatever_the_stage_makes_of_it(matrix, index):
 
 def test_a_rerun_that_meets_a_fault_does_not_show_the_old_verdict(matrix, tmp_path_factory):
     flag = tmp_path_factory.mktemp("disk") / "full"
-    script = f"test ! -e {flag} || (echo 'write error: No space left on device'; exit 1)"
+    script = f"test ! -e {flag} || kill -9 $PPID"  # Its supervisor.
     assert matrix("run", "--", "sh", "-c", script).cell()["status"] == "pass"
     flag.touch()
     again = matrix("run", "--rerun", "--", "sh", "-c", script)

@@ -9,7 +9,7 @@ from matrix.db.read import Row
 from matrix.report.files.contents import Contents
 from matrix.report.finding import finding_text
 from matrix.verdicts.status import Status
-from matrix.words import describe, printable
+from matrix.words import describe, error_of, printable
 
 LOG_CHARACTERS = 4000
 COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -44,7 +44,7 @@ def _case(contents: Contents, cell: Row) -> Element:
         classname=f"{job}.{cell['target']}",
         time=f"{cell['seconds']:.3f}",
     )
-    what = f"{status} at {cell['stage']}: {cell['signature']}"
+    what = f"{status} at {cell['stage']}: {cell['signature'] and error_of(cell)}"
     if status is Status.ERROR or (status.is_failure and not cell["expected"]):
         tag = "failure" if status.is_failure else "error"
         log = logs.of_cell(contents.db, cell["cell"], LOG_CHARACTERS)
