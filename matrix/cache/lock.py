@@ -95,12 +95,12 @@ class Indexes:
 
     @property
     def identity(self) -> list[str]:
-        """Two indexes may hold different files under one name. A local folder's are hashed."""
+        """The addresses, by which keys told files apart before locks had hashes."""
         plain = map(Registry, (*self.extra, self.default, *self.pages))
         return [registry.identity for registry in (*self.registries, *plain)]
 
     def without_secrets(self, text: str) -> str:
-        """A build is given the indexes' logins, and may print them whole or in parts."""
+        """The text without the indexes' logins, whole or in parts."""
         own = (url for r in self.registries for url in (r.url_with_login, r.dates_from))
         for url in map(urlsplit, (*own, *self.extra, self.default, *self.pages)):
             secret = url.password or url.username or ""
@@ -120,10 +120,26 @@ class Lock:
     """The indexes, and the digests of the local files among the packages."""
     from_source: list[str]
     as_of: str
+    hashes: dict[str, dict[str, str]] | None = None
+    """For each package that is downloaded, its file's name and SHA-256. Formats 1 to 3 had none."""
+    known_as: str = ""
+    """The digest under which a database from before hashes has attempts with these very files."""
 
     @cached_property
     def digest(self) -> str:
-        """The contents alone: two dates that give the same packages are one environment."""
+        """Its name in keys and in the database."""
+        return self.known_as or self.content_digest
+
+    @cached_property
+    def content_digest(self) -> str:
+        """The contents alone: two dates or two mirrors that give the same files are one."""
+        if self.hashes is None:
+            return self.address_digest
+        return digest(self.interpreter, self.packages, self.hashes)
+
+    @property
+    def address_digest(self) -> str:
+        """Its name before locks had hashes, when the indexes' addresses stood in for them."""
         return digest(self.interpreter, self.packages, self.origins)
 
     def dumps(self) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from matrix.db.connection import Database
 from matrix.errors import InfrastructureError, InputError
 
-FORMAT = 3
+FORMAT = 4
 """Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
 APPLICATION_ID = int.from_bytes(b"mtrx")
 BUSY_SECONDS = 120

@@ -7,6 +7,7 @@ from matrix.errors import InputError
 from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, no_step, symptom_of
 from matrix.inquiry.line import Lead, line_through
 from matrix.inquiry.sweep import Inquiry
+from matrix.inquiry.yanked import search_with_yanked
 from matrix.plan.cells import Cell
 from matrix.records import FindingKind
 from matrix.releases.axis import Axis
@@ -33,6 +34,28 @@ def pairs_of(job: Job, axes: dict[str, Axis], cells: Sequence[Cell], pins: Pins)
 
 
 async def bisect(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
+    """Search between the ends, and if they are dated, once more with yanked releases."""
+    lab, refusal, said = inquiry.lab, None, len(inquiry.notes)
+    try:
+        await _search(inquiry, pairs, pins)
+    except NoAnswer as reason:
+        refusal = reason
+    lines = [
+        line_through(
+            lab, pair.bad, name, [end.values[name] for end in (pair.good, pair.bad) if end]
+        )
+        for pair in pairs
+        for name in (_varied(pair) if pins.good else pins.bad.keys() & pair.bad.values.keys())
+    ]
+    if yanked := await search_with_yanked(inquiry, lines, outwards=not pins.good):
+        if not inquiry.leads:
+            del inquiry.notes[said:]  # They say that nothing was found.
+        inquiry.leads[:0] = yanked
+    elif refusal:
+        raise refusal
+
+
+async def _search(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
     lab = inquiry.lab
     valid = list(pairs) if inquiry.metric else await failing_pairs(lab, pairs)
     # Pairs that fail alike are searched once, unless a single axis makes checking them cheap.

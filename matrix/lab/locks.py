@@ -1,25 +1,38 @@
 """The lock of each recipe, resolved once and stored."""
 
 import asyncio
-from dataclasses import astuple, dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
+
+from packaging.version import Version
 
 from matrix.cache import interpreters
-from matrix.cache.lock import Lock
+from matrix.cache.lock import Lock, is_url
 from matrix.cache.uv import Uv
+from matrix.db.locks import LockRows, Pages
 from matrix.db.store import Store
 from matrix.digest import digest
-from matrix.errors import Unresolvable
+from matrix.errors import InfrastructureError, Unresolvable
 from matrix.lab.retry import retried
 from matrix.progress import Progress
 from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
-from matrix.releases.resolver import resolve
+from matrix.releases.resolver import Resolution
 from matrix.scheduler.queue import Queue
+
+FIRST_FIELDS = (
+    *("python", "requirements", "image", "as_of", "exact"),
+    *("keep", "otherwise", "without", "cuda"),
+)
+"""What a recipe had in formats 1 to 3."""
 
 
 @dataclass(kw_only=True)
 class Locks:
+    """Gives each recipe its lock: the stored one, while the indexes list what they did then."""
+
     uv: Uv
     index: Index
     queue: Queue
@@ -44,33 +57,87 @@ class Locks:
     def is_familiar(self, recipe: Recipe) -> bool:
         """Whether some run has resolved it."""
         is_installed = interpreters.is_installed(self.uv.cache, recipe.python)
-        return is_installed and self.store.was_resolved(self._name(recipe))
+        return is_installed and self._was_resolved(recipe)
 
     def python_version(self, request: str) -> str:
         return interpreters.interpreter(self.uv.cache, request).version
 
+    @cached_property
+    def _rows(self) -> LockRows:
+        return LockRows(self.store._db)
+
     async def _resolve(self, recipe: Recipe) -> Lock:
-        await self.queue.aside(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
+        aside = self.queue.aside
+        python = await aside(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
+        resolution = Resolution(recipe, self.uv, self.index, self.now, python)
         name = self._name(recipe)
-        answer = self.store.resolution(name)
-        if answer is None:
-            if not self.store.was_resolved(name):
-                self.queue.warm_up()  # A new recipe all but surely means a new attempt.
-            try:
-                answer = await self.queue.aside(
-                    lambda: resolve(recipe, self.uv, self.index, self.now)
-                )
-                lasting = datetime.fromisoformat(answer.as_of) < self.now
-            except Unresolvable as error:
-                answer, lasting = error, error.lasting
-            # Files without dates can appear in the past.
-            dated = not (self.uv.indexes.find_links or self.index.met_undated)
-            self.store.save_resolution(name, answer, lasting=lasting and dated)
+        stored, pages = self.store.resolution(name), self._rows.pages(name)
+        if stored and pages and await aside(lambda: self._still_holds(resolution, stored, pages)):
+            if isinstance(stored, Unresolvable):
+                raise stored
+            return stored
+        if not self._was_resolved(recipe):
+            self.queue.warm_up()  # A new recipe all but surely means a new attempt.
+        answer: Lock | Unresolvable
+        try:
+            answer = self._identified(await aside(resolution.lock))
+            until = datetime.fromisoformat(answer.as_of)
+            lasting = until < self.now
+        except Unresolvable as error:
+            answer, until, lasting = error, self.now, error.lasting
+        lasting &= not self.uv.indexes.folders  # No page tells when a local file changes.
+        asked = sorted(resolution.asked) if lasting else []
+        states = await aside(lambda: self._states(asked, until, answer))
+        self._rows.forget_pages(name)
+        self.store.save_resolution(name, answer, lasting=lasting and all(states.values()))
+        self._rows.save_pages(name, Pages(until, states))
         if isinstance(answer, Unresolvable):
             raise answer
         return answer
 
-    def _name(self, recipe: Recipe) -> str:
+    def _still_holds(
+        self, resolution: Resolution, answer: Lock | Unresolvable, pages: Pages
+    ) -> bool:
+        if self._states(list(pages.states), pages.until, answer) != pages.states:
+            return False
+        if isinstance(answer, Unresolvable):
+            # What came since may end a conflict, unless the recipe has a date of its own.
+            later = self._states(list(pages.states), self.now, answer)
+            return bool(resolution.recipe.as_of) or later == pages.states
+        with suppress(InfrastructureError):  # Resolving will tell a deleted file from an outage.
+            hashes = resolution.hashes(answer.packages, answer.from_source, pages.until)
+            return hashes == answer.hashes
+        return False
+
+    def _states(
+        self, packages: list[str], until: datetime, answer: Lock | Unresolvable
+    ) -> dict[str, str | None]:
+        """A later yank does not change what a lock's day had, but it may explain a conflict."""
+        self.index.read(packages)
+        yanks = isinstance(answer, Unresolvable)
+        return {name: self.index.state(name, until, yanks=yanks) for name in packages}
+
+    def _identified(self, lock: Lock) -> Lock:
+        """The lock under the name that its attempts have, if they are from before hashes."""
+        uploads = [
+            file.upload_time
+            for name, version in lock.packages.items()
+            if not is_url(version)
+            for file in self.index.releases(name)[Version(version)].files
+            if file.upload_time and file.filename in (lock.hashes or {})[name]
+        ]
+        return replace(lock, known_as=self._rows.known_as(lock, max(uploads, default=None)))
+
+    def _was_resolved(self, recipe: Recipe) -> bool:
+        if self.store.was_resolved(self._name(recipe)):
+            return True
         python = interpreters.interpreter(self.uv.cache, recipe.python)
         indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
-        return digest(astuple(recipe), python.identity, indexes, self.uv.platform)
+        first = [getattr(recipe, name) for name in FIRST_FIELDS]
+        return self.store.was_resolved(digest(first, python.identity, indexes, self.uv.platform))
+
+    def _name(self, recipe: Recipe) -> str:
+        """No index's address is in it: the pages that are stored with an answer stand for that."""
+        python = interpreters.interpreter(self.uv.cache, recipe.python)
+        folders = list(map(str, self.uv.indexes.folders))
+        return digest(vars(recipe), python.identity, self.uv.platform, folders)

@@ -4,6 +4,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,8 +18,20 @@ from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, Link
 
 from matrix.cache.lock import Indexes
-from matrix.cache.pages import Pages, is_of
+from matrix.cache.pages import is_of, pages_of
+from matrix.digest import digest
 from matrix.errors import InputError
+
+OLD_NAMES = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
+IMAGE_PLATFORMS = (
+    *(
+        f"{name}_x86_64"
+        for glibc in range(36, 4, -1)
+        for name in (f"manylinux_2_{glibc}", *OLD_NAMES.get(glibc, ()))
+    ),
+    "linux_x86_64",
+)
+"""What `Uv.platform` stands for under Docker, best first."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +69,31 @@ class Release:
         ranked = [(ranks[t], i) for i, f in enumerate(files) for t in _wheel_tags(f) if t in ranks]
         return files[min(ranked)[1]] if ranked else None
 
+    def best_wheel(
+        self, python: str, *, contained: bool, until: datetime | None, yanked: bool
+    ) -> DistributionPackage | None:
+        """The wheel that an installer prefers: by its tags, and then by its build number.
+
+        Wheels that came after `until`, or unless `yanked` were yanked, are the last resort.
+        """
+        ranks = _tag_ranks(Version(python).release[:2], IMAGE_PLATFORMS if contained else None)
+
+        def merit(file: DistributionPackage) -> tuple[bool, bool, int, object]:
+            is_there = not (until and file.upload_time and file.upload_time > until)
+            rank = min(ranks[tag] for tag in _wheel_tags(file) if tag in ranks)
+            build = parse_wheel_filename(file.filename)[2]
+            return is_there, yanked or not file.is_yanked, -rank, build
+
+        fitting = [f for f in self.files if not ranks.keys().isdisjoint(_wheel_tags(f))]
+        allowed = [file for file in fitting if _allows(file.requires_python, python)]
+        return max(allowed or fitting, key=merit, default=None)
+
 
 class Index:
-    def __init__(self, indexes: Indexes, notice: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, indexes: Indexes, notice: Callable[[str], None] | None = None) -> None:
         self.indexes = indexes
-        self.undated: set[str] = set()
-        """The packages that were asked for, and have no upload times."""
-        self._notice = notice
-        self._pages = Pages(indexes)
+        self._pages = pages_of(indexes)
+        self._pages.notice = notice or self._pages.notice
         self._known: dict[str, dict[Version, Release]] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -74,9 +104,33 @@ class Index:
                 self._known[package] = _by_version(self._files(package))
         return self._known[package]
 
-    @property
-    def met_undated(self) -> bool:
-        return bool(self.undated)
+    def read(self, packages: Iterable[str]) -> None:
+        """Fetch the pages of these packages side by side."""
+        if new := [name for name in packages if name not in self._known]:
+            with ThreadPoolExecutor(16) as threads:
+                list(threads.map(self.releases, new))
+
+    def state(self, package: str, until: datetime, *, yanks: bool) -> str | None:
+        """A digest of all that a resolver can have seen of the package by that time.
+
+        It is None if a file could have changed without a sign of it on the page.
+        """
+
+        def state() -> str | None:
+            files = [
+                file
+                for release in self.releases(package).values()
+                for file in release.files
+                if (file.upload_time or until) <= until
+            ]
+            facts = (
+                f"{f.filename} {f.digests.get('sha256') or f.digests} {f.upload_time} "
+                f"{f.requires_python} {yanks and f.is_yanked}"
+                for f in files
+            )
+            return digest(sorted(facts)) if all(file.digests for file in files) else None
+
+        return self._pages.once(("state", package, until, yanks), state)
 
     def local_files(self, package: str, version: str) -> list[Path]:
         """The files of this release in the `--find-links` folders."""
@@ -96,13 +150,11 @@ class Index:
                 "Leave one of them out."
             )
         indexed = self._pages.of_indexes(package)
-        if (linked or indexed) and not any(file.upload_time for file in (*linked, *indexed)):
-            self.undated.add(package)
-            if indexed:
-                self._notice(
-                    f"{package} has no upload times, so it resolves undated. "
-                    "dates_from in [[indexes]] can lend them."
-                )
+        if indexed and not any(file.upload_time for file in (*linked, *indexed)):
+            self._pages.notice(
+                f"{package} has no upload times, so it resolves undated. "
+                "dates_from in [[indexes]] can lend them."
+            )
         return [*linked, *indexed]
 
 
@@ -131,8 +183,13 @@ def _allows(requires_python: str | None, python: str) -> bool:
 
 
 @cache
-def _tag_ranks(python: tuple[int, ...]) -> dict[tags.Tag, int]:
+def _tag_ranks(
+    python: tuple[int, ...], platforms: tuple[str, ...] | None = None
+) -> dict[tags.Tag, int]:
     name = "cp" + "".join(map(str, python))
     abis = [name + "m" * (python < (3, 8))]
-    supported = [*tags.cpython_tags(python, abis), *tags.compatible_tags(python, name)]
+    supported = [
+        *tags.cpython_tags(python, abis, platforms),
+        *tags.compatible_tags(python, name, platforms),
+    ]
     return {tag: rank for rank, tag in enumerate(supported)}

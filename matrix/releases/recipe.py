@@ -24,3 +24,5 @@ class Recipe:
     """Add NVIDIA's wheels of the CUDA libraries that the tools were built for."""
     constraints: tuple[str, ...] = ()
     """Limits on the versions of packages, which add none to the environment."""
+    yanked: bool = False
+    """Take releases that have been yanked since, as an install before the yank did."""

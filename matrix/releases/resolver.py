@@ -5,21 +5,24 @@ before it as preferences. That is what a user who upgraded one thing at a time w
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+from pypi_simple import DistributionPackage
 
 from matrix.cache import sources
 from matrix.cache.files import snapshot
 from matrix.cache.interpreters import Interpreter, interpreter
-from matrix.cache.lock import Lock, pin
+from matrix.cache.lock import Lock, is_url, pin
+from matrix.cache.proxy import Call
 from matrix.cache.uv import Uv
-from matrix.errors import Unresolvable
+from matrix.errors import InfrastructureError, Unresolvable
 from matrix.releases import cuda
 from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
@@ -27,15 +30,20 @@ from matrix.spec.requirements import pinned_version
 
 SETTLING = timedelta(days=7)
 LATER = [timedelta(days=days) for days in (30, 90, 180, 365, 730)]
+FEW_PINS = 8
+"""Up to so many, every layer is resolved."""
 Packages = dict[str, str]
 
 
 def resolve(recipe: Recipe, uv: Uv, index: Index, now: datetime) -> Lock:
+    """The lock of a recipe, with the hash of each file."""
     return Resolution(recipe, uv, index, now, interpreter(uv.cache, recipe.python)).lock()
 
 
 @dataclass
 class Resolution:
+    """The resolving of one recipe."""
+
     recipe: Recipe
     uv: Uv
     index: Index
@@ -47,8 +55,11 @@ class Resolution:
     """The source that each built wheel stands for."""
     overrides: list[str] = field(default_factory=list)
     """Requirements that win over what any package asks for."""
+    asked: set[str] = field(default_factory=set)
+    """The packages on whose pages the answer rests."""
 
     def lock(self) -> Lock:
+        """Resolve the recipe."""
         wanted = [r for r in map(Requirement, self.recipe.requirements) if self._applies(r)]
         dates = {self._line(r): self._date(r) for r in wanted}
         if self.recipe.as_of:
@@ -78,15 +89,45 @@ class Resolution:
             origins=[*self.uv.indexes.identity, *self._local_contents(packages)],
             from_source=sorted(self.from_source & set(packages)),
             as_of=when.isoformat(),
+            hashes=self.hashes(packages, self.from_source, when),
         )
+
+    def hashes(
+        self, packages: Packages, from_source: Collection[str], when: datetime
+    ) -> dict[str, dict[str, str]]:
+        """The name and hash of the file to install, for each package that is downloaded."""
+        self.index.read(name for name, version in packages.items() if not is_url(version))
+        sha256 = partial(self.uv.pages.sha256, cache=self.uv.cache)
+        return {
+            name: {"": sha256(version)}
+            if is_url(version)
+            else {
+                file.filename: sha256(file.url, digests=file.digests)
+                for file in self._files(name, version, name in from_source, when)
+            }
+            for name, version in packages.items()
+            if not sources.is_source(version)
+        }
+
+    def _files(
+        self, name: str, version: str, is_built: bool, when: datetime
+    ) -> list[DistributionPackage]:
+        """The one file to install; or all that uv may choose from, where only it can tell."""
+        if not (release := self.index.releases(name).get(Version(version))):
+            raise InfrastructureError(f"the index no longer has {name} {version}. Run again.")
+        wheel = release.best_wheel(
+            self.python.version,
+            contained=bool(self.uv.platform),
+            until=when if self.recipe.as_of and not self.recipe.keep else None,
+            yanked=self.recipe.yanked,
+        )
+        if wheel and not is_built and _is_usual(self.python):
+            return [wheel]
+        return [file for file in release.files if (file.package_type == "sdist") == is_built]
 
     def _in_layers(self, dates: Mapping[str, datetime | None]) -> tuple[Packages, datetime]:
         pins = sorted((when, line) for line, when in dates.items() if when)
-        packages: Packages = {}
-        for count in range(1, len(pins) + (len(pins) < len(dates))):
-            with suppress(Unresolvable):
-                layer = [line for _, line in pins[:count]]
-                packages = self._solve(layer, pins[count - 1][0], packages)
+        packages = self._preferences(pins, len(pins) - (len(pins) == len(dates)), list(dates))
         when = pins[-1][0] if pins else self.now
         try:
             return self._solve_whole(dates, when, packages), when
@@ -98,6 +139,43 @@ class Resolution:
             with suppress(Unresolvable):
                 return self._solve_whole(dates, later, packages), later
         return latest, self.now
+
+    def _preferences(
+        self, pins: list[tuple[datetime, str]], layers: int, lines: list[str]
+    ) -> Packages:
+        """The lock after so many layers. Layers matter only to the packages that have no pin."""
+        names = [canonicalize_name(Requirement(line).name) for _, line in pins]
+
+        def layer(count: int, prefer: Packages) -> Packages | None:
+            with suppress(Unresolvable):
+                return self._solve([line for _, line in pins[:count]], pins[count - 1][0], prefer)
+            return None
+
+        def unpinned(packages: Packages, count: int) -> Packages:
+            pinned = set(names[:count])
+            return {name: version for name, version in packages.items() if name not in pinned}
+
+        has_many = len(pins) > FEW_PINS
+        if has_many:
+            exact = {
+                canonicalize_name(r.name) for r in map(Requirement, lines) if pinned_version(r)
+            }
+            with suppress(Unresolvable):
+                if self._solve(lines, pins[-1][0], {}).keys() <= exact.union(names):
+                    return {}
+        packages: Packages = {}
+        done, step = 0, 1
+        while done < layers:
+            # Several layers are taken at once if together they change nothing but their pins.
+            count = min(done + step, layers)
+            found = layer(count, packages)
+            is_quiet = found is not None and unpinned(found, count) == unpinned(packages, count)
+            if is_quiet or count == done + 1:
+                step = (count - done) * 2 if is_quiet and has_many else 1
+                packages, done = found or packages, count
+            else:
+                step = (count - done) // 2
+        return packages
 
     def _at_one_date(self, lines: list[str], when: datetime) -> Packages:
         keep, otherwise = dict(self.recipe.keep), dict(self.recipe.otherwise)
@@ -136,6 +214,7 @@ class Resolution:
         """Add setuptools, which old packages import without asking for it."""
         lines = list(lines)
         if Version(self.python.minor) < Version("3.12"):
+            self.asked.add("setuptools")
             releases = self.index.releases("setuptools").values()
             if any(
                 (r.uploaded or when) <= when and r.file_for(self.python.version) for r in releases
@@ -148,24 +227,12 @@ class Resolution:
             raise
 
     def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
-        """Not even a success counts while uv misses dates: it may have stepped around them."""
         while True:
-            dateless = set(self.uv.dateless)
-            self._find_dates(dateless)
             try:
-                packages = self._compile(lines, when, prefer) if lines else {}
-                if self.uv.dateless == dateless:
-                    return packages
+                return self._compile(lines, when, prefer) if lines else {}
             except Unresolvable as error:
-                if not self._allow_builds(str(error), when) and self.uv.dateless == dateless:
+                if not self._allow_builds(str(error), when):
                     raise
-
-    def _find_dates(self, packages: set[str]) -> None:
-        """Lend uv the dates that there are, and let the other packages do without."""
-        known = {name for name in packages if self.index.releases(name)}
-        self.undated |= self.index.undated
-        if self.uv.shelf:
-            self.uv.shelf.stock(known - self.index.undated)
 
     def _allow_builds(self, reason: str, when: datetime) -> bool:
         """Whether uv's reason shows anew that a package must be built from source."""
@@ -197,16 +264,29 @@ class Resolution:
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
                 *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
                 *[f"--constraints={scratch / 'constraints.txt'}"] * bool(self.recipe.constraints),
-                # uv would trust a page that it fetched minutes ago, before the newest release.
-                *(["--refresh"] if self.now - when < timedelta(hours=1) else self.uv.refresh),
+                *self.uv.refresh,
+                *(f"--refresh-package={name}" for name in self._downloads(lines)),
             ]
+            call = Call(self.uv.pages, yanked=self.recipe.yanked, asked=self.asked)
             if self.from_source:
-                image = self.recipe.image
-                self.uv.in_sandbox(*command, scratch=scratch, python=self.python, image=image)
+                self.uv.in_sandbox(
+                    *command,
+                    scratch=scratch,
+                    python=self.python,
+                    image=self.recipe.image,
+                    call=call,
+                )
             else:
-                self.uv.on_host(*command)
+                self.uv.on_host(*command, call=call)
             found = map(Requirement, filter(None, locked.read_text().splitlines()))
             return {r.name: r.url or pinned_version(r) or "" for r in found}
+
+    def _downloads(self, lines: list[str]) -> list[str]:
+        """The packages that are required by a URL, behind which another file may be by now."""
+        direct = [Requirement(line) for line in lines if "@ http" in line]
+        for requirement in direct:
+            self.uv.pages.sha256(requirement.url or "", self.uv.cache)
+        return [requirement.name for requirement in direct]
 
     def _applies(self, requirement: Requirement) -> bool:
         version = self.python.version
@@ -228,7 +308,7 @@ class Resolution:
         if requirement.url:
             uploaded = sources.date(self.uv.cache, requirement.url)
         elif version := pinned_version(requirement):
-            name = canonicalize_name(requirement.name)
+            self.asked.add(name := canonicalize_name(requirement.name))
             if release := self.index.releases(name).get(Version(version)):
                 if not (file := release.file_for(self.python.version)):
                     raise Unresolvable(
@@ -248,3 +328,9 @@ class Resolution:
             for path in self.index.local_files(name, version)
         ]
         return [file.content for file in snapshot(self.uv.cache, {p.name: p for p in paths})]
+
+
+def _is_usual(python: Interpreter) -> bool:
+    """Whether it is CPython with the usual ABI, and so takes the wheels that its version does."""
+    is_free_threaded = (python.prefix / "lib" / f"python{python.minor}t").is_dir()
+    return python.identity.startswith("cpython") and not is_free_threaded

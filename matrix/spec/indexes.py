@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.cache.lock import Indexes, Registry, Token
+from matrix.cache.settings import configured_indexes
 from matrix.errors import InputError
 from matrix.spec.options import Options
 from matrix.spec.requirements import Reader, parse
@@ -16,13 +17,14 @@ from matrix.spec.schema import IndexTable
 
 
 def indexes(tables: Sequence[IndexTable], options: Options, read: Reader, place: str) -> Indexes:
-    """The job and the flags come before what the files that were read say."""
+    """The job and the flags come before the files that were read, and uv's or pip's settings."""
     registries = [_registry(table, f"{place}, [[indexes]]") for table in tables]
     for name, count in Counter(p for registry in registries for p in registry.packages).items():
         if count > 1:
             raise InputError(f'{place}, [[indexes]]: two of them have "{name}". Keep it in one.')
-    default = options.index_url or read.index_url or Indexes.default
-    extra = dict.fromkeys([*(options.extra_index_urls or ()), *read.extra_index_urls])
+    usual, further = configured_indexes()
+    default = options.index_url or read.index_url or usual or Indexes.default
+    extra = dict.fromkeys([*(options.extra_index_urls or ()), *read.extra_index_urls, *further])
     if not (registries or options.index_url or options.extra_index_urls):
         registries = [Registry(url, tuple(sorted(names))) for url, names in read.origins.items()]
     links = dict.fromkeys(map(_link, [*(options.find_links or ()), *read.find_links]))

@@ -51,12 +51,13 @@ def test_an_index_password_reaches_no_log_lock_database_or_stage(matrix, index):
     password = "s3cr3t/pass"
     url = index.url.replace("://", "://user:s3cr3t%2Fpass@")
     index.add("lib", "1.0")
-    hook = "raise SystemExit(os.environ['UV_DEFAULT_INDEX'].replace('@', ' '))"
+    hook = "raise SystemExit('saw ' + ' '.join(os.environ.values()).replace('@', ' '))"
     index.add_sdist("lib", "2.0", hook=hook)
     look = "env; grep -rs s3cr3[t] $VIRTUAL_ENV .. ; true"
     run = matrix("run", "--index-url", url, "--axis", "lib=all", "--", "sh", "-c", look)
     assert run.statuses("lib") == {"1.0": "pass", "2.0": "unresolvable"}
-    assert "user:****" in run.cell(lib="2.0")["message"]
+    assert "saw " in run.cell(lib="2.0")["message"]
+    assert "****" not in run.cell(lib="2.0")["message"]
     files = [*matrix.folder.rglob("*"), *Path(matrix.variables["MATRIX_CACHE"]).rglob("*")]
     texts = {path: path.read_bytes() for path in files if path.is_file() and not path.is_symlink()}
     texts["output"] = (run.stdout + run.stderr).encode()

@@ -1,0 +1,134 @@
+"""Searches by date once more, with the releases that have been yanked since.
+
+An install got such a release until the day of its yank, which no index tells. So neither view of
+a day is known to be the true one, and a finding that holds in only one of them says so.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+
+from packaging.version import Version
+
+from matrix.cache.lock import is_url
+from matrix.inquiry.line import Lead, Line, origin_of
+from matrix.inquiry.sweep import Inquiry
+from matrix.lab.lab import Lab
+from matrix.plan.cells import Cell
+from matrix.words import short
+
+
+async def search_with_yanked(
+    inquiry: Inquiry, lines: Sequence[Line], *, outwards: bool = False
+) -> list[Lead]:
+    """Follow the dated ones of these lines with yanked releases. Returns the leads that are new.
+
+    The inquiry has already searched without them. Its leads get a note if that mattered.
+    """
+    lab, added = inquiry.lab, []
+    for line in lines:
+        if not await _may_differ(lab, line, outwards=outwards):
+            continue
+        again = Inquiry(lab, inquiry.metric)
+        await again.follow(_with_yanked(lab, line), outwards=outwards)
+        usual = [lead for lead in inquiry.leads if _is_on(lead, line)]
+        for lead in usual:
+            if _place(lead) not in map(_place, again.leads):
+                lead.finding.notes.extend(await _note(lab, lead, found_with=False))
+        for lead in again.leads:
+            if _place(lead) not in map(_place, [*usual, *added]):
+                lead.finding.notes.extend(await _note(lab, lead, found_with=True))
+                added.append(lead)
+    return added
+
+
+async def _may_differ(lab: Lab, line: Line, *, outwards: bool) -> bool:
+    """Whether a yanked release is in the lock of an end, or was uploaded between two days."""
+    ends = [line.cell(position) for position in line.start]
+    if "date" not in ends[0].values and lab.job.as_of in (None, "now"):
+        return False
+    chains = await asyncio.gather(*(lab.chain(_yanked_cell(lab, cell)) for cell in ends))
+    if any([await _yanked_in(lab, _yanked_cell(lab, cell)) for cell in ends]):
+        return True
+    if line.axis != "date":
+        return False
+    first, last = (0, -1) if outwards else (line.start[0], line.start[-1])
+    since, until = (f"{line.values[p]}T23:59:59.999999+00:00" for p in (first, last))
+    locks = [work.spec.lock for chain in chains for work in chain.works]
+    names = {name for lock in locks for name, v in lock.packages.items() if not is_url(v)}
+    await lab.queue.aside(lambda: lab.locks.index.read(names))
+    return any(
+        datetime.fromisoformat(since) < file.upload_time <= datetime.fromisoformat(until)
+        for name in names
+        for release in lab.locks.index.releases(name).values()
+        for file in release.files
+        if file.is_yanked and file.upload_time
+    )
+
+
+def _with_yanked(lab: Lab, line: Line) -> Line:
+    return replace(
+        line,
+        cell_at=lambda value: _yanked_cell(lab, line.cell_at(value)),
+        beside=lambda value, others: _yanked_cell(lab, line.cell_at(value).at(others)),
+    )
+
+
+def _yanked_cell(lab: Lab, cell: Cell) -> Cell:
+    recipes = (
+        (stage.name, lab.planner.recipe(stage, cell)) for stage in lab.job.chain(cell.target)
+    )
+    overrides = tuple((name, replace(r, yanked=bool(r.as_of))) for name, r in recipes)
+    return replace(cell, overrides=overrides)
+
+
+async def _yanked_in(lab: Lab, cell: Cell) -> list[str]:
+    """The releases of which the cell's locks have a yanked file."""
+    index, found = lab.locks.index, []
+    for work in (await lab.chain(cell)).works:
+        lock = work.spec.lock
+        pins = {name: version for name, version in lock.packages.items() if not is_url(version)}
+        await lab.queue.aside(partial(index.read, pins))
+        found += [
+            f"{name} {version}"
+            for name, version in pins.items()
+            for file in index.releases(name)[Version(version)].files
+            if file.is_yanked and file.filename in (lock.hashes or {}).get(name, ())
+        ]
+    return found
+
+
+async def _note(lab: Lab, lead: Lead, *, found_with: bool) -> list[str]:
+    """Which yanked releases the two sides have, and what the sides give in the other view."""
+    found = lead.finding
+    plain = [replace(cell, overrides=()) for cell in found.cells]
+    seeing = [_yanked_cell(lab, cell) for cell in plain]
+    names = sorted({name for cell in seeing for name in await _yanked_in(lab, cell)})
+    if not names:
+        return []
+    results = []
+    for value, cell in zip(
+        (found.before, found.after), plain if found_with else seeing, strict=True
+    ):
+        result = await lab.ensure(cell, origin_of(cell))
+        how = f"gives {result.status} ({result.fault.signature})" if result.fault else "passes"
+        if found.metric and not result.fault:
+            how = f"gives {result.metrics.get(found.metric.name, 'no value')}"
+        results.append(f"{short(value)} {how}")
+    this, other = ("before", "without") if found_with else ("after", "with")
+    return [
+        f"{' and '.join(names)} {'were' if names[1:] else 'was'} yanked, on a day that is unknown. "
+        f"This holds for an install {this} the yank; "
+        f"{other} {'them' if names[1:] else 'it'}, {' and '.join(results)}"
+    ]
+
+
+def _is_on(lead: Lead, line: Line) -> bool:
+    return lead.line.axis == line.axis and lead.bad == line.cell_at(lead.bad.values[line.axis])
+
+
+def _place(lead: Lead) -> tuple[object, ...]:
+    found = lead.finding
+    return found.kind, found.axis, found.before, found.after, found.stage
