@@ -10,7 +10,7 @@ from matrix.db.schema import transaction
 
 
 @dataclass(frozen=True)
-class Pages:
+class PageStates:
     """The state of each package that a resolver read, counting the files uploaded `until` then."""
 
     until: datetime
@@ -23,11 +23,11 @@ class LockRows:
 
     db: Database
 
-    def pages(self, recipe: str) -> Pages | None:
+    def pages(self, recipe: str) -> PageStates | None:
         """What the stored answer to this recipe rests on."""
         query = "SELECT until, states FROM resolution_pages WHERE recipe = ?"
         for until, states in self.db.execute(query, [recipe]).fetchall():
-            return Pages(datetime.fromisoformat(until), json.loads(states))
+            return PageStates(datetime.fromisoformat(until), json.loads(states))
         return None
 
     def forget_pages(self, recipe: str) -> None:
@@ -35,7 +35,7 @@ class LockRows:
         with transaction(self.db):
             self.db.execute("DELETE FROM resolution_pages WHERE recipe = ?", [recipe])
 
-    def save_pages(self, recipe: str, pages: Pages) -> None:
+    def save_pages(self, recipe: str, pages: PageStates) -> None:
         """Record what the answer that was just stored rests on."""
         row = [recipe, pages.until.isoformat(), json.dumps(pages.states)]
         with transaction(self.db):

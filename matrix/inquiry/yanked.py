@@ -27,7 +27,8 @@ async def search_with_yanked(
 
     The inquiry has already searched without them. Its leads get a note if that mattered.
     """
-    lab, added = inquiry.lab, []
+    lab = inquiry.lab
+    added: list[Lead] = []
     for line in lines:
         if not await _may_differ(lab, line, outwards=outwards):
             continue
@@ -38,7 +39,9 @@ async def search_with_yanked(
             if _place(lead) not in map(_place, again.leads):
                 lead.finding.notes.extend(await _note(lab, lead, found_with=False))
         for lead in again.leads:
-            if _place(lead) not in map(_place, [*usual, *added]):
+            plain = (replace(cell, overrides=()) for cell in (lead.good, lead.bad))
+            is_known = _place(lead) in map(_place, [*inquiry.leads, *added])
+            if not (is_known or await lead.symptom.parts(*plain)):
                 lead.finding.notes.extend(await _note(lab, lead, found_with=True))
                 added.append(lead)
     return added

@@ -11,7 +11,7 @@ from packaging.version import Version
 from matrix.cache import interpreters
 from matrix.cache.lock import Lock, is_url
 from matrix.cache.uv import Uv
-from matrix.db.locks import LockRows, Pages
+from matrix.db.locks import LockRows, PageStates
 from matrix.db.store import Store
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, Unresolvable
@@ -72,10 +72,12 @@ class Locks:
         resolution = Resolution(recipe, self.uv, self.index, self.now, python)
         name = self._name(recipe)
         stored, pages = self.store.resolution(name), self._rows.pages(name)
-        if stored and pages and await aside(lambda: self._still_holds(resolution, stored, pages)):
-            if isinstance(stored, Unresolvable):
+        if stored and pages:
+            holds = await aside(lambda: self._still_holds(resolution, stored, pages))
+            if holds and isinstance(stored, Unresolvable):
                 raise stored
-            return stored
+            if holds and isinstance(stored, Lock):
+                return stored
         if not self._was_resolved(recipe):
             self.queue.warm_up()  # A new recipe all but surely means a new attempt.
         answer: Lock | Unresolvable
@@ -90,13 +92,13 @@ class Locks:
         states = await aside(lambda: self._states(asked, until, answer))
         self._rows.forget_pages(name)
         self.store.save_resolution(name, answer, lasting=lasting and all(states.values()))
-        self._rows.save_pages(name, Pages(until, states))
+        self._rows.save_pages(name, PageStates(until, states))
         if isinstance(answer, Unresolvable):
             raise answer
         return answer
 
     def _still_holds(
-        self, resolution: Resolution, answer: Lock | Unresolvable, pages: Pages
+        self, resolution: Resolution, answer: Lock | Unresolvable, pages: PageStates
     ) -> bool:
         if self._states(list(pages.states), pages.until, answer) != pages.states:
             return False

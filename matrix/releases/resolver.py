@@ -7,7 +7,7 @@ before it as preferences. That is what a user who upgraded one thing at a time w
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -22,6 +22,7 @@ from matrix.cache.interpreters import Interpreter, interpreter
 from matrix.cache.lock import Lock, is_url, pin
 from matrix.cache.proxy import Call
 from matrix.cache.uv import Uv
+from matrix.digest import digest
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.releases import cuda
 from matrix.releases.index import Index
@@ -229,7 +230,7 @@ class Resolution:
     def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
         while True:
             try:
-                return self._compile(lines, when, prefer) if lines else {}
+                return self._compiled_once(lines, when, prefer) if lines else {}
             except Unresolvable as error:
                 if not self._allow_builds(str(error), when):
                     raise
@@ -245,7 +246,23 @@ class Resolution:
                 self.from_source.add(name)
         return len(self.from_source) > before
 
-    def _compile(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+    def _compiled_once(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        """The recipes of a sweep share every layer that is older than the pin that varies."""
+
+        def compiled() -> tuple[Packages, set[str]]:
+            call = Call(self.uv.pages, yanked=self.recipe.yanked)
+            try:
+                return self._compile(lines, when, prefer, call), call.asked
+            finally:
+                self.asked |= call.asked
+
+        given = (lines, prefer, sorted(self.from_source), sorted(self.undated), self.overrides)
+        key = (replace(self.recipe, requirements=()), when, digest(given))
+        packages, asked = self.uv.pages.once(key, compiled)
+        self.asked |= asked
+        return packages
+
+    def _compile(self, lines: list[str], when: datetime, prefer: Packages, call: Call) -> Packages:
         with self.uv.cache.scratch() as scratch:
             wanted, locked = scratch / "wanted.in", scratch / "locked.txt"
             wanted.write_text("\n".join(lines))
@@ -267,7 +284,6 @@ class Resolution:
                 *self.uv.refresh,
                 *(f"--refresh-package={name}" for name in self._downloads(lines)),
             ]
-            call = Call(self.uv.pages, yanked=self.recipe.yanked, asked=self.asked)
             if self.from_source:
                 self.uv.in_sandbox(
                     *command,

@@ -36,3 +36,16 @@ def test_a_failure_that_only_the_yank_brings_is_found_and_says_so(matrix, index)
     assert (found["after"], found["cause"][0]["after"]) == ("2020-01-05", "1.1")
     assert "lib 1.2 was yanked" in found["notes"][0]
     assert "with it, 2020-01-04 passes and 2020-01-05 passes" in found["notes"][0]
+
+
+def test_as_of_a_day_a_yanked_dependency_is_tried_and_swapped_ends_stay_no_answer(matrix, index):
+    index.add("dep", "1.0", "OLD = 1", day="2020-01-01")
+    index.add("dep", "1.1", day="2020-01-05", yanked=True)
+    index.add("lib", "0.9", BROKEN, ["dep"], day="2020-01-01")
+    index.add("lib", "1.0", "", ["dep"], day="2020-01-01")
+    index.add("lib", "1.1", "from dep import OLD", ["dep"], day="2020-01-02")
+    words = ("bisect", "--as-of", "2020-01-09", "--bad", "lib==1.1")
+    (found,) = matrix(*words, "--good", "lib==1.0", *CHECK).findings
+    assert (found["after"], found["notes"][0][:18]) == ("1.1", "dep 1.1 was yanked")
+    swapped = matrix(*words[:3], "--good", "lib==0.9", "--bad", "lib==1.0", *CHECK)
+    assert (swapped.code, swapped.findings) == (1, [])

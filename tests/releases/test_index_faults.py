@@ -182,6 +182,14 @@ def test_many_pins_cost_few_requests_and_are_still_dated_in_layers(machine, inde
     assert len(index.requests) < 5 * len(packages)
 
 
+def test_a_complete_freeze_asks_for_each_page_once(machine, index):
+    pins = publish_pins(index, 100, lambda n: [f"p{n + 1}"] * (n < 99))
+    assert len(machine.lock(*pins).packages) == 100
+    pages = [path for path in index.requests if path.startswith("/simple/")]
+    assert len(pages) == len(set(pages))
+    assert len(index.requests) < 4 * len(pins)
+
+
 @pytest.mark.parametrize("login", [None, "me:right"])
 def test_an_index_may_refuse_what_it_lacks(machine, index, serve, login, capsys):
     other = serve(missing=403, login=login)
