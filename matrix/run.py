@@ -17,6 +17,7 @@ from matrix.inquiry.claims import NoAnswer
 from matrix.inquiry.freeze import bisect_freezes
 from matrix.inquiry.innocence import innocent_axes
 from matrix.inquiry.sweep import Inquiry, inquire, rows_of
+from matrix.inquiry.yanked import search_swept_dates
 from matrix.lab.lab import Lab
 from matrix.lab.opening import open_lab
 from matrix.lab.setup import Setup
@@ -65,6 +66,7 @@ class Run:
             await inquiry.lab.outside.check()
             if search:
                 await inquiry.after_sweep(self.setup.cells)
+                await search_swept_dates(inquiry, self.setup.cells)
             if search and inquiry.metric and not inquiry.leads:
                 inquiry.notes.append(f"No step in {inquiry.metric} was found between swept cells.")
 

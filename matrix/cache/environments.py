@@ -18,7 +18,7 @@ def environment(uv: Uv, lock: Lock, image: str) -> Path:
     python = interpreter_of(uv.cache, lock)
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
     system = uv.sandbox.identify(image) if compiled else uv.platform
-    name = f"{lock.digest}-{digest(system, str(python.prefix))[:8]}"
+    name = f"{lock.content_digest}-{digest(system, str(python.prefix))[:8]}"
     return uv.cache.once("environments", name, lambda path: _build(uv, lock, python, image, path))
 
 

@@ -26,11 +26,12 @@ def doctor(address: Address = None, index_url: IndexUrl = None, json: Json = Fal
     from json import dumps
 
     from matrix.cache.lock import Indexes
+    from matrix.cache.settings import configured_indexes
     from matrix.doctor import Health, examine
     from matrix.report import machines, terminal
     from matrix.scheduler.errands import on_each_node
 
-    indexes = Indexes(index_url or Indexes.default)
+    indexes = Indexes(index_url or configured_indexes()[0] or Indexes.default)
     nodes, problems = on_each_node(address, partial(examine, indexes))
     if json:
         checks = [{"node": name, **asdict(check)} for name in nodes for check in nodes[name]]

@@ -38,7 +38,7 @@ class Store:
     """One run's hold on the database."""
 
     def __init__(self, db: Database) -> None:
-        self._db = db
+        self.db = db
         self._cells: dict[Cell, int] = {}
         self._waiting: dict[Cell, tuple[Result, Chain]] = {}
         self._works = WorkRows({})
@@ -56,24 +56,24 @@ class Store:
         axes: Mapping[str, Sequence[str]],
         files: object,
     ) -> None:
-        with transaction(self._db):
+        with transaction(self.db):
             self._rejudge_attempts()
         self._works = WorkRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
         details = {"python": python, "spec": redact(_json(job)), "axes": axes, "files": files}
-        with transaction(self._db):
+        with transaction(self.db):
             self.run = self._insert("runs", row | details)
 
     def begin_reduction(self, of_run: int, *, started: datetime, sandbox: str) -> None:
         """A run of probes alone, under the job of an earlier run."""
-        with transaction(self._db):
+        with transaction(self.db):
             self._rejudge_attempts()
-        earlier = self._db.row("runs", id=of_run)
+        earlier = self.db.row("runs", id=of_run)
         stages = json.loads(earlier["spec"])["stages"].values()
         self._works = WorkRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
         row = {"verb": "reduce", "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
         row |= {name: earlier[name] for name in ("job", "python", "spec", "files")}
-        with transaction(self._db):
+        with transaction(self.db):
             self.run = self._insert("runs", row)
 
     def id_of(self, cell: Cell) -> int:
@@ -83,9 +83,9 @@ class Store:
     def save_findings(self, findings: Sequence[Finding]) -> None:
         """Replace the run's findings so far. They take over the ids of those that they replace."""
         self.flush()
-        with transaction(self._db):
+        with transaction(self.db):
             free, saved = iter(self._findings), []
-            self._db.executemany("DELETE FROM boundaries WHERE id = ?", zip(self._findings))
+            self.db.executemany("DELETE FROM boundaries WHERE id = ?", zip(self._findings))
             for finding in findings:
                 before, after = (self._cells[cell] for cell in finding.cells)
                 row = {name: value for name, value in vars(finding).items() if name != "cells"}
@@ -96,15 +96,15 @@ class Store:
 
     def save_notes(self, notes: Sequence[str]) -> None:
         """Replace the run's notes."""
-        with transaction(self._db):
-            self._db.execute("UPDATE runs SET notes = ? WHERE id = ?", [_json(notes), self.run])
+        with transaction(self.db):
+            self.db.execute("UPDATE runs SET notes = ? WHERE id = ?", [_json(notes), self.run])
 
     def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
         self.save_findings(findings)
         self.save_notes(notes)
-        with transaction(self._db):
+        with transaction(self.db):
             update = "UPDATE runs SET finished_at = ? WHERE id = ?"
-            self._db.execute(update, [timestamp(), self.run])
+            self.db.execute(update, [timestamp(), self.run])
 
     def last_reported(self, axis: str, before: str, after: str) -> int:
         """The latest other run that has a finding between these two values, or 0."""
@@ -112,11 +112,11 @@ class Store:
             SELECT coalesce(max(run), 0) FROM boundaries
             WHERE axis = ? AND "before" = ? AND "after" = ? AND run != ?
         """
-        return int(self._db.execute(query, [axis, before, after, self.run]).fetchone()[0])
+        return int(self.db.execute(query, [axis, before, after, self.run]).fetchone()[0])
 
     def outdate(self, uids: Collection[str]) -> list[str]:
         """Mark attempts from before an outside change. Returns them, with all that read them."""
-        return forget.mark(self._db, uids, "outdated_by", self.run)
+        return forget.mark(self.db, uids, "outdated_by", self.run)
 
     def keys_that_passed_before_a_change(self) -> set[str]:
         """The keys with a pass that an outside change has made outdated."""
@@ -124,18 +124,18 @@ class Store:
             SELECT key FROM attempts
             WHERE outdated_by NOT NULL AND forgotten_at IS NULL AND status = 'pass'
         """
-        return {key for (key,) in self._db.execute(query)}
+        return {key for (key,) in self.db.execute(query)}
 
     def resolution(self, recipe: str) -> Lock | Unresolvable | None:
         """The stored answer, if resolving again could give no other."""
         query = "SELECT lock, conflict FROM resolutions WHERE recipe = ? AND lasting"
-        for lock, conflict in self._db.execute(query, [recipe]).fetchall():
+        for lock, conflict in self.db.execute(query, [recipe]).fetchall():
             return Lock.loads(lock) if lock else Unresolvable(conflict)
         return None
 
     def was_resolved(self, recipe: str) -> bool:
         query = "SELECT 1 FROM resolutions WHERE recipe = ?"
-        return bool(self._db.execute(query, [recipe]).fetchall())
+        return bool(self.db.execute(query, [recipe]).fetchall())
 
     def save_resolution(self, recipe: str, answer: Lock | Unresolvable, *, lasting: bool) -> None:
         row = {"lock": answer.dumps()} if isinstance(answer, Lock) else {"conflict": str(answer)}
@@ -144,14 +144,14 @@ class Store:
         lasting &= public == row
         if isinstance(answer, Lock):
             self.save_lock(answer)
-        with transaction(self._db):
+        with transaction(self.db):
             self._insert(
                 "resolutions", {"recipe": recipe, "lasting": lasting, **public}, "OR REPLACE"
             )
 
     def save_lock(self, lock: Lock) -> None:
         python, packages = lock.interpreter.split("-")[1], redact(_json(lock.packages))
-        with transaction(self._db):
+        with transaction(self.db):
             row = {"digest": lock.digest, "python": python, "packages": packages}
             self._insert("locks", row, "OR IGNORE")
 
@@ -174,7 +174,7 @@ class Store:
                 node=row["node"],
                 started_at=row["started_at"],
             )
-            for row in self._db.query(query, [key])
+            for row in self.db.query(query, [key])
         ]
 
     def save_attempt(self, attempt: Attempt, work: Work, ending: Ending) -> None:
@@ -182,9 +182,9 @@ class Store:
         row |= {"stage": work.stage, "lock": work.spec.lock.digest, "rules": RULES}
         row |= _fault(attempt.fault) | {"fail_if_log": work.fail_if_log}
         row |= {"exit_code": ending.exit_code, "signal": ending.signal}
-        with transaction(self._db):
+        with transaction(self.db):
             count = "SELECT count(*) FROM attempts WHERE key = ?"
-            (earlier,) = self._db.execute(count, [attempt.key]).fetchone()
+            (earlier,) = self.db.execute(count, [attempt.key]).fetchone()
             self._insert("attempts", row | {"number": earlier + 1})
             self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
 
@@ -197,7 +197,7 @@ class Store:
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, {}
         if waiting:
-            with transaction(self._db):
+            with transaction(self.db):
                 for result, chain in waiting.values():
                     self._insert_result(result, chain)
 
@@ -234,16 +234,16 @@ class Store:
             UPDATE attempts SET status = :status, signature = :signature, message = :message,
             rules = :rules WHERE uid = :uid
         """
-        for row in list(self._db.query(stale, [RULES])):
+        for row in list(self.db.query(stale, [RULES])):
             text = "SELECT text FROM logs WHERE attempt = ?"
-            (log,) = self._db.execute(text, [row["uid"]]).fetchone()
+            (log,) = self.db.execute(text, [row["uid"]]).fetchone()
             facts = {name: row[name] for name in ("exit_code", "signal", "fail_if_log")}
             status, fault = rejudge(Status(row["status"]), log, **facts)
-            self._db.execute(update, row | _fault(fault) | {"status": status, "rules": RULES})
+            self.db.execute(update, row | _fault(fault) | {"status": status, "rules": RULES})
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
         values = [v if isinstance(v, COLUMN_TYPES) else _json(v) for v in row.values()]
-        return self._db.execute(_insertion(table, conflict, *row), values).lastrowid or 0
+        return self.db.execute(_insertion(table, conflict, *row), values).lastrowid or 0
 
 
 @cache

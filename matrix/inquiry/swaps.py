@@ -47,6 +47,7 @@ class Swap:
             exact=self.recipe.exact,
             cuda=self.recipe.cuda,
             constraints=tuple(c for c in self.recipe.constraints if self._stays(c, changes)),
+            yanked=self.recipe.yanked,
             as_of="now" if latest >= self.locks.now else latest.isoformat(),
             keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
             otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),

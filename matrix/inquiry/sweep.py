@@ -56,6 +56,8 @@ def rows_of(cells: Iterable[Cell]) -> list[Row]:
 class Inquiry:
     lab: Lab
     metric: str | None = None
+    is_saved: bool = True
+    """Whether what it settles is stored at once, as the run's findings so far."""
     leads: list[Lead] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _known: list[tuple[str, Boundary]] = field(default_factory=list)
@@ -142,7 +144,7 @@ class Inquiry:
         """Store the boundaries that are settled, so that a run which is cut short keeps them."""
         settled = (lead for leads in self._settled.values() for lead in leads)
         findings = [group[0].finding for group in grouped([*self.leads, *settled])]
-        if findings != self._saved:
+        if self.is_saved and findings != self._saved:
             self._saved = findings
             self.lab.store.save_findings(
                 [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]

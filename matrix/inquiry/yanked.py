@@ -13,11 +13,11 @@ from functools import partial
 from packaging.version import Version
 
 from matrix.cache.lock import is_url
-from matrix.inquiry.line import Lead, Line, origin_of
-from matrix.inquiry.sweep import Inquiry
+from matrix.inquiry.line import Lead, Line, line_through, origin_of
+from matrix.inquiry.sweep import Inquiry, rows_of
 from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell
-from matrix.words import short
+from matrix.words import error_line, short
 
 
 async def search_with_yanked(
@@ -32,7 +32,7 @@ async def search_with_yanked(
     for line in lines:
         if not await _may_differ(lab, line, outwards=outwards):
             continue
-        again = Inquiry(lab, inquiry.metric)
+        again = Inquiry(lab, inquiry.metric, is_saved=False)
         await again.follow(_with_yanked(lab, line), outwards=outwards)
         usual = [lead for lead in inquiry.leads if _is_on(lead, line)]
         for lead in usual:
@@ -45,6 +45,16 @@ async def search_with_yanked(
                 lead.finding.notes.extend(await _note(lab, lead, found_with=True))
                 added.append(lead)
     return added
+
+
+async def search_swept_dates(inquiry: Inquiry, cells: Sequence[Cell]) -> None:
+    """`search_with_yanked` along a sweep's `date` axis."""
+    lines = [
+        line_through(inquiry.lab, row[0], axis, (cell.values[axis] for cell in row))
+        for axis, row in rows_of(cells)
+        if axis == "date"
+    ]
+    inquiry.leads += await search_with_yanked(inquiry, lines)
 
 
 async def _may_differ(lab: Lab, line: Line, *, outwards: bool) -> bool:
@@ -116,7 +126,8 @@ async def _note(lab: Lab, lead: Lead, *, found_with: bool) -> list[str]:
         (found.before, found.after), plain if found_with else seeing, strict=True
     ):
         result = await lab.ensure(cell, origin_of(cell))
-        how = f"gives {result.status} ({result.fault.signature})" if result.fault else "passes"
+        error = result.fault and error_line(result.fault.signature, result.fault.message)
+        how = f"gives {result.status} ({error})" if error else "passes"
         if found.metric and not result.fault:
             how = f"gives {result.metrics.get(found.metric.name, 'no value')}"
         results.append(f"{short(value)} {how}")

@@ -64,7 +64,7 @@ class Locks:
 
     @cached_property
     def _rows(self) -> LockRows:
-        return LockRows(self.store._db)
+        return LockRows(self.store.db)
 
     async def _resolve(self, recipe: Recipe) -> Lock:
         aside = self.queue.aside

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-import requests
 from packaging.requirements import Requirement
 from packaging.version import Version
 from pypi_simple import DistributionPackage, Link
@@ -20,13 +19,13 @@ from matrix import host
 from matrix.cache import sources
 from matrix.cache.files import snapshot
 from matrix.cache.layout import Cache
-from matrix.errors import InfrastructureError, InputError
+from matrix.cache.pages import pages_of
+from matrix.errors import InputError
 from matrix.releases.index import Index, Release
 from matrix.spec.environment_file import can_apply, file_name
 from matrix.spec.job import ListedHashes
 from matrix.spec.requirements import is_archive, is_installable, pinned_version
 
-TIMEOUT = 60
 ALGORITHMS = {name for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 
 
@@ -119,30 +118,13 @@ class Downloads:
             yield scratch / file_name(url)
 
     def _download(self, url: str, target: Path) -> None:
-        indexes, server = self.index.indexes, urlsplit(host.redact(url))[:2]
-        logins = (
-            registry.login or requests.utils.get_auth_from_url(registry.url)
-            for registry in (*indexes.registries, *indexes.general)
-            if urlsplit(host.redact(registry.url))[:2] == server
-        )
-        try:
-            with requests.get(
-                url,
-                auth=next(filter(any, logins), None),
-                verify=host.VARIABLES.get("SSL_CERT_FILE") or True,
-                headers={"Accept-Encoding": "identity"},
-                timeout=TIMEOUT,
-                stream=True,
-            ) as response:
-                if response.status_code == 404:
-                    raise InputError(f"there is no file at {host.redact(url)}. Check the URL.")
-                response.raise_for_status()
-                with target.open("wb") as file:
-                    file.writelines(response.iter_content(1 << 20))
-        except OSError as error:
-            answer = getattr(error, "response", None)
-            reason = type(error).__name__ if answer is None else f"status {answer.status_code}"
-            raise InfrastructureError(f"cannot download {host.redact(url)}: {reason}.") from error
+        client = pages_of(self.index.indexes).client
+        with client.request(url, {"Accept-Encoding": "identity"}) as response:
+            if response.status_code == 404:
+                raise InputError(f"there is no file at {host.redact(url)}. Check the URL.")
+            client.check(url, response)
+            with target.open("wb") as file:
+                file.writelines(response.iter_content(1 << 20))
 
     def _keep_project(self, archive: Path, url: str) -> str:
         with self.cache.scratch() as scratch:

@@ -14,7 +14,7 @@ from matrix.db.read import Row
 from matrix.report.changes import News, differences, is_cause
 from matrix.report.finding import finding_text
 from matrix.report.grid import grids, newest_passing
-from matrix.words import cell_tally, describe, printable
+from matrix.words import cell_tally, describe, error_of, printable
 
 LOG_END = 20
 
@@ -35,11 +35,17 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     for finding in read.of_runs(db, "findings", [number]):
         yield finding_text(finding)
         yield ""
-    yield from map(printable, run["notes"])
+    # The grid has already said what each of these faults was.
+    faults = {cell["message"] for cell in cells if cell["status"] == "error"}
+    shown = faults & {error_of(cell) for cell in cells if cell["signature"]}
+    for note in run["notes"]:
+        said = next((message for message in shown if note.endswith(f": {message}")), None)
+        yield printable(note.removesuffix(f": {said}") + "." if said else note)
     if run["verb"] == "run":
         for cell in newest_passing(db, run, every):
             yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
-    if len({cell["signature"] for cell in cells}) == 1 and cells[0]["signature"] is not None:
+    signatures = {cell["signature"] for cell in cells}
+    if len(signatures) == 1 and None not in signatures and not shown:
         yield "Every cell ends alike. " * (len(cells) > 1) + "The end of the log:"
         yield _log_end(read.cell(db, cells[0]["cell"]))
     statuses = [cell["status"] for cell in cells]
