@@ -3,13 +3,24 @@
 import os
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 
-from matrix.cache.layout import Cache
+from matrix.cache import manifests
+from matrix.cache.layout import Cache, CacheDamaged, remove
 
 
 def is_kept(cache: Cache, uid: str) -> bool:
-    return cache.use("artefacts", uid)
+    """Whether the outputs are there as the stage left them. Damaged ones are removed."""
+    if not cache.use("artefacts", uid):
+        return False
+    folder, manifest = cache.root / "artefacts" / uid, cache.manifest("artefacts", uid)
+    # Empty outputs have no manifest, nor have those of earlier releases.
+    if manifest.exists() and manifests.changes(manifest, folder):
+        with suppress(FileNotFoundError):
+            remove(folder.rename(cache.scratch_path()))
+        return False
+    return True
 
 
 def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
@@ -29,14 +40,30 @@ def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
             elif not _links_within(path, outputs):
                 path.unlink()
                 dropped.append(str(path.relative_to(outputs)))
-    outputs.touch()
-    outputs.rename(cache.folder("artefacts") / uid)
+    move_in(cache, uid, outputs)
     return dropped
 
 
-def lend(cache: Cache, uid: str, folder: Path) -> None:
-    """Show an artefact at `folder`, read-only and without copying its files."""
-    shutil.copytree(cache.root / "artefacts" / uid, folder, symlinks=True, copy_function=os.link)
+def move_in(cache: Cache, uid: str, folder: Path) -> None:
+    """Make a finished folder the artefact of this attempt, once it is on disk."""
+    if any(folder.iterdir()):
+        manifests.write(cache.manifest("artefacts", uid), folder)
+    folder.touch()
+    folder.rename(cache.folder("artefacts") / uid)
+
+
+def lend(cache: Cache, uid: str, folder: Path, *, link: bool = True) -> None:
+    """Show an artefact at `folder`, read-only. With `link`, its large files are not copied."""
+
+    def place(source: str, target: str) -> None:
+        is_shared = link and Path(source).stat().st_size >= manifests.LARGE
+        (os.link if is_shared else shutil.copy2)(source, target)
+
+    try:
+        shutil.copytree(cache.root / "artefacts" / uid, folder, symlinks=True, copy_function=place)
+    finally:
+        if not is_kept(cache, uid):
+            raise CacheDamaged("the output of an earlier stage is damaged or gone.")
     for parent, _, _ in os.walk(folder):
         Path(parent).chmod(0o555)
 

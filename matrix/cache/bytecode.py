@@ -40,10 +40,8 @@ def main() -> None:
             target = f"{parent}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
             with suppress(py_compile.PyCompileError, FileExistsError, FileNotFoundError):
-                try:
-                    os.link(place(store, source, hashes[source]), target)
-                except (KeyError, FileNotFoundError):
-                    os.link(compiled(store, source), target)
+                known = source in hashes and place(store, source, hashes[source])
+                os.link(known if known and is_whole(known) else compiled(store, source), target)
 
 
 def recorded_hashes(environment: str) -> Dict[str, str]:
@@ -63,9 +61,21 @@ def recorded_hashes(environment: str) -> Dict[str, str]:
 def compiled(store: str, source: str) -> str:
     with open(source, "rb") as file:
         path = place(store, source, urlsafe_b64encode(sha256(file.read()).digest()).decode())
-    if not os.path.exists(path):
-        py_compile.compile(source, path, doraise=True, **OPTIONS)
+    if not is_whole(path):
+        new = f"{path}.{os.getpid()}.new"
+        py_compile.compile(source, new, doraise=True, **OPTIONS)
+        size = os.path.getsize(new)
+        os.utime(new, (size, size))
+        os.replace(new, path)
     return path
+
+
+def is_whole(path: str) -> bool:
+    """A stored file has its size as its time, so a write to it or a power cut shows."""
+    with suppress(FileNotFoundError):
+        about = os.stat(path)
+        return about.st_mtime == about.st_size > 0
+    return False
 
 
 def place(store: str, source: str, content: str) -> str:

@@ -15,7 +15,7 @@ from matrix import lifelines
 from matrix.cache.layout import MADE_IN_PLACE, Cache, remove
 
 OUTPUTS = ("artefacts", "files")
-DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade")
+DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade", "private")
 """Stores that others link to. They keep no record of use, so they go whole, and between runs."""
 
 
@@ -88,9 +88,10 @@ class Collector:
             since = self.oldest_lease()
             if since and (not name or (marker.exists() and marker.stat().st_mtime >= since)):
                 return
-            if kind in MADE_IN_PLACE:
+            if marker.suffix == ".whole":
                 marker.unlink(missing_ok=True)
             (self.cache.root / kind / name).rename(trash)
+            remove(self.cache.manifest(kind, name))
 
 
 def _names(cache: Cache, kind: str) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import shutil
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import cache as remembered
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from packaging.version import Version
 
 from matrix import host
+from matrix.cache import manifests
 from matrix.cache.layout import Cache
 from matrix.cache.lock import Lock
 from matrix.errors import InfrastructureError, InputError
@@ -42,7 +44,6 @@ def is_installed(cache: Cache, request: str) -> bool:
     return is_path(request) or cache.has("pythons", request)
 
 
-@remembered
 def interpreter(cache: Cache, request: str) -> Interpreter:
     """The interpreter for a path, or for a version or an identity, installed if need be."""
     if is_path(request):
@@ -80,9 +81,14 @@ def available(cache: Cache) -> list[Version]:
 def _build(cache: Cache, request: str, prefix: Path) -> None:
     """Half of the standard library's bytecode arrives stale, by a second that unpacking rounds.
 
-    A stage cannot write to the interpreter, so each would compile those modules again.
+    A stage keeps no bytecode, so each would compile those modules again.
     """
     _wait(_install(cache, request, prefix))
+    # Or a write to the interpreter would reach the packages from which it is installed again.
+    for name, state in manifests.scan(prefix).items():
+        if state.links > 1:
+            copy = shutil.copy2(prefix / name, f"{prefix / name}.copy", follow_symlinks=False)
+            Path(copy).replace(prefix / name)
     library = next(prefix.glob("lib/python3*/os.py")).parent.resolve()
     # It fails on a few files that are not meant to compile, and one without bytecode still imports.
     host.call([*host.TIED, prefix / "bin" / "python", "-I", "-m", "compileall", "-qq", library])
@@ -111,6 +117,7 @@ def _wait(request: Coroutine[Any, Any, T]) -> T:
         ) from error
 
 
+@remembered
 def _inspect(path: Path) -> Interpreter:
     question = (
         "import json, platform, sys; "

@@ -19,9 +19,19 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from matrix import host, lifelines
+from matrix.cache import manifests
+from matrix.errors import InfrastructureError
 
 MADE_IN_PLACE = ("environments", "pythons", "sources", "wheels")
 """The kinds of entry that count only with a marker. The others arrive whole, by a rename."""
+_checked: set[Path] = set()
+"""The entries that this process has made, or compared with their manifests."""
+
+
+class CacheDamaged(InfrastructureError):
+    """Something that an attempt reads from the cache has changed, so the attempt does not count."""
+
+    may_pass = False
 
 
 @dataclass(frozen=True)
@@ -42,21 +52,61 @@ class Cache:
         """The entry, made by `make` unless a thread or process has already finished it.
 
         It is made in place, because interpreters and environments cannot be moved. A marker
-        beside it says that it is whole; what a killed maker left is thrown away.
+        beside it says that it is whole and on disk; what a killed maker left is thrown away, and
+        so is an entry that has changed since.
         """
         path = self.folder(kind) / name
-        if not self.use(kind, name):
+        if not (path in _checked and self.use(kind, name)):
             with FileLock(f"{path}.lock"):
+                if path not in _checked and self.has(kind, name):
+                    self._discard_if_changed(kind, name)
                 if not self.use(kind, name):
                     self.marker(kind, name).unlink(missing_ok=True)
+                    self.manifest(kind, name).unlink(missing_ok=True)
                     remove(path)
                     make(path)
+                    if not self.manifest(kind, name).exists():
+                        manifests.write(self.manifest(kind, name), path)
                     self.marker(kind, name).touch()
+                _checked.add(path)
         return path
+
+    def changes(self, kind: str, name: str) -> list[str]:
+        """What has changed in an entry of `once`. If anything has, it will be made again."""
+        path = self.root / kind / name
+        if not manifests.changes(self.manifest(kind, name), path):
+            return []
+        with FileLock(f"{path}.lock"):  # Or this could discard what another has just made again.
+            return self._discard_if_changed(kind, name)
+
+    def _discard_if_changed(self, kind: str, name: str) -> list[str]:
+        path = self.root / kind / name
+        # Earlier releases wrote no manifests. Their environments, which stages could change, are
+        # quick to make again; a wheel may have taken hours.
+        if (
+            kind != "environments"
+            and self.has(kind, name)
+            and not self.manifest(kind, name).exists()
+        ):
+            manifests.write(self.manifest(kind, name), path)
+        if changed := manifests.changes(self.manifest(kind, name), path):
+            self.marker(kind, name).unlink(missing_ok=True)
+            for inner in changed:
+                # A new time shows the damage in the store that the file is linked from, too.
+                with suppress(OSError):
+                    os.utime(path / inner, follow_symlinks=False)
+        return changed
+
+    def manifest(self, kind: str, name: str) -> Path:
+        """Where the record of an entry's contents is kept."""
+        return self.root / "manifests" / kind / name
 
     def marker(self, kind: str, name: str) -> Path:
         """What shows that the entry is whole, and by its time when it was last used."""
-        return self.root / kind / (f"{name}.whole" if kind in MADE_IN_PLACE else name)
+        beside = self.root / kind / f"{name}.whole"
+        # A large file has one too, so that its own time changes only when it is written to.
+        is_beside = kind in MADE_IN_PLACE or (kind == "files" and beside.exists())
+        return beside if is_beside else self.root / kind / name
 
     def has(self, kind: str, name: str) -> bool:
         return self.marker(kind, name).exists() and (self.root / kind / name).exists()
@@ -75,7 +125,8 @@ class Cache:
     @contextmanager
     def turnstile(self, mode: int) -> Iterator[None]:
         """Shared while an entry is claimed; exclusive while `gc` checks one and takes it away."""
-        with (self.folder("leases") / "turnstile.lock").open("a") as file:
+        # On NFS a shared lock needs the file open for reading, and an exclusive one for writing.
+        with (self.folder("leases") / "turnstile.lock").open("a+") as file:
             fcntl.flock(file, mode)
             yield
 

@@ -4,6 +4,7 @@ import tarfile
 from collections.abc import Sequence
 from typing import IO, NamedTuple
 
+from matrix.cache import artefacts, files, manifests
 from matrix.cache.layout import MADE_IN_PLACE, Cache
 
 BUFFER = 1 << 20
@@ -14,8 +15,20 @@ class Entry(NamedTuple):
     name: str
 
 
+def missing(cache: Cache, entries: Sequence[Entry]) -> list[Entry]:
+    """Those that the cache lacks, or held damaged. The others stay until this process ends."""
+    lost = set(files.missing(cache, (name for kind, name in entries if kind == "files")))
+
+    def is_there(kind: str, name: str) -> bool:
+        if kind in MADE_IN_PLACE:
+            return cache.use(kind, name) and not cache.changes(kind, name)
+        return name not in lost if kind == "files" else artefacts.is_kept(cache, name)
+
+    return [entry for entry in entries if not is_there(*entry)]
+
+
 def pack(cache: Cache, entries: Sequence[Entry], stream: IO[bytes]) -> None:
-    with tarfile.open(fileobj=stream, mode="w|") as archive:
+    with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT) as archive:
         archive.copybufsize = BUFFER  # type: ignore[attr-defined]
         for kind, name in entries:
             archive.add(cache.root / kind / name, f"{kind}/{name}")
@@ -28,11 +41,14 @@ def unpack(cache: Cache, entries: Sequence[Entry], stream: IO[bytes]) -> None:
             archive.copybufsize = BUFFER  # type: ignore[attr-defined]
             archive.extractall(scratch, filter=_with_its_mode)
             stream.read()
-        for kind, name in entries:
+        manifests.flush(scratch / kind / name for kind, name in entries)
+        for kind, name in missing(cache, entries):
             arrived = scratch / kind / name
             if kind in MADE_IN_PLACE:
                 cache.once(kind, name, arrived.rename)
-            elif not cache.use(kind, name):
+            elif kind == "artefacts":
+                artefacts.move_in(cache, name, arrived)
+            else:
                 arrived.touch()
                 arrived.rename(cache.folder(kind) / name)
 

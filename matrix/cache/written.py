@@ -1,7 +1,7 @@
 """Files that matrix itself wrote. Were a stage to see them, no run would ever be a repeat."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +29,17 @@ def remember(cache: "Cache", paths: Iterable[Path]) -> None:
     """Note files, or folders that hold nothing else, once they have been written."""
     for path in paths:
         (cache.folder("written") / digest(str(path.resolve()))).touch()
+
+
+def remembered_among(cache: "Cache") -> Callable[[str], bool]:
+    """`is_remembered` for very many paths, of which few ever were."""
+    markers = {marker.name for marker in cache.folder("written").iterdir()}
+    return lambda path: (
+        bool(markers)
+        and digest(path) in markers
+        and os.path.lexists(path)
+        and is_remembered(cache, Path(path))
+    )
 
 
 def is_remembered(cache: "Cache", path: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matrix import host
 from matrix.cache import artefacts
-from matrix.cache.layout import Cache
+from matrix.cache.layout import Cache, CacheDamaged
 from matrix.cache.lock import Indexes, Registry, Token
 from matrix.cache.uv import Uv
 from matrix.db.connection import Database
@@ -100,7 +100,11 @@ class Bench:
         with self.opened(work) as uv:
             spec = self._prepared(uv, work)
             devices = local_devices(spec.resources, spec.hardware, uv.sandbox.kind)
-            ending = execute(uv, spec, uid, _inputs(work, read), devices).ending
+            try:
+                ending = execute(uv, spec, uid, _inputs(work, read), devices).ending
+            except CacheDamaged:
+                spec = self._prepared(uv, work)
+                ending = execute(uv, spec, uid, _inputs(work, read), devices).ending
         if is_disk_full(ending):
             raise InfrastructureError(f"the disk is full at {self.cache.root}. Try `matrix gc`.")
         status = status_of(ending, is_step=work.is_step, fail_if_log=work.fail_if_log)

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from matrix.cache import sources
-from matrix.cache.files import File, snapshot
+from matrix.cache.files import File, missing, snapshot
 from matrix.cache.layout import Cache
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
@@ -17,6 +17,8 @@ from matrix.lab.layout import keep_local
 from matrix.lab.workspace import Workspace
 from matrix.spec import steps
 from matrix.spec.job import PLACEHOLDER
+from matrix.spec.requirements import path_from
+from matrix.worker import outside
 
 AGAIN = "Put it back as it was, or run the job again."
 
@@ -28,7 +30,8 @@ class Originals:
 
     def restore(self, work: StoredWork) -> None:
         for files in (work.spec.files, *work.spec.tools):
-            for file in files:
+            lost = set(missing(self.cache, {file.content for file in files if file.content}))
+            for file in (file for file in files if file.content in lost):
                 self.stored(file)
         for package, version in work.spec.lock.packages.items():
             if version.startswith(sources.LOCAL):
@@ -37,7 +40,7 @@ class Originals:
     def stored(self, file: File) -> Path:
         """The cache's copy of a file."""
         path = self.cache.root / "files" / file.content
-        if self.cache.use("files", file.content):
+        if not missing(self.cache, [file.content]):
             return path
         found = [place for place in self._places(file.path) if place.is_file()]
         if any(snapshot(self.cache, {file.path: place}) == (file,) for place in found):
@@ -50,7 +53,8 @@ class Originals:
     def source(self, package: str, url: str) -> Path:
         """The cache's copy of a local project or wheel."""
         name = url.removeprefix(sources.LOCAL)
-        if not self.cache.use("sources", name) and url not in self._local_packages():
+        is_kept = self.cache.use("sources", name) and not self.cache.changes("sources", name)
+        if not is_kept and url not in self._local_packages():
             raise InputError(
                 f"the local package {package} has changed since the run, "
                 f"and the cache no longer holds it. {AGAIN}"
@@ -66,7 +70,11 @@ class Originals:
         if name.startswith(f"{steps.PACKAGE}/"):
             yield steps.FOLDER / Path(name).relative_to(steps.PACKAGE)
         yield self._folder / name
-        for text in _texts([self.job["stages"], self.job["axes"]]):
+        texts = _texts([self.job["stages"], self.job["axes"]])
+        for path in outside.paths_in(texts) if name.startswith(outside.FOLDER) else ():
+            if name.startswith(folder := outside.folder_of(path)):
+                yield path_from(self._folder, path).parent / name.removeprefix(folder)
+        for text in texts:
             if "/" in text and len(text) < 255 and text.isprintable():
                 named = self._folder / Path(PLACEHOLDER.sub("*", text)).expanduser()
                 yield named / name

@@ -15,6 +15,7 @@ from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user
 from matrix.handover.privacy import Privacy
 from matrix.handover.requirements import FOLDER
+from matrix.worker import outside
 
 CODE = re.compile(
     r".+\.(py|pyi|pyx|pxd|sh|bash|c|cc|cpp|cu|h|hpp|rs|cmake|toml|cfg|ini|in|whl)|py\.typed"
@@ -52,6 +53,7 @@ class Packer:
     def lay_out(self, files: tuple[File, ...], name: str) -> dict[str, str]:
         """Pack the files under `name`, or beside it if it has others of their names."""
         top, number = name, 1
+        files = tuple(map(self._as_file, files))
         while any(self._contents.get(f"{top}/{f.path}", f.content) != f.content for f in files):
             number += 1
             top = f"{name}-{number}"
@@ -59,10 +61,18 @@ class Packer:
             self.pack(file, f"{top}/{file.path}")
         return {file.path: f"{top}/{file.path}" for file in files}
 
+    def _as_file(self, file: File) -> File:
+        """An empty folder as an empty file in it, which git and zip files carry too."""
+        return file if file.content else File(f"{file.path}.keep", "")
+
     def pack(self, file: File, place: str) -> None:
         if place in self._contents:
             return
         self._contents[place] = file.content
+        if not file.content:
+            (self.folder / place).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / place).touch()
+            return
         if reason := self._reason(file, place):
             self.withheld[place] = reason
             return
@@ -93,16 +103,23 @@ class Packer:
 
 def named_files(work: StoredWork) -> list[File]:
     """The files that the command names, and so cannot do without."""
-    words = work.spec.command
+    words, _ = with_copies(work)
     if work.is_step:
         words = tuple(value for value in json.loads(words[-1]).values() if isinstance(value, str))
     return _named_in(words, work)
 
 
+def with_copies(work: StoredWork) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The command and variables, naming the stage's copy of each outside path."""
+    copies = set(map(outside.copy_of, work.spec.files))
+    return outside.redirect(work.spec.command, work.spec.variables, copies)
+
+
 def _named_in(words: Iterable[str], work: StoredWork) -> list[File]:
     names = {Path(part) for word in words for part in (word, *re.split(r"[\s='\"]+", word))}
     names.discard(Path())
-    return [f for f in work.spec.files if names & {Path(f.path), *Path(f.path).parents}]
+    files = (file for file in work.spec.files if file.content)
+    return [f for f in files if names & {Path(f.path), *Path(f.path).parents}]
 
 
 def models_of(works: Iterable[StoredWork], job: Row) -> set[str]:

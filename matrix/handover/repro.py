@@ -18,7 +18,7 @@ from matrix.handover.case import Case, Side
 from matrix.handover.dockerfile import dockerfile, is_fixed
 from matrix.handover.originals import Originals
 from matrix.handover.output import copy_for_user, new_folder
-from matrix.handover.packing import Packer, models_of, named_files
+from matrix.handover.packing import Packer, models_of, named_files, with_copies
 from matrix.handover.privacy import Privacy
 from matrix.handover.recorded import recorded
 from matrix.handover.reduced import Reduced
@@ -137,7 +137,8 @@ class Repro:
         tools = [self.packer.lay_out(folder, "tools") for folder in spec.tools]
         self.packer.needed.update(files[file.path] for file in named_files(work))
         secret = list(filter(is_secret_name, spec.variables))
-        plain = {name: value for name, value in spec.variables.items() if name not in secret}
+        command, given = with_copies(work)
+        plain = {name: value for name, value in given.items() if name not in secret}
         has_device = any(kind in spec.resources for kind in KINDS)
         variables = {
             **VARIABLES,
@@ -147,7 +148,7 @@ class Repro:
         }
         is_read = [work.key in list(route)[:-1] for route in self._routes.values()]
         return {
-            "command": [scrub(word) for word in spec.command],
+            "command": [scrub(word) for word in command],
             "python": self._python(work),
             "requirements": self._requirements(work),
             "inputs": {name: self._names[read.key] for name, read in work.inputs.items()},
@@ -157,7 +158,7 @@ class Repro:
             "variables": variables,
             "gpu": "gpu" in spec.resources,
             "passed": [*work.passed, *secret],
-            "masked": self.packer.privacy.names_in([*spec.command, *plain.values()]),
+            "masked": self.packer.privacy.names_in([*command, *plain.values()]),
             "timeout": spec.timeout,
             "memory": spec.memory,
             "fail_if_log": work.fail_if_log,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -25,6 +25,7 @@ from matrix.spec import steps
 from matrix.spec.job import Job, Kind, Scalar, Stage, fill
 from matrix.spec.project import Project
 from matrix.spec.requirements import path_from
+from matrix.worker import outside
 
 Values = Mapping[str, str]
 IMAGES = {"vulkan": "vulkan"}
@@ -55,7 +56,12 @@ class Layouts:
     _requirements: dict[str, str] = field(default_factory=dict)
 
     def layout(self, stage: Stage, values: Values) -> Layout:
-        used = {name: values[name] for name in stage.axes if stage.mentions(name)}
+        # A value that is a path may reach the stage by its MATRIX_AXIS_ variable alone.
+        used = {
+            name: values[name]
+            for name in stage.axes
+            if stage.mentions(name) or values.get(name, "").startswith(("/", "../", "~/"))
+        }
         key = (stage.name, *used.items())
         if key not in self._layouts:
             lay_out = self._step if stage.step else self._command
@@ -118,6 +124,7 @@ class Layouts:
         for option, value in options.items():
             if value and step.options[option].kind is Path:
                 options[option] = self._bring(str(value), files, f'{place}, option "{option}"')
+        files |= self._named_outside(stage, used, ())
         choice = step.choice(options)
         return Layout(
             command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
@@ -136,6 +143,11 @@ class Layouts:
         command = [fill(word, {**used, **options}) for word in stage.command]
         if (at := _script(command)) is not None:
             command[at] = "./" * (at == 0) + self._bring(command[at], files, place)
+        if stage.files is None or "." in stage.files:
+            paths = outside.paths_in([*command, *(fill(v, used) for v in stage.env.values())])
+            files |= self.workspace.named_inside(paths)
+            self.workspace.mention_ignored(files, paths)
+        files |= self._named_outside(stage, used, command)
         demand = _demand(stage, used, {}, place)
         return Layout(
             command=tuple(command),
@@ -143,6 +155,15 @@ class Layouts:
             image=self._image(stage, used) or IMAGES.get(demand.kind, "cpu"),
             demand=demand,
         )
+
+    def _named_outside(self, stage: Stage, used: Values, command: Sequence[str]) -> Files:
+        """Copies of what the command and its variables name outside the working folder."""
+        unmentioned = (value for name, value in used.items() if not stage.mentions(name))
+        variables = (fill(value, used) for value in stage.env.values())
+        paths = outside.paths_in([*command, *variables, *unmentioned])
+        if (image := self._image(stage, used)) and not is_ours(image):
+            paths = [path for path in paths if not path.startswith("/")]  # They are the image's.
+        return self.workspace.named_outside(paths)
 
     def _bring(self, given: str, files: Files, place: str) -> str:
         """Add a file or folder to a stage's files, and return the name that it has there."""

@@ -2,11 +2,12 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -15,6 +16,8 @@ from matrix import host
 from matrix.cache import external, written
 from matrix.cache.layout import Cache
 from matrix.errors import InputError
+from matrix.spec.requirements import path_from
+from matrix.worker import outside
 
 FILE_LIMIT = 50_000
 CACHES = {
@@ -28,7 +31,16 @@ CACHES = {
     "__pycache__",
 }
 MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+NO_DATA = re.compile(r".*\.(py[co]|egg-info|swp)|\.(DS_Store|idea|vscode|coverage)")
+SYSTEM = re.compile(
+    r"/((s?bin|lib\w*|etc|proc|sys|boot|nix|dev(?!/shm/)|run(?!/media/)"
+    r"|usr(?!/(src|local/share)/))(/.*)?|(var/tmp|tmp)?)"
+)
+"""The machine's own, which a stage under Docker takes from its image."""
+MAX_OUTSIDE_FILES, MAX_OUTSIDE_BYTES = 10_000, 8 << 30
+MAX_LISTED = 5
 Files = dict[str, Path]
+"""By the name that a stage sees. That of an empty folder ends in "/"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,9 @@ class Workspace:
     ours: Collection[Path]
     """The job file, the database, and what this run's output is redirected to."""
     notice: Callable[[str], None]
+    _ignored: list[Path] = field(default_factory=list)
+    """What was left out only because git ignores it."""
+    _outside: dict[str, Files] = field(default_factory=dict)
 
     @cached_property
     def default(self) -> Files:
@@ -46,17 +61,72 @@ class Workspace:
     def project(self, folder: Path) -> Files:
         """The folder, less what git ignores, environments, caches and what matrix wrote."""
         is_ignored = _git_ignores(folder)
-        return _named(
-            self._walk(folder, lambda path: is_ignored(path) or self._is_junk(path)), folder
-        )
+
+        def skip(path: Path, is_folder: bool) -> bool:
+            if self._is_junk(path, is_folder):
+                return True
+            if not is_ignored(path, is_folder) or (is_folder and _is_empty(path)):
+                return False
+            self._ignored.append(path)
+            return True
+
+        return dict(self._walk(folder, skip))
 
     def tree(self, path: Path, name: str = "") -> Files:
         """A file, or all that a folder holds."""
         if path.is_file():
             data = {str(Path(name).parent / n): path.parent / n for n in external.data_of(path)}
             return {name or path.name: path} | data
-        found = _named(self._walk(path, lambda inner: inner.name == "__pycache__"), path)
-        return {str(Path(name, inner)): source for inner, source in found.items()}
+        top = "" if name in ("", ".") else f"{name}/"
+        found = self._walk(path, lambda inner, _: inner.name == "__pycache__")
+        files = {top + inner: source for inner, source in found}
+        return files or ({top: path} if top and _is_empty(path) else {})
+
+    def named_inside(self, paths: Iterable[str]) -> Files:
+        """What git ignores among these paths of a command. A bare word names no folder."""
+        files: Files = {}
+        for given in paths:
+            path = Path(os.path.normpath(self.folder / given))
+            if given.startswith("/") or self.name_of(path) in self.default:
+                continue
+            if not (os.path.isfile(path) or ("/" in given and os.path.isdir(path))):  # noqa: PTH112, PTH113
+                continue
+            within = list(takewhile(lambda part: part != self.folder, (path, *path.parents)))
+            is_ignored = path.is_relative_to(self.folder) and any(
+                p in self._ignored for p in within
+            )
+            if is_ignored and not any(self._is_junk(part, part.is_dir()) for part in within):
+                files |= self._limited(given, path, self.name_of(path))
+        return files
+
+    def named_outside(self, paths: Iterable[str]) -> Files:
+        """Copies of what these paths of a command name outside the stage's working folder."""
+        files: Files = {}
+        for given in paths:
+            if given not in self._outside:
+                self._outside[given] = self._copy_of(given)
+            files |= self._outside[given]
+        return files
+
+    def mention_ignored(self, files: Files, paths: Collection[str]) -> None:
+        """Name what git's rules keep from a stage; first, what the scripts in `paths` mention."""
+        names = [
+            self.name_of(path) + "/" * path.is_dir()
+            for path in self._ignored
+            if path.is_relative_to(self.folder)
+            and not (NO_DATA.fullmatch(path.name) or self._holds_ours(path))
+        ]
+        given = {*files, *(f"{name.rpartition('/')[0]}/" for name in files)} if names else set()
+        if not (names := [name for name in names if name not in given]):
+            return
+        scripts = (files[p] for p in paths if p in files and p.endswith((".py", ".sh")))
+        text = " ".join([*paths, *(script.read_text(errors="replace") for script in scripts)])
+        names.sort(key=lambda name: (Path(name).name not in text, name))
+        more = f" and {len(names) - MAX_LISTED:,} more" * (len(names) > MAX_LISTED)
+        self.notice(
+            f"Stages do not see what git ignores: {', '.join(names[:MAX_LISTED])}{more}. "
+            f"To add one: --file . --file {shlex.quote(names[0])}"
+        )
 
     def matching(self, globs: Iterable[str], place: str) -> Files:
         files: Files = {}
@@ -68,7 +138,10 @@ class Workspace:
                     f'{place}: no file matches "{glob}". Paths start from {self.folder}.'
                 )
             for path in paths:
-                found = self.default if path == self.folder else self.tree(path, self.name_of(path))
+                if path == self.folder:
+                    files |= self.default
+                    continue
+                found = self.tree(path, self.name_of(path))
                 files |= {n: p for n, p in found.items() if not self._is_stray(p, pattern)}
         return files
 
@@ -82,8 +155,9 @@ class Workspace:
     def without_shadows(self, files: Files, packages: Iterable[str]) -> Files:
         """Python looks in the working folder first, and would test one copy in every cell."""
         kept = dict(files)
+        modules = [name for name in files if re.fullmatch(r"[^/]+(\.py|/__init__\.py)", name)]
         for package in packages:
-            for name in [n for n in kept if re.fullmatch(r"[^/]+(\.py|/__init__\.py)", n)]:
+            for name in modules:
                 module = re.split(r"\.py$|/", name)[0]
                 if module.lower() == package.lower().replace("-", "_"):
                     self.notice(
@@ -96,31 +170,77 @@ class Workspace:
                     }
         return kept
 
-    def _walk(self, folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
+    def _copy_of(self, given: str) -> Files:
+        # Hidden folders of the home hold caches and logins, and a stage has a home of its own.
+        path = path_from(self.folder, given)
+        if not (re.match(r"/|(\./)?\.\./|~/(?!\.)", given) and os.path.exists(path)):  # noqa: PTH110
+            return {}
+        real = path.resolve()
+        if any(SYSTEM.fullmatch(str(p)) for p in (real, os.path.normpath(path))):
+            return {}
+        if path.is_file():
+            is_input = os.access(path, os.R_OK) and not self._is_ours(real)
+            return self.tree(path, outside.name_of(given)) if is_input else {}
+        if not path.is_dir() or real == self.folder.resolve() or not given.strip("./"):
+            return {}
+        untracked = f"The folder {given} is not tracked: after a change in it, use --rerun."
+        is_broad = len(real.parts) <= 2 or real == Path.home() or self._holds_ours(real)
+        if is_broad or self.folder.is_relative_to(real) or self._is_junk(real, True):
+            self.notice(untracked)
+            return {}
+        files = self._limited(given, path, outside.name_of(given))
+        # A folder of nothing but empty files holds markers or locks: signals, and no input.
+        if not any(source.is_file() and source.stat().st_size for source in files.values()):
+            self.notice(untracked)
+            return {}
+        self.notice(f"The command names {given}, so any change in that folder runs it again.")
+        return files
+
+    def _limited(self, given: str, path: Path, name: str) -> Files:
+        """Like `tree`, for what a command only mentions: nothing, if that is too much."""
+        if path.is_file():
+            return self.tree(path, name)
+        found = dict(islice(self._walk(path, self._is_junk), MAX_OUTSIDE_FILES + 1))
+        size = sum(source.stat().st_size for source in found.values())
+        if len(found) > MAX_OUTSIDE_FILES or size > MAX_OUTSIDE_BYTES:
+            self.notice(f"The folder {given} is too large to be copied unless --file names it.")
+            return {}
+        return {f"{name}/{inner}": p for inner, p in found.items() if os.access(p, os.R_OK)}
+
+    def _walk(self, folder: Path, skip: Callable[[Path, bool], bool]) -> Iterator[tuple[str, Path]]:
+        """The files and empty folders, each with its name below `folder`."""
         count = 0
         for parent, folders, files in os.walk(folder, followlinks=True):
-            here = Path(parent).resolve()
+            here = Path(parent)
+            real = here.resolve()
+            top = "" if here == folder else f"{here.relative_to(folder)}/"
+            # The database's folder is empty only before the first run.
+            if top and not (folders or files or self._holds_ours(real)):
+                yield top, here
             folders[:] = [
                 name
                 for name in folders
-                if not (skip(Path(parent, name)) or here.is_relative_to((here / name).resolve()))
+                if not (skip(here / name, True) or real.is_relative_to((real / name).resolve()))
             ]
-            for path in (Path(parent, name) for name in files):
-                if path.is_file() and not skip(path):
+            for name in files:
+                if (path := here / name).is_file() and not skip(path, False):
                     count += 1
-                    yield path
+                    yield top + name, path
             if count > FILE_LIMIT:
                 raise InputError(
                     f"{folder} holds more than {FILE_LIMIT:,} files. "
                     'Name those that the command reads, with --file or "files".'
                 )
 
-    def _is_junk(self, path: Path) -> bool:
-        if path.is_dir():
+    def _is_junk(self, path: Path, is_folder: bool) -> bool:
+        if is_folder:
             marked = any(os.path.lexists(path / mark) for mark in MARKS)
             if marked or path.name in CACHES or path.resolve() == self.cache.root:
                 return True
         return path.name == ".git" or self._is_ours(path)
+
+    def _holds_ours(self, folder: Path) -> bool:
+        return any(path.is_relative_to(folder) for path in (*self.ours, self.cache.root))
 
     def _is_stray(self, path: Path, pattern: Path) -> bool:
         """Whether matrix wrote it, or a folder around it, that the pattern does not name."""
@@ -128,15 +248,23 @@ class Workspace:
         return any(map(self._is_ours, unnamed))
 
     def _is_ours(self, path: Path) -> bool:
-        whole = Path(re.sub(r"-(wal|shm|journal)$", "", str(path)))
-        return whole in self.ours or (whole.exists() and written.is_remembered(self.cache, whole))
+        whole = re.sub(r"-(wal|shm|journal)$", "", str(path))
+        return whole in self._our_names or self._was_written(whole)
+
+    @cached_property
+    def _our_names(self) -> set[str]:
+        return set(map(str, self.ours))
+
+    @cached_property
+    def _was_written(self) -> Callable[[str], bool]:
+        return written.remembered_among(self.cache)
 
 
-def _named(paths: Iterable[Path], folder: Path) -> Files:
-    return {str(path.relative_to(folder)): path for path in paths}
+def _is_empty(folder: Path) -> bool:
+    return os.access(folder, os.R_OK) and folder.is_dir() and not any(folder.iterdir())
 
 
-def _git_ignores(folder: Path) -> Callable[[Path], bool]:
+def _git_ignores(folder: Path) -> Callable[[Path, bool], bool]:
     git: list[str | Path] = ["git", "-C", folder]
     # Exit code 1 means a repository that does not ignore the folder as a whole.
     if shutil.which("git") and host.call([*git, "check-ignore", "--quiet", "."]).returncode == 1:
@@ -149,11 +277,11 @@ def _git_ignores(folder: Path) -> Callable[[Path], bool]:
             "--exclude-standard",
             "--directory",
         ]
-        return {
-            folder / name for name in host.call(listing).stdout.split("\0") if name
-        }.__contains__
+        ignored = {str(folder / name) for name in host.call(listing).stdout.split("\0") if name}
+        return lambda path, _: str(path) in ignored
     rules = folder / ".gitignore"
     spec = GitIgnoreSpec.from_lines(
         rules.read_text(errors="replace").splitlines() if rules.is_file() else []
     )
-    return lambda path: spec.match_file(f"{path.relative_to(folder)}{'/' * path.is_dir()}")
+    start = len(str(folder).rstrip("/")) + 1
+    return lambda path, is_folder: spec.match_file(str(path)[start:] + "/" * is_folder)

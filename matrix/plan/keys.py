@@ -1,7 +1,7 @@
 """A stage of one cell, ready to run, and the key of all that can change its result."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from matrix.cache.files import File
@@ -65,4 +65,4 @@ class Chain:
 
 @cache
 def _digest_of(files: tuple[File, ...]) -> str:
-    return digest([astuple(file) for file in files])
+    return digest([(file.path, file.content) for file in files])

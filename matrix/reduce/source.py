@@ -11,6 +11,7 @@ from matrix.spec import steps
 from matrix.steps import onnx, onnxruntime
 from matrix.steps._step import BASELINE, TENSORFLOW
 from matrix.steps.reducing.tool import INPUTS, REFERENCE
+from matrix.worker import outside
 
 STAND_IN = "_reduced"
 """The subfolder of MATRIX_IN from which a model is copied over one of a stage's own files."""
@@ -68,7 +69,11 @@ class Source:
             inputs |= {name: model for name in self.stages if name in inputs}
             spec = work.spec
             if self.files and self.files[0] in spec.files:
-                command = ("sh", "-c", SWAP, str(self.path.parent), *spec.command)
+                # An outside model is not where the candidate goes.
+                copy = {outside.copy_of(self.files[0])}
+                words, variables = outside.redirect(spec.command, spec.variables, copy)
+                command = ("sh", "-c", SWAP, str(self.path.parent), *words)
+                spec = replace(spec, variables=variables)
                 others = tuple(file for file in spec.files if file not in self.files)
                 spec, inputs[STAND_IN] = replace(spec, command=command, files=others), model
             if inputs != own_inputs(work):
@@ -106,6 +111,7 @@ def sources(last: Work, written: Mapping[str, Collection[str]]) -> Iterator[Sour
     for work in (last, *(work for work in earlier if not work.is_step)):
         found = (source for file in work.spec.files if (source := _own_file(file, work)))
         command = " ".join(work.spec.command)
+        command += " ".join(map(outside.name_of, outside.paths_in(work.spec.command)))
         yield from sorted(found, key=lambda source: str(source.path) not in command)
 
 
@@ -131,6 +137,8 @@ def _seeds(work: Work) -> bool:
 
 def _own_file(file: File, work: Work) -> Source | None:
     path = PurePosixPath(file.path)
+    if not file.content:
+        return None
     if not (kind := _format_of(path)) or path.name in ("keras_metadata.pb", "fingerprint.pb"):
         return None
     if not (path := path.parent if path.name == "saved_model.pb" else path).name:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
+from matrix.cache.layout import CacheDamaged
 from matrix.devices.choice import choose
 from matrix.devices.device import Demand, Device
 from matrix.errors import InfrastructureError, InputsLost, MatrixError
@@ -22,6 +23,7 @@ from matrix.worker.execute import Outcome
 
 AHEAD_SECONDS = 0.1
 """The start that the environments of first stages are given."""
+MAX_REPAIRS = 3
 T = TypeVar("T")
 
 
@@ -111,6 +113,10 @@ class Queue:
         try:
             async with self._pool.book(self._demand(order), order.rank, warmth) as node:
                 at.node = node.machine.name
+                for _ in range(MAX_REPAIRS):
+                    with suppress(CacheDamaged):
+                        return await self._run_on(node, order, uid, at)
+                    await self._supply.repair(node, work.spec)
                 return await self._run_on(node, order, uid, at)
         finally:
             self._submitted -= 1
@@ -132,7 +138,7 @@ class Queue:
             if is_disk_full(outcome.ending):
                 raise InfrastructureError(f"the disk of {at.node} is full. `matrix gc` makes room.")
         except InfrastructureError as error:
-            if not isinstance(error, InputsLost):
+            if not isinstance(error, InputsLost | CacheDamaged):
                 self._pool.shun(node)
             raise
         return outcome

@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from matrix.cache import sources
-from matrix.cache.files import File, snapshot
+from matrix.cache.files import File, restore, snapshot
 from matrix.cache.interpreters import interpreter_of
 from matrix.cache.parcels import Entry
 from matrix.errors import InfrastructureError, InputsLost
@@ -21,17 +22,27 @@ from matrix.worker.site import Cargo
 class Supply:
     home: Home
     nodes: Sequence[Node]
+    _repairs: Counter[Node] = field(default_factory=Counter)
+    """Part of what a node does only once, so that after damage it does it all again."""
 
     def holds(self, uid: str) -> bool:
         return any(node.holds(uid) for node in (*self.nodes, self.home))
 
     async def provide(self, node: Node, spec: Spec, inputs: Iterable[str]) -> None:
         node.locks.add(spec.lock.digest)
-        await node.once((spec.lock.digest, spec.image), partial(self._environment, node, spec))
+        repairs = self._repairs[node]
+        build = partial(self._environment, node, spec)
+        await node.once((spec.lock.digest, spec.image, repairs), build)
         for files in (spec.files, *spec.tools) if node is not self.home else ():
-            await node.once(files, partial(self._send, node, _entries(files)))
+            await node.once((files, repairs), partial(self._files, node, files))
         for uid in inputs:
-            await node.once(uid, partial(self.artefact, node, uid))
+            await node.once((uid, repairs), partial(self.artefact, node, uid))
+
+    async def repair(self, node: Node, spec: Spec) -> None:
+        """Store damaged files again, and have the next `provide` check all that the node holds."""
+        contents = [entry.name for files in (spec.files, *spec.tools) for entry in _entries(files)]
+        await self.home.aside(lambda: restore(self.home.uv.cache, contents))
+        self._repairs[node] += 1
 
     async def _environment(self, node: Node, spec: Spec) -> None:
         """The node builds it from the lock. Only what no index has comes from the driver."""
@@ -63,6 +74,9 @@ class Supply:
                 return
         raise InputsLost("the output of an earlier stage was lost.")
 
+    async def _files(self, node: Node, files: Iterable[File]) -> None:
+        await self._send(node, _entries(files))
+
     async def _send(self, node: Node, entries: Sequence[Entry]) -> None:
         if entries and (missing := await node.call("missing", entries)):
             await _carry(self.home, node, missing)
@@ -86,7 +100,7 @@ class Supply:
 
 
 def _entries(files: Iterable[File]) -> list[Entry]:
-    return sorted({Entry("files", file.content) for file in files})
+    return sorted({Entry("files", file.content) for file in files if file.content})
 
 
 async def _carry(source: Node, target: Node, cargo: Cargo) -> None:

@@ -24,7 +24,7 @@ class Site:
 
     def missing(self, entries: Sequence[Entry]) -> list[Entry]:
         """The others stay until the run ends."""
-        return [entry for entry in entries if not self.uv.cache.use(*entry)]
+        return parcels.missing(self.uv.cache, entries)
 
     def prepare(self, spec: Spec, links: tuple[File, ...] = ()) -> None:
         """`links` stand for the driver's `--find-links` folders."""
