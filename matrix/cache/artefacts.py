@@ -11,16 +11,19 @@ from matrix.cache.layout import Cache, CacheDamaged, remove
 
 
 def is_kept(cache: Cache, uid: str) -> bool:
-    """Whether the outputs are there as the stage left them. Damaged ones are removed."""
-    if not cache.use("artefacts", uid):
-        return False
+    """Whether the outputs are there and intact. If so, they stay until this process ends."""
+    return cache.use("artefacts", uid) and is_intact(cache, uid)
+
+
+def is_intact(cache: Cache, uid: str) -> bool:
+    """Whether the outputs are as the stage left them. Damaged ones are removed."""
     folder, manifest = cache.root / "artefacts" / uid, cache.manifest("artefacts", uid)
     # Empty outputs have no manifest, nor have those of earlier releases.
     if manifest.exists() and manifests.changes(manifest, folder):
         with suppress(FileNotFoundError):
             remove(folder.rename(cache.scratch_path()))
         return False
-    return True
+    return folder.exists()
 
 
 def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
@@ -62,7 +65,7 @@ def lend(cache: Cache, uid: str, folder: Path, *, link: bool = True) -> None:
     try:
         shutil.copytree(cache.root / "artefacts" / uid, folder, symlinks=True, copy_function=place)
     finally:
-        if not is_kept(cache, uid):
+        if not is_intact(cache, uid):
             raise CacheDamaged("the output of an earlier stage is damaged or gone.")
     for parent, _, _ in os.walk(folder):
         Path(parent).chmod(0o555)

@@ -181,7 +181,7 @@ def _watch(
             if names or _made_at(path) != made_at:
                 found.append(str(path.joinpath(*names[:1])))
         found += ["a large file"] * (large_file_states(cache, large) != large)
-        lost = (stage for stage, uid in inputs.items() if not artefacts.is_kept(cache, uid))
+        lost = (stage for stage, uid in inputs.items() if not artefacts.is_intact(cache, uid))
         return [*found, *(f"the output of {stage}" for stage in lost)]
 
     return changed
