@@ -7,7 +7,7 @@ from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.db.works import StoredWork
 from matrix.errors import InputError, way_out
-from matrix.words import describe, printable, short
+from matrix.words import describe, error_of, short
 
 SIDE_NAMES = {"break": ("good", "bad"), "fix": ("bad", "good")}
 
@@ -43,7 +43,7 @@ class Side:
         cell = self.cell
         return InputError(
             f"cell {cell['cell']} was not tested ({cell['status']} at {cell['stage']}): "
-            f"{printable(cell['signature']).rstrip('.')}. Choose another: `matrix results --json`."
+            f"{error_of(cell).rstrip('.')}. Choose another: `matrix results --json`."
         )
 
 

@@ -111,7 +111,7 @@ class Machine:
         if ending == PASS and stage["fail_if_log"] and matches(log, stage["fail_if_log"]):
             ending = MATCH
         with suppress(OSError, ValueError, TypeError):
-            metrics.update(json.loads((scratch / "metrics.json").read_text()))
+            metrics = {**json.loads((scratch / "metrics.json").read_text()), **metrics}
         return Run(name, ending, log, metrics, scratch / "out")
 
     def hide_dropped_scripts(self, stubs: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from matrix.db.read import Row
 from matrix.handover.case import Case
 from matrix.reduce.reduction import Reduction, Smallest
-from matrix.words import count, printable
+from matrix.words import count, error_line, printable
 
 LISTED = 12
 
@@ -53,7 +53,8 @@ class Summary:
             yield printable(f"It passes with {case.good.label}, and fails with {case.bad.label}:")
         else:
             yield f"It fails as cell {cell} does:"
-        yield printable(f"  {facts['signature']}")
+        if fault := self.smallest.verdict.bad and self.smallest.verdict.bad.fault:
+            yield f"  {error_line(fault.signature, fault.message)}"
         yield from map(printable, facts["notes"])
         yield printable(f"Wrote {', '.join(facts['files'])}.")
         if self.anonymized:

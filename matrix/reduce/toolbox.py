@@ -23,6 +23,7 @@ from matrix.spec import steps
 from matrix.spec.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.steps.reducing.tool import ANSWER
 from matrix.verdicts.status import Status
+from matrix.words import error_line
 from matrix.worker.execute import Spec
 
 PREFIX = "reduce-"
@@ -100,7 +101,8 @@ class Toolbox:
         return logs.of_attempt(self.db, uid, 2 * LOG_LIMIT)
 
     def described(self, result: Result) -> str:
-        how = result.fault.signature if result.fault else "it passes"
+        fault = result.fault
+        how = error_line(fault.signature, fault.message) if fault else "it passes"
         return f"{how} (matrix show --cell {self.rig.store.id_of(result.cell)})"
 
     @cached_property

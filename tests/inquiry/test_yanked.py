@@ -49,3 +49,12 @@ def test_as_of_a_day_a_yanked_dependency_is_tried_and_swapped_ends_stay_no_answe
     assert (found["after"], found["notes"][0][:18]) == ("1.1", "dep 1.1 was yanked")
     swapped = matrix(*words[:3], "--good", "lib==0.9", "--bad", "lib==1.0", *CHECK)
     assert (swapped.code, swapped.findings) == (1, [])
+
+
+def test_a_sweep_of_dates_finds_a_yanked_dependency_too(matrix, index):
+    index.add("lib", "1.0", day="2020-01-01")
+    index.add("lib", "1.1", BROKEN, day="2020-01-05", yanked=True)
+    (found,) = matrix(
+        "run", "--axis", "date=2020-01-02,2020-01-09", "--with", "lib", *CHECK
+    ).findings
+    assert (found["after"], found["notes"][0][:18]) == ("2020-01-05", "lib 1.1 was yanked")
