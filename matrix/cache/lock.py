@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -143,11 +143,32 @@ class Lock:
         return digest(self.interpreter, self.packages, self.origins)
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(
+            {
+                "python": self.python,
+                "interpreter": self.interpreter,
+                "packages": self.packages,
+                "origins": self.origins,
+                "from_source": self.from_source,
+                "as_of": self.as_of,
+                "hashes": self.hashes,
+                "known_as": self.known_as,
+            }
+        )
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+        stored = json.loads(text)
+        return cls(
+            python=stored["python"],
+            interpreter=stored["interpreter"],
+            packages=stored["packages"],
+            origins=stored["origins"],
+            from_source=stored["from_source"],
+            as_of=stored["as_of"],
+            hashes=stored.get("hashes"),
+            known_as=stored.get("known_as", ""),
+        )
 
 
 def is_url(version: str) -> bool:

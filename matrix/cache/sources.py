@@ -3,7 +3,6 @@ wheel once, so that everything after it deals in wheels alone."""
 
 import shutil
 from contextlib import suppress
-from dataclasses import astuple
 from datetime import datetime
 from pathlib import Path
 from urllib.parse import parse_qs
@@ -32,7 +31,7 @@ def keep_local(cache: Cache, files: tuple[File, ...], tree: git.WorkingTree | No
             tree.keep_history(target / ".git")
 
     place = [tree.prefix, tree.description] if tree else []
-    name = digest([astuple(file) for file in files], *place)
+    name = digest([(file.path, file.content) for file in files], *place)
     cache.once("sources", name, keep)
     return LOCAL + name
 

@@ -21,7 +21,6 @@ def doctor(address: Address = None, index_url: IndexUrl = None, json: Json = Fal
 
     matrix doctor --address 10.0.0.5:6379
     """
-    from dataclasses import asdict
     from functools import partial
     from json import dumps
 
@@ -34,7 +33,11 @@ def doctor(address: Address = None, index_url: IndexUrl = None, json: Json = Fal
     indexes = Indexes(index_url or configured_indexes()[0] or Indexes.default)
     nodes, problems = on_each_node(address, partial(examine, indexes))
     if json:
-        checks = [{"node": name, **asdict(check)} for name in nodes for check in nodes[name]]
+        checks = [
+            {"node": node, "name": check.name, "health": check.health, "detail": check.detail}
+            for node in nodes
+            for check in nodes[node]
+        ]
         print(dumps({"checks": checks, "notes": problems}))
     else:
         terminal.show([*machines.doctor_report(nodes), *problems])

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
@@ -81,7 +80,7 @@ def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
     if options.json:
         cells = [{"target": cell.target, "axes": dict(cell.axes)} for cell in setup.cells]
         counts = {"attempts": sum(attempts.values()), "stages": attempts}
-        print(json.dumps({"cells": cells, **counts, "estimate": asdict(likely)}))
+        print(json.dumps({"cells": cells, **counts, "estimate": likely.document()}))
     else:
         terminal.show(plan_report(job, setup.cells, attempts, likely))
 

@@ -1,7 +1,7 @@
 """The reduced models that were made of findings and cells."""
 
 import json
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from matrix.db.connection import Database
 from matrix.db.schema import transaction
@@ -18,12 +18,21 @@ class Reduced:
 
 
 def save(db: Database, reduced: Reduced) -> None:
-    values = [json.dumps(v) if isinstance(v, list) else v for v in astuple(reduced)]
+    values = [reduced.run, reduced.subject, reduced.bad_cell, reduced.good_cell]
+    values += [json.dumps(reduced.files), reduced.is_private]
     with transaction(db):
         db.execute("INSERT INTO reductions VALUES (?, ?, ?, ?, ?, ?)", values)
 
 
 def latest(db: Database, subject: str) -> Reduced | None:
     query = "SELECT * FROM reductions WHERE subject = ? ORDER BY run DESC LIMIT 1"
-    found = (row | {"files": json.loads(row["files"])} for row in db.query(query, [subject]))
-    return next((Reduced(**row) for row in found), None)
+    for run, _, bad, good, files, is_private in db.execute(query, [subject]).fetchall():
+        return Reduced(
+            run=run,
+            subject=subject,
+            bad_cell=bad,
+            good_cell=good,
+            files=json.loads(files),
+            is_private=is_private,
+        )
+    return None

@@ -5,13 +5,12 @@ Only results that earlier runs' attempts give may wait, since running again give
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, is_dataclass
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 from matrix.cache.lock import Lock
-from matrix.db import forget
+from matrix.db import forget, serialize
 from matrix.db.connection import Database
 from matrix.db.schema import transaction
 from matrix.db.works import WorkRows
@@ -28,6 +27,7 @@ from matrix.verdicts.status import Status
 
 BATCH = 500
 COLUMN_TYPES = (str, int, float, type(None))
+_json = json.JSONEncoder().encode
 
 
 def timestamp(moment: datetime | None = None) -> str:
@@ -60,7 +60,12 @@ class Store:
             self._rejudge_attempts()
         self._works = WorkRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
-        details = {"python": python, "spec": redact(_json(job)), "axes": axes, "files": files}
+        details = {
+            "python": python,
+            "spec": redact(_json(serialize.job_json(job))),
+            "axes": axes,
+            "files": files,
+        }
         with transaction(self.db):
             self.run = self._insert("runs", row | details)
 
@@ -88,9 +93,8 @@ class Store:
             self.db.executemany("DELETE FROM boundaries WHERE id = ?", zip(self._findings))
             for finding in findings:
                 before, after = (self._cells[cell] for cell in finding.cells)
-                row = {name: value for name, value in vars(finding).items() if name != "cells"}
+                row = serialize.finding_row(finding)
                 row |= {"run": self.run, "before_cell": before, "after_cell": after}
-                row["attempt"] = finding.attempt and finding.attempt.uid
                 saved.append(self._insert("boundaries", row | {"id": next(free, None)}))
         self._findings = saved
 
@@ -178,10 +182,10 @@ class Store:
         ]
 
     def save_attempt(self, attempt: Attempt, work: Work, ending: Ending) -> None:
-        row = {name: value for name, value in vars(attempt).items() if name != "fault"}
+        row = serialize.attempt_row(attempt)
         row |= {"stage": work.stage, "lock": work.spec.lock.digest, "rules": RULES}
-        row |= _fault(attempt.fault) | {"fail_if_log": work.fail_if_log}
         row |= {"exit_code": ending.exit_code, "signal": ending.signal}
+        row |= {"fail_if_log": work.fail_if_log}
         with transaction(self.db):
             count = "SELECT count(*) FROM attempts WHERE key = ?"
             (earlier,) = self.db.execute(count, [attempt.key]).fetchone()
@@ -212,7 +216,7 @@ class Store:
             "status": result.status,
             "stage": result.stage,
             "attempt": decisive and decisive.uid,
-            **_fault(None if decisive else result.fault),
+            **serialize.fault_columns(None if decisive else result.fault),
             "rate": result.rate,
             "expected": result.expected,
             "seconds": sum(a.metrics.get("seconds", 0) for a in result.attempts.values()),
@@ -239,7 +243,9 @@ class Store:
             (log,) = self.db.execute(text, [row["uid"]]).fetchone()
             facts = {name: row[name] for name in ("exit_code", "signal", "fail_if_log")}
             status, fault = rejudge(Status(row["status"]), log, **facts)
-            self.db.execute(update, row | _fault(fault) | {"status": status, "rules": RULES})
+            self.db.execute(
+                update, row | serialize.fault_columns(fault) | {"status": status, "rules": RULES}
+            )
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
         values = [v if isinstance(v, COLUMN_TYPES) else _json(v) for v in row.values()]
@@ -250,14 +256,3 @@ class Store:
 def _insertion(table: str, conflict: str, *names: str) -> str:
     columns = ", ".join(f'"{name}"' for name in names)
     return f"INSERT {conflict} INTO {table} ({columns}) VALUES ({', '.join('?' * len(names))})"
-
-
-def _fault(fault: Fault | None) -> dict[str, str | None]:
-    return asdict(fault) if fault else {"signature": None, "message": None}
-
-
-def _plain(item: Any) -> object:
-    return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)
-
-
-_json = json.JSONEncoder(default=_plain).encode

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -68,7 +68,7 @@ class WorkRows:
                 text = (
                     redact(part.dumps())
                     if isinstance(part, Lock)
-                    else json.dumps([*map(astuple, part)])
+                    else json.dumps([(file.path, file.content) for file in part])
                 )
                 self._parts[id(part)] = (part, digest(text))
                 yield "parts", {"digest": digest(text), "value": text}
@@ -77,7 +77,15 @@ class WorkRows:
     def _row(self, work: Work) -> Row:
         spec = work.spec
         passed = [name for name in spec.variables if name in self._passed.get(work.stage, ())]
-        plain = vars(spec) | {
+        plain = {
+            "command": spec.command,
+            "image": spec.image,
+            "network": spec.network,
+            "timeout": spec.timeout,
+            "memory": spec.memory,
+            "resources": spec.resources,
+            "hardware": spec.hardware,
+            "disk": spec.disk,
             "lock": self._parts[id(spec.lock)][1],
             "files": self._parts[id(spec.files)][1],
             "tools": [self._parts[id(files)][1] for files in spec.tools],
@@ -171,10 +179,17 @@ def _spec(db: Database, plain: dict[str, Any]) -> Spec:
     def files(name: str) -> tuple[File, ...]:
         return tuple(File(*entry) for entry in json.loads(part(name)))
 
-    plain |= {
-        "command": tuple(plain["command"]),
-        "lock": Lock.loads(part(plain["lock"])),
-        "files": files(plain["files"]),
-        "tools": tuple(map(files, plain["tools"])),
-    }
-    return Spec(**plain)
+    return Spec(
+        command=tuple(plain["command"]),
+        lock=Lock.loads(part(plain["lock"])),
+        files=files(plain["files"]),
+        tools=tuple(map(files, plain["tools"])),
+        image=plain["image"],
+        variables=plain["variables"],
+        network=plain["network"],
+        timeout=plain["timeout"],
+        memory=plain["memory"],
+        resources=plain["resources"],
+        hardware=plain["hardware"],
+        disk=plain["disk"],
+    )

@@ -25,6 +25,14 @@ class Estimate:
     download_bytes: int
     """Of the axes' releases that no earlier lock holds. Their dependencies come on top."""
 
+    def document(self) -> dict[str, float | None]:
+        """The estimate for `--json`."""
+        return {
+            "attempts": self.attempts,
+            "seconds": self.seconds,
+            "download_bytes": self.download_bytes,
+        }
+
 
 def estimate(
     setup: Setup, planned: Mapping[str, set[Values]], db: Path, *, rerun: bool

@@ -53,7 +53,8 @@ class Layouts:
     """The interpreter of each stage that has no python axis."""
     _layouts: dict[object, Layout] = field(default_factory=dict)
     _snapshots: dict[object, tuple[File, ...]] = field(default_factory=dict)
-    _requirements: dict[str, str] = field(default_factory=dict)
+    fixed_lines: dict[str, str] = field(default_factory=dict)
+    """What `fixed` gives for each requirement so far."""
 
     def layout(self, stage: Stage, values: Values) -> Layout:
         # A value that is a path may reach the stage by its MATRIX_AXIS_ variable alone.
@@ -91,13 +92,13 @@ class Layouts:
 
     def fixed(self, line: str) -> str:
         """The requirement with a branch as its commit, and a local path as its contents."""
-        if line not in self._requirements:
+        if line not in self.fixed_lines:
             requirement = Requirement(line)
             requirement.name = canonicalize_name(requirement.name)
             if requirement.url:
                 requirement.url = self._fixed_url(requirement.url)
-            self._requirements[line] = str(requirement)
-        return self._requirements[line]
+            self.fixed_lines[line] = str(requirement)
+        return self.fixed_lines[line]
 
     def folder(self, axis: str, value: str) -> tuple[File, ...]:
         """The files that a value of a `folders` axis puts on PATH."""

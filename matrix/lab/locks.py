@@ -22,12 +22,6 @@ from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import Resolution
 from matrix.scheduler.queue import Queue
 
-FIRST_FIELDS = (
-    *("python", "requirements", "image", "as_of", "exact"),
-    *("keep", "otherwise", "without", "cuda"),
-)
-"""What a recipe had in formats 1 to 3."""
-
 
 @dataclass(kw_only=True)
 class Locks:
@@ -135,11 +129,11 @@ class Locks:
             return True
         python = interpreters.interpreter(self.uv.cache, recipe.python)
         indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
-        first = [getattr(recipe, name) for name in FIRST_FIELDS]
+        first = recipe.parts[:9]  # What a recipe had in formats 1 to 3.
         return self.store.was_resolved(digest(first, python.identity, indexes, self.uv.platform))
 
     def _name(self, recipe: Recipe) -> str:
         """No index's address is in it: the pages that are stored with an answer stand for that."""
         python = interpreters.interpreter(self.uv.cache, recipe.python)
         folders = list(map(str, self.uv.indexes.folders))
-        return digest(vars(recipe), python.identity, self.uv.platform, folders)
+        return digest(recipe.parts, python.identity, self.uv.platform, folders)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from itertools import product
 from pathlib import Path
@@ -47,8 +47,7 @@ class Setup:
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
     """`frozen` are requirements that do not come from the job: those of two freeze files."""
     cache, index, now = Cache.default(), Index(job.indexes, notice), datetime.now(UTC)
-    # The job is stored with each run, and a lock's hashes would take megabytes.
-    details, job = job.from_files, replace(job, from_files=FileDetails())
+    details = job.from_files
     for note in details.notes:
         notice(note)
     catalogue = Catalogue(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
@@ -65,7 +64,7 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
             written_lines.update(axis.values if axis.spec.kind is Kind.REQUIREMENTS else ())
         downloads = Downloads(index, cache, notice)
         unpacked = downloads.unpack_archives(written_lines, details.hashes)
-        layouts = Layouts(job, axes, workspace, varied, _requirements=dict(unpacked))
+        layouts = Layouts(job, axes, workspace, varied, fixed_lines=dict(unpacked))
         files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
         lines = sorted(
             {*frozen, *(line for s in job.stages.values() for line in _wanted(s, layouts))}

@@ -26,3 +26,11 @@ class Recipe:
     """Limits on the versions of packages, which add none to the environment."""
     yanked: bool = False
     """Take releases that have been yanked since, as an install before the yank did."""
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """What names its stored lock, in an order that must stay. A new field goes at the end."""
+        return (
+            *(self.python, self.requirements, self.image, self.as_of, self.exact, self.keep),
+            *(self.otherwise, self.without, self.cuda, self.constraints, self.yanked),
+        )
