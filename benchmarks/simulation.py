@@ -20,7 +20,7 @@ from benchmarks.measuring import Row, medians, open_desk
 from matrix.cache.uv import Uv
 from matrix.db.schema import open_database
 from matrix.devices.machine import Machine
-from matrix.lab.opening import assemble
+from matrix.lab.lab import Session
 from matrix.lab.setup import set_up
 from matrix.progress import Progress
 from matrix.sandbox.launch import Ending
@@ -97,12 +97,12 @@ def sweep(workers, stages=STAGES):
         ]
         fleet = SimpleNamespace(nodes=nodes, start=lambda _: None, ready=lambda: asyncio.sleep(0))
         queue = Queue(Home(uv, Threads()), fleet, progress, is_pinned=False)
-        lab = assemble(setup, options, db, progress, "run", uv, queue)
+        session = Session(setup, options, db, progress, "run", uv, queue)
         loop = asyncio.SelectorEventLoop(clock := Clock())
         loop.time, began = clock.time, clock.time()
-        loop.run_until_complete(lab.sweep(setup.cells))
-        assert all(result.status == "pass" for result in lab.results.values())
-        assert len(lab.results) == prod(size for size, _ in stages.values())
+        loop.run_until_complete(session.sweep(setup.cells))
+        assert all(result.status == "pass" for result in session.runner.results.values())
+        assert len(session.runner.results) == prod(size for size, _ in stages.values())
         return clock.time() - began, clock.time() - began - clock.skipped
 
 

@@ -2,7 +2,7 @@
 
 from matrix.baseline import Baseline, Precedents
 from matrix.db.read import Row
-from matrix.lab.lab import Lab
+from matrix.lab.lab import Session
 from matrix.lab.planner import compares
 from matrix.plan.cells import Cell
 from matrix.records import Result
@@ -17,15 +17,15 @@ def exit_code(*, is_faulty: bool, has_failed: bool) -> int:
     return 3 if is_faulty else 1 if has_failed else 0
 
 
-def faults(lab: Lab, baseline: Baseline) -> list[str]:
+def faults(session: Session, baseline: Baseline) -> list[str]:
     """The reasons to exit 3."""
-    swept = lab.swept_results()
-    errors = [r for r in lab.results.values() if r.status is Status.ERROR and r.fault]
+    swept = session.swept_results()
+    errors = [r for r in session.runner.results.values() if r.status is Status.ERROR and r.fault]
     lost = [
         result
         for result in swept
         if result.status is Status.UNPLACEABLE
-        and any(_was_placed(lab, row, result.stage) for row in baseline.latest.of(result.cell))
+        and any(_was_placed(session, row, result.stage) for row in baseline.latest.of(result.cell))
     ]
     found = []
     if errors and errors[0].fault:
@@ -42,23 +42,23 @@ def faults(lab: Lab, baseline: Baseline) -> list[str]:
     return found
 
 
-def failures(lab: Lab, baseline: Baseline, rule: FailOn | None) -> list[str]:
+def failures(session: Session, baseline: Baseline, rule: FailOn | None) -> list[str]:
     """The reasons to exit 1."""
-    failed = new_failures(lab, baseline) if rule is FailOn.NEW else unexpected_failures(lab)
+    failed = new_failures(session, baseline) if rule is FailOn.NEW else unexpected_failures(session)
     if not (rule and failed):
         return []
     kind = "new failure" if rule is FailOn.NEW else "failure"
     return [f"{count(len(failed), kind)}, such as {name(failed[0])}."]
 
 
-def unexpected_failures(lab: Lab) -> list[Result]:
-    return [r for r in lab.swept_results() if r.status.is_failure and not r.expected]
+def unexpected_failures(session: Session) -> list[Result]:
+    return [r for r in session.swept_results() if r.status.is_failure and not r.expected]
 
 
-def new_failures(lab: Lab, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
+def new_failures(session: Session, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
     """`in_doubt` is whether a failure that has nothing to be compared with is new."""
-    swept = {r.cell: r.outcome for r in lab.swept_results() if r.status.is_evidence}
-    beside = Precedents(lab.axes, swept)
+    swept = {r.cell: r.outcome for r in session.swept_results() if r.status.is_evidence}
+    beside = Precedents(session.axes, swept)
 
     def precedents(cell: Cell) -> list[Outcome]:
         """This run's cells come last, or those of one bad release would excuse each other."""
@@ -66,30 +66,30 @@ def new_failures(lab: Lab, baseline: Baseline, *, in_doubt: bool = False) -> lis
 
     return [
         result
-        for result in unexpected_failures(lab)
+        for result in unexpected_failures(session)
         for outcomes in [precedents(result.cell)]
         if (outcomes or in_doubt) and result.outcome not in outcomes
     ]
 
 
-def unexpected_passes(lab: Lab) -> list[str]:
+def unexpected_passes(session: Session) -> list[str]:
     return [
         f"Expected to fail ({result.expected}), but passes: {name(result)}"
-        for result in lab.swept_results()
+        for result in session.swept_results()
         if result.status is Status.PASS and result.expected
     ]
 
 
-def hollow_passes(lab: Lab) -> list[str]:
-    works = (work for chain in lab.chains.values() for work in chain.works)
+def hollow_passes(session: Session) -> list[str]:
+    works = (work for result in session.runner.results.values() for work in result.chain.works)
     references = {work.inputs[BASELINE].key for work in works if BASELINE in work.inputs}
     stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
     return [
         f"Compared with nothing, for want of a reference: {name(r)}"
-        + stands_in * (lab.chains[r.cell].works[-1].key in references)
-        for r in lab.swept_results()
+        + stands_in * (r.chain.works[-1].key in references)
+        for r in session.swept_results()
         if r.status is Status.PASS
-        and compares(lab.job.stages[r.stage])
+        and compares(session.job.stages[r.stage])
         and f"{r.stage}.max_error" not in r.metrics
     ]
 
@@ -98,8 +98,8 @@ def name(result: Result) -> str:
     return f"{result.cell.target} {describe(result.cell.values)}".strip()
 
 
-def _was_placed(lab: Lab, earlier: Row, stage: str) -> bool:
+def _was_placed(session: Session, earlier: Row, stage: str) -> bool:
     """A cell that ended before the stage says nothing of whether there was a node for it."""
-    stages = list(lab.job.stages)
+    stages = list(session.job.stages)
     beyond = stages[stages.index(stage) + (earlier["status"] == Status.UNPLACEABLE) :]
     return earlier["stage"] in beyond

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from matrix.plan.cells import Cell, Origin
+from matrix.plan.keys import Chain
 from matrix.search.observations import Failure, Outcome
 from matrix.verdicts.signature import Fault
 from matrix.verdicts.status import Status
@@ -49,6 +50,7 @@ class Result:
     """If flaky, the share of the stage's attempts that failed."""
     expected: str | None = None
     """The reason of the `[[expect]]` entry that covers it."""
+    chain: Chain = field(default=Chain(()), compare=False)
 
     @property
     def outcome(self) -> Outcome:

@@ -17,7 +17,7 @@ from matrix.lab.setup import set_up
 from matrix.plan.cells import distinct_attempts
 from matrix.progress import Progress
 from matrix.report import terminal
-from matrix.report.document import empty_document
+from matrix.report.document import empty_document, summary_document
 from matrix.report.plan import plan_report
 from matrix.run import Interrupted, Run, Summary
 from matrix.spec.job import Job
@@ -97,7 +97,9 @@ def _carry_out(
             except Interrupted as interruption:
                 summary = interruption.summary
             if options.json:
-                print(json.dumps(summary.document(db)))
+                print(
+                    json.dumps(summary_document(db, summary.run, summary.executed, summary.reused))
+                )
             else:
                 counted = (
                     f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."

@@ -17,7 +17,7 @@ from matrix.db.works import WorkRows
 from matrix.errors import Unresolvable
 from matrix.host import redact
 from matrix.plan.cells import Cell
-from matrix.plan.keys import Chain, Work
+from matrix.plan.keys import Work
 from matrix.records import Attempt, Finding, Result
 from matrix.sandbox.launch import Ending
 from matrix.spec.job import Job
@@ -40,7 +40,7 @@ class Store:
     def __init__(self, db: Database) -> None:
         self.db = db
         self._cells: dict[Cell, int] = {}
-        self._waiting: dict[Cell, tuple[Result, Chain]] = {}
+        self._waiting: dict[Cell, Result] = {}
         self._works = WorkRows({})
         self._findings: list[int] = []
         self.run = 0
@@ -192,8 +192,8 @@ class Store:
             self._insert("attempts", row | {"number": earlier + 1})
             self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
 
-    def save_result(self, result: Result, chain: Chain) -> None:
-        self._waiting[result.cell] = result, chain
+    def save_result(self, result: Result) -> None:
+        self._waiting[result.cell] = result
         is_reused = result.attempts and all(a.run != self.run for a in result.attempts.values())
         if not is_reused or len(self._waiting) >= BATCH:
             self.flush()
@@ -202,10 +202,10 @@ class Store:
         waiting, self._waiting = self._waiting, {}
         if waiting:
             with transaction(self.db):
-                for result, chain in waiting.values():
-                    self._insert_result(result, chain)
+                for result in waiting.values():
+                    self._insert_result(result)
 
-    def _insert_result(self, result: Result, chain: Chain) -> None:
+    def _insert_result(self, result: Result) -> None:
         decisive = result.attempts.get(result.stage)
         row = {
             "id": self._cells.get(result.cell),
@@ -223,7 +223,7 @@ class Store:
             "metrics": result.metrics,
         }
         cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
-        for position, work in enumerate(chain.works):
+        for position, work in enumerate(result.chain.works):
             for table, new in self._works.of(work):
                 self._insert(table, new, "OR REPLACE")
             attempt = result.attempts.get(work.stage)

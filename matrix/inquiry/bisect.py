@@ -36,14 +36,14 @@ def pairs_of(job: Job, axes: dict[str, Axis], cells: Sequence[Cell], pins: Pins)
 
 async def bisect(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
     """Search between the ends, and if they are dated, once more with yanked releases."""
-    lab, refusal, said = inquiry.lab, None, len(inquiry.notes)
+    context, refusal, said = inquiry.context, None, len(inquiry.notes)
     try:
         await _search(inquiry, pairs, pins)
     except NoAnswer as reason:
         refusal = reason
     lines = [
         line_through(
-            lab, pair.bad, name, [end.values[name] for end in (pair.good, pair.bad) if end]
+            context, pair.bad, name, [end.values[name] for end in (pair.good, pair.bad) if end]
         )
         for pair in pairs
         for name in (_varied(pair) if pins.good else pins.bad.keys() & pair.bad.values.keys())
@@ -57,14 +57,14 @@ async def bisect(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
 
 
 async def _search(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
-    lab = inquiry.lab
-    valid = list(pairs) if inquiry.metric else await failing_pairs(lab, pairs)
+    context = inquiry.context
+    valid = list(pairs) if inquiry.metric else await failing_pairs(context, pairs)
     # Pairs that fail alike are searched once, unless a single axis makes checking them cheap.
-    distinct = {lab.results[pair.bad].outcome: pair for pair in valid[::-1]}.values()
+    distinct = {context.runner.results[pair.bad].outcome: pair for pair in valid[::-1]}.values()
     if not pins.good:
         for bad in (pair.bad for pair in distinct):
             lines = [
-                line_through(lab, bad, n, [bad.values[n]]) for n in pins.bad if n in bad.values
+                line_through(context, bad, n, [bad.values[n]]) for n in pins.bad if n in bad.values
             ]
             await asyncio.gather(*(inquiry.follow(line, outwards=True) for line in lines))
     elif all(len(_varied(pair)) == 1 for pair in valid):
@@ -73,7 +73,7 @@ async def _search(inquiry: Inquiry, pairs: Sequence[Pair], pins: Pins) -> None:
         for pair in distinct:
             await _several(inquiry, pair)
     if inquiry.metric and not inquiry.leads:
-        raise NoAnswer(no_step(lab, pairs[0], inquiry.metric))
+        raise NoAnswer(no_step(context, pairs[0], inquiry.metric))
     values = {name: value for pair in valid[::-1] for name, value in pair.bad.axes}
     inquiry.leads.sort(key=lambda lead: _remoteness(lead, values))
 
@@ -82,10 +82,10 @@ async def _several(inquiry: Inquiry, pair: Pair) -> None:
     """Find the changes that make the good end bad, then search along each with the others made."""
     assert pair.good, "only two ends can differ in several axes"
     good, bad = pair.good, pair.bad
-    if await needs_bridge(inquiry.lab, pair):
+    if await needs_bridge(inquiry.context, pair):
         await bisect_across(inquiry, good, bad)
         return
-    symptom = await symptom_of(inquiry.lab, pair, inquiry.metric)
+    symptom = await symptom_of(inquiry.context, pair, inquiry.metric)
 
     def making(changes: frozenset[str]) -> Cell:
         return good.at({name: bad.values[name] for name in changes})
@@ -99,7 +99,9 @@ async def _several(inquiry: Inquiry, pair: Pair) -> None:
         left = [name for name in left if name not in members]
         for name in members:
             ends = [good.values[name], bad.values[name]]
-            await inquiry.follow(line_through(inquiry.lab, making(frozenset(members)), name, ends))
+            await inquiry.follow(
+                line_through(inquiry.context, making(frozenset(members)), name, ends)
+            )
 
 
 def _varied(pair: Pair) -> list[str]:

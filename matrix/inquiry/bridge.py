@@ -11,10 +11,10 @@ from packaging.version import Version
 
 from matrix.cache.layout import Cache
 from matrix.inquiry.claims import NoAnswer, Pair
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.line import line_through
 from matrix.inquiry.sweep import Inquiry
-from matrix.lab.lab import Lab
-from matrix.plan.cells import Cell, Origin, is_excluded
+from matrix.plan.cells import Cell, is_excluded
 from matrix.releases.axis import Catalogue
 from matrix.releases.default_python import default_python, meets_all
 from matrix.releases.index import Index
@@ -47,20 +47,20 @@ def pythons_of_ends(job: Job, pins: Pins) -> tuple[str, str] | None:
     return (first, last) if meets_all(first, good, index) and meets_all(last, bad, index) else None
 
 
-async def needs_bridge(lab: Lab, pair: Pair) -> bool:
+async def needs_bridge(context: SearchContext, pair: Pair) -> bool:
     """Whether neither end can be installed on the other's Python."""
     if not pair.good or pair.good.values.get(PYTHON) == pair.bad.values.get(PYTHON):
         return False
     ends = ((pair.good, pair.bad), (pair.bad, pair.good))
     crossed = [one.at({PYTHON: other.values[PYTHON]}) for one, other in ends]
-    return not any([await _can_exist(lab, cell) for cell in crossed])
+    return not any([await _can_exist(context, cell) for cell in crossed])
 
 
 async def bisect_across(inquiry: Inquiry, good: Cell, bad: Cell) -> None:
     """Search each leg of a way from one end to the other."""
-    lab, known = inquiry.lab, len(inquiry.leads)
-    forth = await _way(lab, good, bad)
-    back = await _way(lab, bad, forth[-1]) if forth[-1] != bad else []
+    context, known = inquiry.context, len(inquiry.leads)
+    forth = await _way(context, good, bad)
+    back = await _way(context, bad, forth[-1]) if forth[-1] != bad else []
     way = list(dict.fromkeys([*forth, *reversed(back)]))
     inquiry.notes.append(
         f"The ends share no Python. The search went {' -> '.join(describe(c.values) for c in way)}."
@@ -68,12 +68,12 @@ async def bisect_across(inquiry: Inquiry, good: Cell, bad: Cell) -> None:
     gap = None
     for one, other in pairwise(way):
         names = [name for name, value in one.axes if other.values[name] != value]
-        results = [await lab.ensure(cell, Origin.SEARCH) for cell in (one, other)]
+        results = [await context.runner.run(cell) for cell in (one, other)]
         if len(names) > 1:
             gap = (one, other) if results[0].outcome != results[1].outcome else None
         elif inquiry.metric or results[0].outcome != results[1].outcome:
             ends = [cell.values[names[0]] for cell in (one, other)]
-            await inquiry.follow(line_through(lab, one, names[0], ends))
+            await inquiry.follow(line_through(context, one, names[0], ends))
     if gap:
         reason = (
             f"the result changes between {describe(gap[0].values)} and {describe(gap[1].values)}. "
@@ -84,36 +84,36 @@ async def bisect_across(inquiry: Inquiry, good: Cell, bad: Cell) -> None:
         inquiry.notes.append(f"Besides, {reason}")
 
 
-async def _way(lab: Lab, start: Cell, goal: Cell) -> list[Cell]:
+async def _way(context: SearchContext, start: Cell, goal: Cell) -> list[Cell]:
     """Cells that can be installed, each as far towards the goal as one axis can take the last."""
     way, length = [start], 0
     while length < len(way):
         length = len(way)
         for name in sorted(start.values, key=lambda name: name == PYTHON):
-            here, axis = way[-1], lab.axes[name]
+            here, axis = way[-1], context.axes[name]
             at, to = (axis.position[cell.values[name]] for cell in (here, goal))
             cells = [here.at({name: axis.values[p]}) for p in range(to, at, 1 if to < at else -1)]
-            for cell in (await _with_files(lab, cells))[:TRIES]:
-                if await _can_exist(lab, cell):
+            for cell in (await _with_files(context, cells))[:TRIES]:
+                if await _can_exist(context, cell):
                     way.append(cell)
                     break
     return way
 
 
-async def _with_files(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:
+async def _with_files(context: SearchContext, cells: Sequence[Cell]) -> list[Cell]:
     """Those whose releases have a file for their Python, which is quicker to tell than a lock."""
 
     def has_files(cell: Cell) -> bool:
         python = cell.values[PYTHON]
-        version = lab.locks.python_version(python) if "/" in python else python
+        version = context.locks.python_version(python) if "/" in python else python
         return all(
-            lab.locks.index.releases(spec.packages[0])[Version(value)].file_for(version)
+            context.locks.index.releases(spec.packages[0])[Version(value)].file_for(version)
             for name, value in cell.axes
-            if (spec := lab.axes[name].spec).kind is Kind.PACKAGE
+            if (spec := context.axes[name].spec).kind is Kind.PACKAGE
         )
 
-    return await lab.queue.aside(lambda: list(filter(has_files, cells)))
+    return await context.locks.in_thread(lambda: list(filter(has_files, cells)))
 
 
-async def _can_exist(lab: Lab, cell: Cell) -> bool:
-    return not is_excluded(lab.job, cell) and not (await lab.chain(cell)).obstacle
+async def _can_exist(context: SearchContext, cell: Cell) -> bool:
+    return not is_excluded(context.job, cell) and not (await context.runner.plan(cell)).obstacle

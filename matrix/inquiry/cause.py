@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from matrix.cache.lock import is_url, pin
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.line import Lead
 from matrix.inquiry.swaps import PYTHON, Swap, versions
-from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell
 from matrix.records import Difference, Finding
 from matrix.search.delta import isolate, minimise
@@ -18,8 +18,8 @@ Change = tuple[str, str]
 """A stage and a package."""
 
 
-async def with_cause(lab: Lab, lead: Lead, finding: Finding) -> Finding:
-    sides = Sides.of(lab, lead)
+async def with_cause(context: SearchContext, lead: Lead, finding: Finding) -> Finding:
+    sides = Sides.of(context, lead)
     # A swap may have passed by luck, which its confirmation then shows.
     if not (changes := await sides.culprits() or await replace(sides, firmly=True).culprits()):
         return finding
@@ -39,16 +39,19 @@ class Sides:
     firmly: bool = False
 
     @classmethod
-    def of(cls, lab: Lab, lead: Lead) -> "Sides":
+    def of(cls, context: SearchContext, lead: Lead) -> "Sides":
         bad, good = (
-            {work.stage: work.spec.lock for work in lab.chains[cell].works}
+            {work.stage: work.spec.lock for work in context.runner.results[cell].chain.works}
             for cell in (lead.bad, lead.good)
         )
         swaps = {
             stage.name: Swap(
-                lab.locks, lab.planner.recipe(stage, lead.bad), bad[stage.name], good[stage.name]
+                context.locks,
+                context.planner.recipe(stage, lead.bad),
+                bad[stage.name],
+                good[stage.name],
             )
-            for stage in lab.job.chain(lead.bad.target)
+            for stage in context.job.chain(lead.bad.target)
             if stage.name in bad and stage.name in good
         }
         return cls(lead, {stage: swap for stage, swap in swaps.items() if swap.differences})

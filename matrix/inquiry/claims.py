@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Symptom
 from matrix.inquiry.symptom import FailureSymptom, evidence
-from matrix.lab.lab import Lab
 from matrix.lab.planner import compares
-from matrix.plan.cells import Cell, Origin
+from matrix.plan.cells import Cell
 from matrix.records import Result
 from matrix.search.observations import Outcome
 from matrix.search.trail import PATIENCE
@@ -28,20 +28,20 @@ class Pair:
     fresh: frozenset[str]
 
 
-async def failing_pairs(lab: Lab, pairs: Sequence[Pair]) -> list[Pair]:
+async def failing_pairs(context: SearchContext, pairs: Sequence[Pair]) -> list[Pair]:
     """The pairs whose bad end fails and whose good end does not fail alike."""
 
     def outcomes(cell: Cell | None, pair: Pair) -> list[Outcome]:
-        return [trial.outcome for trial in evidence(lab, cell, pair.fresh)] if cell else [None]
+        return [trial.outcome for trial in evidence(context, cell, pair.fresh)] if cell else [None]
 
     def holds(pair: Pair) -> bool:
         good, failures = outcomes(pair.good, pair), set(filter(None, outcomes(pair.bad, pair)))
         return None in good and bool(failures.difference(good))
 
     ends = [(cell, pair) for pair in pairs for cell in (pair.good, pair.bad) if cell]
-    await asyncio.gather(*(lab.observe(cell, pair.fresh, Origin.SWEEP) for cell, pair in ends))
-    await asyncio.gather(*(_see_together(lab, pair) for pair in pairs if holds(pair)))
-    await lab.outside.check()
+    await asyncio.gather(*(context.runner.run(cell, pair.fresh, swept=True) for cell, pair in ends))
+    await asyncio.gather(*(_see_together(context, pair) for pair in pairs if holds(pair)))
+    await context.outside.check()
     # A bad end may have passed by luck, and a good end may have met a stray failure.
     patience = max(3, ceil(PATIENCE / len(pairs)))
     for _ in range(patience):
@@ -51,56 +51,67 @@ async def failing_pairs(lab: Lab, pairs: Sequence[Pair]) -> list[Pair]:
         for pair in pairs:
             good, bad = outcomes(pair.good, pair), outcomes(pair.bad, pair)
             if pair.good and len(good) == 1 and good[0] and good[0] not in bad:
-                again.append(lab.repeat(pair.good, pair.fresh))
+                again.append(context.runner.repeat(pair.good, pair.fresh))
             elif None in good and bad and not any(bad) and len(bad) < patience:
-                again.append(lab.repeat(pair.bad, pair.fresh))
+                again.append(context.runner.repeat(pair.bad, pair.fresh))
         await asyncio.gather(*again)
     if valid := list(filter(holds, pairs)):
         return valid
     pair = pairs[-1]
-    raise NoAnswer(_why_not(lab, pair, outcomes(pair.good, pair), outcomes(pair.bad, pair)))
+    raise NoAnswer(_why_not(context, pair, outcomes(pair.good, pair), outcomes(pair.bad, pair)))
 
 
-async def _see_together(lab: Lab, pair: Pair) -> None:
+async def _see_together(context: SearchContext, pair: Pair) -> None:
     """Stored ends that no run saw together may differ only by a change in the world."""
-    runs = {c: {t.run for t in evidence(lab, c, pair.fresh)} for c in (pair.good, pair.bad) if c}
+    runs = {
+        c: {t.run for t in evidence(context, c, pair.fresh)} for c in (pair.good, pair.bad) if c
+    }
     if pair.good and not runs[pair.good] & runs[pair.bad] - {None}:
-        stored = [cell for cell in runs if lab.store.run not in runs[cell]]
-        await asyncio.gather(*(lab.run_again(cell, pair.fresh) for cell in stored))
+        stored = [cell for cell in runs if context.log.run not in runs[cell]]
+        await asyncio.gather(
+            *(context.runner.repeat(cell, pair.fresh, execute=True) for cell in stored)
+        )
 
 
-async def symptom_of(lab: Lab, pair: Pair, metric: str | None) -> Symptom:
+async def symptom_of(context: SearchContext, pair: Pair, metric: str | None) -> Symptom:
     """What marks the bad end, for a search through changes that have no order."""
     assert pair.good, "only a search between two ends needs it"
     if metric:
-        gauge = Gauge.of(lab, metric, pair.bad.target)
+        gauge = Gauge.of(context, metric, pair.bad.target)
         if symptom := await gauge.symptom(pair.good, pair.bad, pair.fresh):
             return symptom
-        raise NoAnswer(no_step(lab, pair, metric))
-    while len(evidence(lab, pair.bad, pair.fresh)) < 3 and await lab.repeat(pair.bad, pair.fresh):
-        if lab.trials(pair.bad, pair.fresh)[-1] not in evidence(lab, pair.bad, pair.fresh):
+        raise NoAnswer(no_step(context, pair, metric))
+    while len(evidence(context, pair.bad, pair.fresh)) < 3 and await context.runner.repeat(
+        pair.bad, pair.fresh
+    ):
+        if context.runner.trials(pair.bad, pair.fresh)[-1] not in evidence(
+            context, pair.bad, pair.fresh
+        ):
             break
-    trials = evidence(lab, pair.bad, pair.fresh)
+    trials = evidence(context, pair.bad, pair.fresh)
     outcomes = [trial.outcome for trial in trials]
     if not (failure := max(filter(None, outcomes), key=outcomes.count, default=None)):
         raise NoAnswer("the bad end no longer fails.")
     since = trials[outcomes.index(failure)].attempt.run
     rate = outcomes.count(failure) / len(outcomes)
-    return FailureSymptom(lab, pair.fresh, failure, rate=rate if rate < 1 else None, since=since)
+    return FailureSymptom(
+        context, pair.fresh, failure, rate=rate if rate < 1 else None, since=since
+    )
 
 
-def no_step(lab: Lab, pair: Pair, metric: str) -> str:
-    gauge = Gauge.of(lab, metric, pair.bad.target)
+def no_step(context: SearchContext, pair: Pair, metric: str) -> str:
+    gauge = Gauge.of(context, metric, pair.bad.target)
     for name, cell in (("good", pair.good), ("bad", pair.bad)):
         if cell and not gauge.samples(cell):
-            return f"the {name} end gives no metric {metric}: {_lack(lab.results[cell], gauge)}"
+            lack = _lack(context.runner.results[cell], gauge)
+            return f"the {name} end gives no metric {metric}: {lack}"
     return f"{metric} has no step between the ends: they differ by noise alone, or by a slow drift."
 
 
 def _lack(result: Result, gauge: Gauge) -> str:
     if result.fault:
         return f"{error_line(result.fault.signature, result.fault.message)}."
-    if gauge.name == "max_error" and compares(gauge.lab.job.stages[gauge.stage]):
+    if gauge.name == "max_error" and compares(gauge.context.job.stages[gauge.stage]):
         return (
             "it has no reference. Give --reference, or leave --metric out and "
             "bisect a mismatch with a tighter --rtol and --atol."
@@ -108,14 +119,14 @@ def _lack(result: Result, gauge: Gauge) -> str:
     return f"it has {', '.join(result.metrics)}."
 
 
-def _why_not(lab: Lab, pair: Pair, good: list[Outcome], bad: list[Outcome]) -> str:
+def _why_not(context: SearchContext, pair: Pair, good: list[Outcome], bad: list[Outcome]) -> str:
     for name, cell, outcomes in (("good", pair.good, good), ("bad", pair.bad, bad)):
         if cell and not outcomes:
-            result = lab.results[cell]
+            result = context.runner.results[cell]
             reason = result.fault.message if result.fault else ""
             return f"the {name} end cannot be tested ({result.status}): {reason}"
     failure = next(filter(None, good), None)
-    fault = pair.good and lab.results[pair.good].fault
+    fault = pair.good and context.runner.results[pair.good].fault
     message = error_line(fault.signature, fault.message) if fault else ""
     if not any(bad):
         swapped = f", and the good end fails: {message}. Swap them?" if failure else "."

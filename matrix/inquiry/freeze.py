@@ -1,5 +1,6 @@
 """`matrix bisect` between two `pip freeze` files."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,10 +13,10 @@ from matrix.cache.lock import is_url, pin
 from matrix.db.order import ABSENT
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.inquiry.claims import NoAnswer, Pair, failing_pairs, symptom_of
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.line import Line
 from matrix.inquiry.swaps import Swap
 from matrix.inquiry.sweep import Inquiry
-from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell
 from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import SETTLING
@@ -26,11 +27,11 @@ from matrix.spec.requirements import pinned_version
 
 async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
     """Find the changes that make the good file bad, then the release of each."""
-    lab = inquiry.lab
+    context = inquiry.context
     inquiry.notes += ends.notes
-    (stage,) = lab.job.stages.values()
-    as_of = lab.job.as_of or await lab.queue.aside(lambda: _date_of(lab, ends))
-    plain = lab.planner.recipe(stage, Cell(stage.name, ()))
+    (stage,) = context.job.stages.values()
+    as_of = context.job.as_of or await context.locks.in_thread(lambda: _date_of(context, ends))
+    plain = context.planner.recipe(stage, Cell(stage.name, ()))
     recipes = [
         replace(
             plain,
@@ -39,22 +40,22 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
             as_of=as_of,
         )
         for end in (ends.good, ends.bad)
-        for lines in [sorted(map(lab.planner.layouts.fixed, end.requirements))]
+        for lines in [sorted(map(context.planner.layouts.fixed, end.requirements))]
     ]
-    recipes = await _resolvable(lab, recipes)
+    recipes = await _resolvable(context, recipes)
     good, bad = (
         Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
         for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)
     )
     pair = Pair(good, bad, frozenset([stage.name]))
-    await lab.sweep([good, bad])
+    ran = await asyncio.gather(*(context.runner.run(end, swept=True) for end in (good, bad)))
     if not inquiry.metric:
-        await failing_pairs(lab, [pair])
-    symptom = await symptom_of(lab, pair, inquiry.metric)
-    swap = Swap(lab.locks, recipes[0], *(lab.chains[end].works[0].spec.lock for end in (good, bad)))
+        await failing_pairs(context, [pair])
+    symptom = await symptom_of(context, pair, inquiry.metric)
+    swap = Swap(context.locks, recipes[0], *(result.chain.works[0].spec.lock for result in ran))
     if not swap.differences:
         raise NoAnswer("the two files give the same environment.")
-    mixes = Mixes(lab, swap, good, bad)
+    mixes = Mixes(context, swap, good, bad)
 
     async def matters(changes: frozenset[str]) -> bool:
         return bool(changes) and bool(await symptom.shows(mixes.taking(changes)))
@@ -64,7 +65,7 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
 
     left = swap.differences
     while await matters(frozenset(left)):
-        with lab.progress.searching("freeze", f"{len(left)} packages differ"):
+        with context.progress.searching("freeze", f"{len(left)} packages differ"):
             members = await isolate(left, matters, moved)
         for name in members:
             known = len(inquiry.leads)
@@ -78,19 +79,19 @@ async def bisect_freezes(inquiry: Inquiry, ends: Freezes) -> None:
             break
 
 
-async def _resolvable(lab: Lab, recipes: list[Recipe]) -> list[Recipe]:
+async def _resolvable(context: SearchContext, recipes: list[Recipe]) -> list[Recipe]:
     """Both recipes, loosened alike as far as it takes to lock them."""
     # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
     exact = [replace(recipe, exact=True) for recipe in recipes]
     choices = [recipes, exact]
-    if not lab.job.as_of and recipes[0].as_of != "now":
+    if not context.job.as_of and recipes[0].as_of != "now":
         # What the files leave open may need a release that came after all their pins.
         choices += [[replace(recipe, as_of="now") for recipe in pair] for pair in choices]
     with suppress(InfrastructureError):
         for pair in choices:
             with suppress(Unresolvable):
                 for recipe in pair:
-                    await lab.locks.lock(recipe)
+                    await context.locks.lock(recipe)
                 return pair
     return exact
 
@@ -99,7 +100,7 @@ async def _resolvable(lab: Lab, recipes: list[Recipe]) -> list[Recipe]:
 class Mixes:
     """Cells whose environment is the good file's with some changes."""
 
-    lab: Lab
+    context: SearchContext
     swap: Swap
     good: Cell
     bad: Cell
@@ -111,12 +112,14 @@ class Mixes:
         ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
         values = ends
         if ABSENT not in ends and not any(map(is_url, ends)):
-            releases = await self.lab.queue.aside(lambda: self.lab.locks.index.releases(name))
+            releases = await self.context.locks.in_thread(
+                lambda: self.context.locks.index.releases(name)
+            )
             low, high = sorted(map(Version, ends))
             usual = (
                 v
                 for v, r in releases.items()
-                if self.lab.job.pre or not (v.is_prerelease or r.is_yanked)
+                if self.context.job.pre or not (v.is_prerelease or r.is_yanked)
             )
             values = sorted([*ends, *(str(v) for v in usual if low < v < high)], key=Version)
         held = {other: self.swap.other.packages.get(other) for other in members}
@@ -144,7 +147,7 @@ class Mixes:
         return Cell(self.good.target, axes if len(axes) < 4 else (), ((self.good.target, recipe),))
 
 
-def _date_of(lab: Lab, ends: Freezes) -> str:
+def _date_of(context: SearchContext, ends: Freezes) -> str:
     """One date for whatever the files leave out, so that it cannot differ between them.
 
     It is that of the newest pin. But a range in which the files differ, or one in a conda file,
@@ -157,12 +160,12 @@ def _date_of(lab: Lab, ends: Freezes) -> str:
     for end in (ends.good, ends.bad):
         ranges += map(Requirement, end.requirements if end.is_conda else ())
     pins = [r for r in map(Requirement, good | bad) if pinned_version(r)]
-    python = lab.locks.python_version(next(iter(lab.planner.layouts.pythons.values())))
+    python = context.locks.python_version(next(iter(context.planner.layouts.pythons.values())))
     dates: list[datetime] = []
     for requirement in {r for r in (*pins, *ranges) if pins and not r.url}:
-        releases = lab.locks.index.releases(requirement.name)
+        releases = context.locks.index.releases(requirement.name)
         pinned = pinned_version(requirement)
         fitting = [Version(pinned)] if pinned else requirement.specifier.filter(releases)
         files = (releases[v].file_for(python) for v in fitting if v in releases)
         dates += [file.upload_time + SETTLING for file in files if file and file.upload_time]
-    return max(dates).isoformat() if dates and max(dates) < lab.locks.now else "now"
+    return max(dates).isoformat() if dates and max(dates) < context.locks.now else "now"

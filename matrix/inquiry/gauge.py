@@ -6,8 +6,8 @@ from itertools import pairwise
 from statistics import median
 
 from matrix.errors import InputError, way_out
-from matrix.inquiry.line import Lead, Line, origin_of
-from matrix.lab.lab import Lab
+from matrix.inquiry.context import SearchContext
+from matrix.inquiry.line import Lead, Line
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import USAGE, Attempt, Finding, FindingKind, Shift
 from matrix.search.steps import FEWEST, Step, ends_differ, is_exact, next_samples, steps
@@ -30,15 +30,17 @@ def check_metric(job: Job, metric: str) -> None:
 
 @dataclass(frozen=True)
 class Gauge:
-    lab: Lab
+    context: SearchContext
     stage: str
     name: str
 
     @classmethod
-    def of(cls, lab: Lab, metric: str, target: str) -> "Gauge":
+    def of(cls, context: SearchContext, metric: str, target: str) -> "Gauge":
         stage, _, name = metric.partition(".")
         return (
-            cls(lab, stage, name) if name and stage in lab.job.stages else cls(lab, target, metric)
+            cls(context, stage, name)
+            if name and stage in context.job.stages
+            else cls(context, target, metric)
         )
 
     @property
@@ -49,17 +51,17 @@ class Gauge:
         """This run's measurements; an earlier run's too, for a number that never varies."""
         every = self._measured(cell)
         if self.name in NOISY or not is_exact([attempt.metrics[self.name] for attempt in every]):
-            every = [a for a in every if a.alone and a.run == self.lab.store.run]
+            every = [a for a in every if a.alone and a.run == self.context.log.run]
         return [attempt.metrics[self.name] for attempt in every]
 
     async def measure(self, cell: Cell, fresh: frozenset[str], count: int) -> list[float]:
         """At least `count` samples, or none if the cell cannot give them."""
-        if is_excluded(self.lab.job, cell):
+        if is_excluded(self.context.job, cell):
             return []
-        await self.lab.ensure(cell, origin_of(cell))
+        await self.context.runner.run(cell)
         for _ in range(count + FEWEST):
             if len(self.samples(cell)) < count and self._measured(cell):
-                await self.lab.repeat(cell, fresh)
+                await self.context.runner.repeat(cell, fresh)
         return self.samples(cell) if len(self.samples(cell)) >= count else []
 
     async def leads(self, line: Line) -> list[Lead]:
@@ -79,11 +81,10 @@ class Gauge:
         return MetricSymptom(self, fresh, median(samples[0]), median(samples[1]))
 
     def _measured(self, cell: Cell) -> list[Attempt]:
+        attempts = (t.path.get(self.stage) for t in self.context.runner.trials(cell, [self.stage]))
         return [
             attempt
-            for work in self.lab.chains[cell].works
-            if work.stage == self.stage
-            for attempt in self.lab.history.of(work.key)
+            for attempt in filter(None, attempts)
             if attempt.status in (Status.PASS, Status.MISMATCH) and self.name in attempt.metrics
         ]
 
@@ -98,7 +99,9 @@ class Gauge:
         probes, rechecked = list(ends), set()
         while probes:
             at = ", ".join(short(line.values[p]) for p in probes) if line else "both ends"
-            with self.lab.progress.searching(line.axis if line else self.name, f"measuring {at}"):
+            with self.context.progress.searching(
+                line.axis if line else self.name, f"measuring {at}"
+            ):
                 for position in probes:
                     count = len(samples.get(position, ())) + 1
                     samples[position] = await self.measure(cell(position), fresh, count)
@@ -106,7 +109,7 @@ class Gauge:
             for position in [] if probes else self._unconfirmed(cell, samples, line):
                 if position not in rechecked:
                     rechecked.add(position)
-                    await self.lab.run_again(cell(position), fresh)
+                    await self.context.runner.repeat(cell(position), fresh, execute=True)
                     samples[position] = []  # Its stored numbers may no longer count.
                     probes.append(position)
         return samples
@@ -119,12 +122,14 @@ class Gauge:
         for step in steps(samples, floor=self.floor):
             runs = {p: {a.run for a in self._measured(cell(p))} for p in (step.before, step.after)}
             both = set.intersection(*runs.values())
-            if not (line.is_confirmed(self.lab, list(runs), both) if line else both):
-                found += [position for position in runs if self.lab.store.run not in runs[position]]
+            if not (line.is_confirmed(self.context, list(runs), both) if line else both):
+                found += [
+                    position for position in runs if self.context.log.run not in runs[position]
+                ]
         return found
 
     def _lead(self, line: Line, step: Step, samples: dict[int, list[float]]) -> Lead:
-        skipped, notes = line.skipped(self.lab, step.before, step.after)
+        skipped, notes = line.skipped(self.context, step.before, step.after)
         shift = Shift(
             name=f"{self.stage}.{self.name}",
             before=step.was,

@@ -2,28 +2,30 @@
 
 from collections.abc import Sequence
 
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.sweep import rows_of
-from matrix.lab.lab import Lab
 from matrix.records import Finding
 from matrix.search.observations import Failure
 from matrix.words import error_line, short
 
 
-def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:
+def innocent_axes(context: SearchContext, findings: Sequence[Finding]) -> list[str]:
     suspect = {
         (axis, finding.attempt.fault.signature)
         for finding in findings
         if finding.attempt and finding.attempt.fault
         for axis in (finding.axis, *finding.requires)
     }
-    tested = {c: r for c, r in lab.results.items() if r.status.is_evidence and not c.overrides}
+    tested = {
+        c: r for c, r in context.runner.results.items() if r.status.is_evidence and not c.overrides
+    }
     steady: dict[tuple[str, Failure], set[str]] = {}
     for axis, row in rows_of(tested):
         outcomes = {tested[cell].outcome for cell in row}
         for failure in filter(None, outcomes):
             if len(outcomes) > 1:
                 suspect.add((axis, failure.signature))
-            elif axis in lab.job.axes_of(failure.stage):
+            elif axis in context.job.axes_of(failure.stage):
                 steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)
     messages = {
         r.outcome: error_line(f.signature, f.message) for r in tested.values() if (f := r.fault)
@@ -32,6 +34,6 @@ def innocent_axes(lab: Lab, findings: Sequence[Finding]) -> list[str]:
         f"{axis} is not the cause: every tested value ({', '.join(map(short, ordered))}) "
         f"fails alike at {failure.stage}: {messages[failure]}"
         for (axis, failure), values in sorted(steady.items())
-        for ordered in [sorted(values, key=lab.axes[axis].position.__getitem__)]
+        for ordered in [sorted(values, key=context.axes[axis].position.__getitem__)]
         if (axis, failure.signature) not in suspect
     ]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from matrix.lab.lab import Lab
-from matrix.plan.cells import Cell, Origin, is_excluded
+from matrix.inquiry.context import SearchContext
+from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Finding
 from matrix.spec.job import Kind
 from matrix.words import error_line, short
@@ -29,13 +29,13 @@ class Line:
     def cell(self, position: int) -> Cell:
         return self.cell_at(self.values[position])
 
-    def is_confirmed(self, lab: Lab, sides: Sequence[int], runs: set[int]) -> bool:
+    def is_confirmed(self, context: SearchContext, sides: Sequence[int], runs: set[int]) -> bool:
         """Whether a finding may rest on these runs, each of which saw both of its sides.
 
         Only this run will do, unless the finding has been reported since one of the others.
         """
-        reported = lab.store.last_reported(self.axis, *(self.values[side] for side in sides))
-        return any(run == lab.store.run or run <= reported for run in runs)
+        reported = context.log.last_reported(self.axis, *(self.values[side] for side in sides))
+        return any(run == context.log.run or run <= reported for run in runs)
 
     def remaining(self, gaps: Iterable[tuple[int, int]]) -> str:
         return ", ".join(
@@ -44,12 +44,14 @@ class Line:
             for low, high in gaps
         )
 
-    def skipped(self, lab: Lab, before: int, after: int) -> tuple[list[str], list[str]]:
+    def skipped(
+        self, context: SearchContext, before: int, after: int
+    ) -> tuple[list[str], list[str]]:
         """The values between two positions, and a note on why they leave the finding a range."""
         reasons: dict[str, list[str]] = {}
         for position in range(before + 1, after):
-            result = lab.results.get(self.cell(position))
-            if is_excluded(lab.job, self.cell(position)):
+            result = context.runner.results.get(self.cell(position))
+            if is_excluded(context.job, self.cell(position)):
                 reason = "excluded"
             elif result and result.fault:
                 error = error_line(result.fault.signature, result.fault.message)
@@ -93,27 +95,25 @@ class Lead:
         return good, bad
 
 
-def origin_of(cell: Cell) -> Origin:
-    return Origin.PROBE if cell.overrides or cell.candidate else Origin.SEARCH
-
-
-def pin(lab: Lab, name: str, value: str) -> str:
+def pin(context: SearchContext, name: str, value: str) -> str:
     """The value as a user would paste it: a requirement, unless another axis has that package."""
-    axis = lab.axes[name]
-    others = {p for other in lab.job.axes.values() if other.name != name for p in other.packages}
+    axis = context.axes[name]
+    others = {
+        p for other in context.job.axes.values() if other.name != name for p in other.packages
+    }
     if axis.spec.kind.installs and others.isdisjoint(axis.spec.packages):
         return axis.requirement(value)
     return {Kind.PYTHON: "--python ", Kind.DATE: "--as-of "}.get(axis.spec.kind, f"{name}=") + value
 
 
-def line_through(lab: Lab, cell: Cell, name: str, start: Iterable[str]) -> Line:
-    axis = lab.axes[name]
+def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[str]) -> Line:
+    axis = context.axes[name]
     return Line(
         axis=name,
         values=axis.values,
         cell_at=lambda value: cell.at({name: value}),
-        pin=lambda value: pin(lab, name, value),
-        fresh=lab.job.moved_by([name]),
+        pin=lambda value: pin(context, name, value),
+        fresh=context.job.moved_by([name]),
         start=sorted({axis.position[value] for value in start}),
         packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),
     )

@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from matrix.lab.lab import Lab
-from matrix.plan.cells import Cell, Origin, is_excluded
+from matrix.inquiry.context import SearchContext
+from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Result
 from matrix.search.observations import Outcome
 
@@ -30,15 +30,23 @@ class Star:
         )
 
 
-async def with_neighbours(lab: Lab, sampled: Sequence[Cell], *, for_metric: bool) -> list[Cell]:
+async def with_neighbours(
+    context: SearchContext, sampled: Sequence[Cell], *, for_metric: bool
+) -> list[Cell]:
     """The sample, and a star for each failure in it that no other star explains.
 
     A step in a metric is looked for on the star of each target's first passing cell.
     """
-    results = [lab.results[cell] for cell in sampled if lab.results[cell].status.is_evidence]
+    results = [
+        context.runner.results[cell]
+        for cell in sampled
+        if context.runner.results[cell].status.is_evidence
+    ]
     if for_metric:
         passing = {r.cell.target: r for r in reversed(results) if not r.fault}
-        return [cell for result in passing.values() for cell in (await _star(lab, result)).cells]
+        return [
+            cell for result in passing.values() for cell in (await _star(context, result)).cells
+        ]
     stars: list[Star] = []
     failures = [(result, _nearest_unlike(result, results)) for result in results if result.fault]
     for result, unlike in sorted(failures, key=lambda pair: len(_apart(pair[0].cell, pair[1]))):
@@ -46,38 +54,38 @@ async def with_neighbours(lab: Lab, sampled: Sequence[Cell], *, for_metric: bool
         is_known = unlike is None and any(s.centre.outcome == result.outcome for s in stars)
         if is_known or any(star.explains(result) for star in stars):
             continue
-        stars.append(star := await _star(lab, result))
+        stars.append(star := await _star(context, result))
         # With two reasons to fail, no single change helps: walk towards the cell that is unlike.
         for name in _apart(result.cell, unlike):
-            step = lab.results.get(
+            step = context.runner.results.get(
                 star.centre.cell.at({name: (unlike or result.cell).values[name]})
             )
             if not star.needs and step and step.outcome == result.outcome:
-                stars.append(star := await _star(lab, step))
+                stars.append(star := await _star(context, step))
     return list(dict.fromkeys([*(cell for star in stars for cell in star.cells), *sampled]))
 
 
-async def _star(lab: Lab, centre: Result) -> Star:
+async def _star(context: SearchContext, centre: Result) -> Star:
     arms = {
         name: [
             cell
-            for value in lab.axes[name].swept
-            if not is_excluded(lab.job, cell := centre.cell.at({name: value}))
+            for value in context.axes[name].swept
+            if not is_excluded(context.job, cell := centre.cell.at({name: value}))
         ]
         for name in centre.cell.values
     }
     cells = [cell for arm in arms.values() for cell in arm]
-    await asyncio.gather(*(lab.ensure(cell, Origin.SEARCH) for cell in set(cells)))
+    await asyncio.gather(*(context.runner.run(cell) for cell in set(cells)))
     needs = {}
     for name, arm in arms.items():
-        seen = _outcomes(lab, name, arm)
+        seen = _outcomes(context, name, arm)
         if len(set(seen.values())) > 1:
             needs[name] = {value for value, outcome in seen.items() if outcome == centre.outcome}
     return Star(centre, cells, needs)
 
 
-def _outcomes(lab: Lab, name: str, arm: Sequence[Cell]) -> dict[str, Outcome]:
-    results = (lab.results[cell] for cell in arm)
+def _outcomes(context: SearchContext, name: str, arm: Sequence[Cell]) -> dict[str, Outcome]:
+    results = (context.runner.results[cell] for cell in arm)
     return {r.cell.values[name]: r.outcome for r in results if r.status.is_evidence}
 
 

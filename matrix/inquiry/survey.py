@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from matrix.inquiry.line import Lead, Line, origin_of
+from matrix.inquiry.context import SearchContext
+from matrix.inquiry.line import Lead, Line
 from matrix.inquiry.symptom import FailureSymptom, evidence, runs_with
-from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell, is_excluded
 from matrix.records import Finding, FindingKind
 from matrix.search.boundaries import (
@@ -27,7 +27,7 @@ FRUITLESS_RUNS = 3
 
 @dataclass
 class Survey:
-    lab: Lab
+    context: SearchContext
     line: Line
     _visited: set[int] = field(default_factory=set)
     _spent: set[int] = field(default_factory=set)
@@ -48,14 +48,14 @@ class Survey:
         known = await asyncio.gather(*(self._recall(cell) for cell in cells.values()))
         await self.look_at(position for position, found in zip(cells, known, strict=True) if found)
         while True:
-            await self.lab.outside.check()
+            await self.context.outside.check()
             after_round()
             seen = self.seen()
             probes = outward_probes(seen, start[0], size) if outwards else []
-            probes = probes or next_probes(seen, count=max(1, self.lab.queue.idle))
+            probes = probes or next_probes(seen, count=max(1, self.context.idle_cores()))
             left = self.line.remaining(self.disagreements()) or "looking further"
             if probes:
-                with self.lab.progress.searching(self.line.axis, left):
+                with self.context.progress.searching(self.line.axis, left):
                     await self.visit(probes)
             elif not await self.recheck([b for b in self.reportable() if not self.is_confirmed(b)]):
                 break
@@ -66,12 +66,14 @@ class Survey:
             position
             for boundary in found
             for position, runs in self._runs(boundary).items()
-            if self.lab.store.run not in runs
+            if self.context.log.run not in runs
             if self._rechecks[position] < passes_needed(boundary.rate)
         }
         self._rechecks.update(positions)
         line = self.line
-        await asyncio.gather(*(self.lab.run_again(line.cell(p), line.fresh) for p in positions))
+        await asyncio.gather(
+            *(self.context.runner.repeat(line.cell(p), line.fresh, execute=True) for p in positions)
+        )
         return bool(positions)
 
     def runs_that_saw(self, boundary: Boundary) -> set[int]:
@@ -81,7 +83,7 @@ class Survey:
     def is_confirmed(self, boundary: Boundary) -> bool:
         """Whether it may become a finding."""
         sides = (boundary.before, boundary.after)
-        return self.line.is_confirmed(self.lab, sides, self.runs_that_saw(boundary))
+        return self.line.is_confirmed(self.context, sides, self.runs_that_saw(boundary))
 
     def reportable(self) -> list[Boundary]:
         """The boundaries that are news."""
@@ -92,9 +94,11 @@ class Survey:
         if not (boundary.was and boundary.now):
             return True
         # A parameter's order means nothing, and an outside failure is no release's doing.
-        axis = self.lab.axes.get(self.line.axis)
+        axis = self.context.axes.get(self.line.axis)
         is_ordered = not axis or axis.spec.kind is not Kind.PARAMETER
-        return is_ordered and self.lab.outside.failures().isdisjoint([boundary.was, boundary.now])
+        return is_ordered and self.context.outside.failures().isdisjoint(
+            [boundary.was, boundary.now]
+        )
 
     def seen(self) -> dict[int, Point]:
         return {position: self._point(position) for position in sorted(self._visited)}
@@ -115,10 +119,10 @@ class Survey:
         failure, other = (boundary.now, boundary.was) if boundary.now else (boundary.was, None)
         assert failure, "a boundary has a failure on one side"
         good, bad = sides if boundary.now else sides[::-1]
-        failed = [t for t in evidence(self.lab, line.cell(bad), line.fresh) if t.outcome]
+        failed = [t for t in evidence(self.context, line.cell(bad), line.fresh) if t.outcome]
         example = next((trial for trial in failed if trial.outcome == failure), failed[0])
-        skipped, notes = line.skipped(self.lab, *sides)
-        if failure in self.lab.outside.failures():
+        skipped, notes = line.skipped(self.context, *sides)
+        if failure in self.context.outside.failures():
             notes.append(
                 "this failure began with a change outside the job, which not all releases meet"
             )
@@ -144,7 +148,7 @@ class Survey:
             finding=finding,
             line=line,
             symptom=FailureSymptom(
-                self.lab, line.fresh, failure, other, boundary.rate, since=example.attempt.run
+                self.context, line.fresh, failure, other, boundary.rate, since=example.attempt.run
             ),
             bad=line.cell(bad),
             good=line.cell(good),
@@ -154,32 +158,37 @@ class Survey:
     def _runs(self, boundary: Boundary) -> dict[int, set[int]]:
         sides = {boundary.before: boundary.was, boundary.after: boundary.now}
         line = self.line
-        return {p: runs_with(self.lab, line.cell(p), line.fresh, o) for p, o in sides.items()}
+        return {p: runs_with(self.context, line.cell(p), line.fresh, o) for p, o in sides.items()}
 
     def _message(self, position: int, outcome: Outcome) -> str:
-        trials = evidence(self.lab, self.line.cell(position), self.line.fresh)
+        trials = evidence(self.context, self.line.cell(position), self.line.fresh)
         faults = (t.attempt.fault for t in sorted(trials, key=lambda t: t.outcome != outcome))
         fault = next(filter(None, faults))
         return error_line(fault.signature, fault.message)
 
     async def _recall(self, cell: Cell) -> bool:
-        return not is_excluded(self.lab.job, cell) and await self.lab.recall(cell, origin_of(cell))
+        return not is_excluded(self.context.job, cell) and bool(
+            await self.context.runner.lookup(cell)
+        )
 
     async def _visit(self, position: int) -> None:
         cell = self.line.cell(position)
-        if is_excluded(self.lab.job, cell):
+        if is_excluded(self.context.job, cell):
             self._spent.add(position)
         elif position not in self._visited:
-            await self.lab.observe(cell, self.line.fresh, origin_of(cell))
-        elif not await self.lab.repeat(cell, self.line.fresh):
+            await self.context.runner.run(cell, self.line.fresh)
+        elif not await self.context.runner.repeat(cell, self.line.fresh):
             self._spent.add(position)
         self._visited.add(position)
 
     def _point(self, position: int) -> Point:
         cell = self.line.cell(position)
-        if is_excluded(self.lab.job, cell):
+        if is_excluded(self.context.job, cell):
             return Point()
-        chain, trials = self.lab.chains[cell], self.lab.trials(cell, self.line.fresh)
+        chain, trials = (
+            self.context.runner.results[cell].chain,
+            self.context.runner.trials(cell, self.line.fresh),
+        )
         outcomes = tuple(trial.outcome for trial in trials if trial.attempt.status.is_evidence)
         spent = position in self._spent or len(trials) - len(outcomes) >= FRUITLESS_RUNS
         return Point(outcomes, spent, None if chain.obstacle else chain.works[-1].key)
@@ -205,7 +214,7 @@ class Survey:
         """A run shows only its first failure: where one follows another, either may lurk."""
         if not (boundary.was and boundary.now):
             return []
-        order = [*self.lab.job.stages, VARYING.stage].index
+        order = [*self.context.job.stages, VARYING.stage].index
         before, after = (short(self.line.values[p]) for p in (boundary.before, boundary.after))
         message = self._message(boundary.before, boundary.was)
         notes = [f"{before} fails otherwise, at {boundary.was.stage}: {message}"]

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from matrix.inquiry.context import SearchContext
 from matrix.inquiry.explain import explain, grouped
 from matrix.inquiry.gauge import Gauge
 from matrix.inquiry.line import Lead, Line, line_through
 from matrix.inquiry.stars import with_neighbours
 from matrix.inquiry.survey import Survey
 from matrix.inquiry.symptom import evidence
-from matrix.lab.lab import Lab
-from matrix.plan.cells import Cell, Origin
+from matrix.plan.cells import Cell
 from matrix.records import Finding
 from matrix.search.boundaries import Boundary
 from matrix.search.observations import Outcome
@@ -26,22 +26,22 @@ UNFINISHED = "the run ended before it had looked for the cause, and for what els
 
 
 async def inquire(
-    lab: Lab, metric: str | None, search: Callable[["Inquiry"], Awaitable[None]]
+    context: SearchContext, metric: str | None, search: Callable[["Inquiry"], Awaitable[None]]
 ) -> tuple[list[Finding], list[str]]:
     """Search, and explain what is found. Returns the findings and the notes.
 
     If stored results turn out to be outdated on the way, the search begins again without them.
     """
     while True:
-        inquiry, changes = Inquiry(lab, metric), len(lab.outside.notes)
+        inquiry, changes = Inquiry(context, metric), len(context.outside.notes)
         await search(inquiry)
-        await lab.outside.check()
-        if len(lab.outside.notes) == changes:
-            findings = await explain(lab, inquiry.leads)
-            await lab.outside.check()
-            if len(lab.outside.notes) == changes:
-                return findings, [*lab.outside.notes, *inquiry.notes]
-        lab.store.save_findings([])
+        await context.outside.check()
+        if len(context.outside.notes) == changes:
+            findings = await explain(context, inquiry.leads)
+            await context.outside.check()
+            if len(context.outside.notes) == changes:
+                return findings, [*context.outside.notes, *inquiry.notes]
+        context.log.save_findings([])
 
 
 def rows_of(cells: Iterable[Cell]) -> list[Row]:
@@ -54,7 +54,7 @@ def rows_of(cells: Iterable[Cell]) -> list[Row]:
 
 @dataclass
 class Inquiry:
-    lab: Lab
+    context: SearchContext
     metric: str | None = None
     is_saved: bool = True
     """Whether what it settles is stored at once, as the run's findings so far."""
@@ -66,8 +66,8 @@ class Inquiry:
     _saved: list[Finding] = field(default_factory=list)
 
     async def after_sweep(self, cells: Sequence[Cell]) -> None:
-        if self.lab.job.sample:
-            cells = await with_neighbours(self.lab, cells, for_metric=bool(self.metric))
+        if self.context.job.sample:
+            cells = await with_neighbours(self.context, cells, for_metric=bool(self.metric))
         if self.metric:
             await self.search([row for row in rows_of(cells) if not self._is_parameter(row[0])])
             if not self.leads:
@@ -84,14 +84,14 @@ class Inquiry:
             if not (chosen := ordered or others):
                 break
             await self.search(chosen)
-            await self.lab.refresh()
+            await self._update(cells)
             searched = set(chosen)
             rows = [row for row in rows if row not in searched]
 
     async def search(self, rows: Sequence[Row]) -> None:
         """Search one row of each group that fails alike, and check its answer on the others."""
         lines = [
-            line_through(self.lab, r[0], axis, (c.values[axis] for c in r)) for axis, r in rows
+            line_through(self.context, r[0], axis, (c.values[axis] for c in r)) for axis, r in rows
         ]
         if self.metric:
             for line in lines:
@@ -109,13 +109,13 @@ class Inquiry:
 
     async def follow(self, line: Line, *, outwards: bool = False) -> None:
         if self.metric:
-            gauge = Gauge.of(self.lab, self.metric, line.cell(line.start[0]).target)
+            gauge = Gauge.of(self.context, self.metric, line.cell(line.start[0]).target)
             if gauge.stage in line.fresh:
                 found = await gauge.leads(line)
                 self.leads += found
                 self._save()
         else:
-            await self._narrow(Survey(self.lab, line), outwards=outwards)
+            await self._narrow(Survey(self.context, line), outwards=outwards)
 
     async def _narrow(self, survey: Survey, *, outwards: bool = False) -> None:
         def save_settled() -> None:
@@ -146,13 +146,13 @@ class Inquiry:
         findings = [group[0].finding for group in grouped([*self.leads, *settled])]
         if self.is_saved and findings != self._saved:
             self._saved = findings
-            self.lab.store.save_findings(
+            self.context.log.save_findings(
                 [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
             )
 
     async def _check(self, line: Line, known: Sequence[tuple[str, Boundary]]) -> None:
         """Two probes for each known boundary, and a whole search if they leave anything open."""
-        survey = Survey(self.lab, line)
+        survey = Survey(self.context, line)
         await survey.look_at(line.start)
         met = {outcome for point in survey.seen().values() for outcome in point.outcomes if outcome}
         likely = {
@@ -166,7 +166,7 @@ class Inquiry:
         # What could not be tested on the other row may well be testable on this one.
         await survey.look_at(p for before, after in likely for p in range(before, after + 1))
         await survey.recheck(found for found in likely.values() if not survey.runs_that_saw(found))
-        await self.lab.outside.check()
+        await self.context.outside.check()
         seen = survey.seen()
 
         def holds(gap: tuple[int, int]) -> bool:
@@ -185,15 +185,20 @@ class Inquiry:
         """A crowd can put a whole row over a limit. Once one cell is over it alone, believe it."""
         confirmed = set()
         for cell in cells:
-            result = self.lab.results[cell]
+            result = self.context.runner.results[cell]
             if result.status.is_limit and result.outcome not in confirmed:
-                await self.lab.observe(cell, frozenset([result.stage]), result.origin)
-                confirmed.add(self.lab.results[cell].outcome)
-        await self.lab.refresh()
+                await self.context.runner.run(cell, frozenset([result.stage]))
+                confirmed.add(self.context.runner.results[cell].outcome)
+        if confirmed:
+            await self._update(cells)
+
+    async def _update(self, cells: Sequence[Cell]) -> None:
+        """Bring the results up to date with the attempts that were made for other cells."""
+        await asyncio.gather(*map(self.context.runner.run, cells))
 
     async def _reachable(self, cells: Sequence[Cell]) -> list[Cell]:
         """Where a stage cannot be placed, the stage before it is searched in its stead."""
-        job, results = self.lab.job, self.lab.results
+        job, results = self.context.job, self.context.runner.results
         blocked = {
             (c.target, results[c].stage) for c in cells if results[c].status is Status.UNPLACEABLE
         }
@@ -205,18 +210,18 @@ class Inquiry:
             if cell.target == target
         ]
         if any(results[cell].status.is_failure for cell in cells):
-            await asyncio.gather(*(self.lab.ensure(cell, Origin.SEARCH) for cell in set(shorter)))
+            await asyncio.gather(*(self.context.runner.run(cell) for cell in set(shorter)))
             return [*cells, *shorter]
         return list(cells)
 
     def _outcomes(self, row: Row) -> frozenset[Outcome]:
         """A flaky cell counts as failing, unless it is so at a stage that the whole row shares."""
-        fresh = self.lab.job.moved_by([row[0]])
-        seen = ([trial.outcome for trial in evidence(self.lab, cell, fresh)] for cell in row[1])
+        fresh = self.context.job.moved_by([row[0]])
+        seen = ([trial.outcome for trial in evidence(self.context, cell, fresh)] for cell in row[1])
         return frozenset(next(filter(None, outcomes), None) for outcomes in seen if outcomes)
 
     def _is_parameter(self, axis: str) -> bool:
-        return axis in self.lab.axes and self.lab.axes[axis].spec.kind is Kind.PARAMETER
+        return axis in self.context.axes and self.context.axes[axis].spec.kind is Kind.PARAMETER
 
 
 def _nothing_found(survey: Survey) -> str:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from matrix.inquiry.line import origin_of
+from matrix.inquiry.context import SearchContext
 from matrix.lab.history import Trial
-from matrix.lab.lab import Lab
 from matrix.plan.cells import Cell
 from matrix.search.boundaries import passes_needed
 from matrix.search.observations import VARYING, Failure, Outcome
@@ -13,22 +12,26 @@ from matrix.verdicts.status import Status
 FIRM_PASSES = 3
 
 
-def evidence(lab: Lab, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
-    return [trial for trial in lab.trials(cell, fresh) if trial.attempt.status.is_evidence]
+def evidence(context: SearchContext, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
+    return [
+        trial for trial in context.runner.trials(cell, fresh) if trial.attempt.status.is_evidence
+    ]
 
 
-def runs_with(lab: Lab, cell: Cell, fresh: frozenset[str], outcome: Outcome) -> set[int]:
+def runs_with(
+    context: SearchContext, cell: Cell, fresh: frozenset[str], outcome: Outcome
+) -> set[int]:
     """The runs that have seen the cell end in this way."""
     return {
         trial.run
-        for trial in evidence(lab, cell, fresh)
+        for trial in evidence(context, cell, fresh)
         if trial.run and (trial.outcome == outcome or (outcome == VARYING and trial.outcome))
     }
 
 
 @dataclass(frozen=True)
 class FailureSymptom:
-    lab: Lab
+    context: SearchContext
     fresh: frozenset[str]
     failure: Failure
     otherwise: Outcome = None
@@ -39,19 +42,21 @@ class FailureSymptom:
     async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
         # A failure that has always shown so far may still be one that sometimes does not.
         needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
-        await self.lab.observe(cell, self.fresh, origin_of(cell))
-        trials = evidence(self.lab, cell, self.fresh)
+        await self.context.runner.run(cell, self.fresh)
+        trials = evidence(self.context, cell, self.fresh)
         if trials and all(
             t.outcome == self.otherwise and t.attempt.run < self.since for t in trials
         ):
-            await self.lab.run_again(cell, self.fresh)
+            await self.context.runner.repeat(cell, self.fresh, execute=True)
         for _ in range(2 * needed):
-            outcomes = [trial.outcome for trial in evidence(self.lab, cell, self.fresh)]
+            outcomes = [trial.outcome for trial in evidence(self.context, cell, self.fresh)]
             if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
                 return True
             if outcomes.count(self.otherwise) >= needed:
                 return False
-            if self.otherwise not in outcomes or not await self.lab.repeat(cell, self.fresh):
+            if self.otherwise not in outcomes or not await self.context.runner.repeat(
+                cell, self.fresh
+            ):
                 break
         return None
 
@@ -59,6 +64,6 @@ class FailureSymptom:
         shown = await self.shows(bad, firmly=True)
         if shown:
             return not await self.shows(good)
-        reached = self.lab.results[bad].attempts.get(self.failure.stage)
+        reached = self.context.runner.results[bad].attempts.get(self.failure.stage)
         got_past = reached and reached.status is Status.PASS
         return False if got_past and (shown is False or not self.rate) else None

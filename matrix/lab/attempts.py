@@ -3,13 +3,14 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from matrix.credentials import masked
 from matrix.db.store import Store, timestamp
 from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
+from matrix.lab.budget import Budget
 from matrix.lab.history import History
 from matrix.lab.planner import status_for
 from matrix.lab.retry import retried
@@ -42,6 +43,9 @@ class Attempts:
     store: Store
     progress: Progress
     rerun: bool
+    alone: bool = False
+    """Whether every attempt has the machine to itself."""
+    budget: Budget | None = None
     executed: int = 0
     _running: dict[str, list[Making]] = field(default_factory=dict)
 
@@ -56,10 +60,11 @@ class Attempts:
 
         A `fresh` stage gets an attempt that is not in `taken`, and adds it there.
         """
-        for _ in range(REMAKES):
-            with suppress(InputsLost):
-                await self._walk(chain, fresh, taken, alone)
-                break
+        async with self.budget.turn() if self.budget else nullcontext():
+            for _ in range(REMAKES):
+                with suppress(InputsLost):
+                    await self._walk(chain, fresh, taken, alone or self.alone)
+                    break
 
     async def _walk(
         self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool

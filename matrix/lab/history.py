@@ -1,7 +1,7 @@
 """Every attempt of each key, stored or new, and what they add up to for a cell."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from matrix.db.store import Store
@@ -22,6 +22,8 @@ class Trial:
     """The uids of its attempts that no other trial of the cell may count."""
     run: int | None
     """The run that executed all of those, if one did."""
+    path: Mapping[str, Attempt]
+    """Its attempt of each of the stages that are counted."""
 
     @property
     def outcome(self) -> Outcome:
@@ -109,7 +111,7 @@ class History:
 
     def trials(self, chain: Chain, fresh: Collection[str]) -> list[Trial]:
         """Runs of the cell that share no attempt of the `fresh` stages."""
-        keys = {work.key for work in chain.works if work.stage in fresh}
+        stages = {work.key: work.stage for work in chain.works if work.stage in fresh}
         endings = [
             (work, attempt)
             for work in chain.works
@@ -118,16 +120,18 @@ class History:
         ]
         trials: list[Trial] = []
         counted: set[str] = set()
-        runs = {attempt.uid: attempt.run for key in keys for attempt in self.of(key)}
+        by_uid = {attempt.uid: attempt for key in stages for attempt in self.of(key)}
         for work, attempt in sorted(endings, key=lambda ending: ending[1].started_at):
             path = {**attempt.lineage, work.key: attempt.uid}
-            own = frozenset(uid for key, uid in path.items() if key in keys)
+            own = frozenset(uid for key, uid in path.items() if key in stages)
             # The stray failure of a stage that every side shares says nothing about any of them.
             is_stray = not own and attempt.fault and self.has_passed(work.key)
             if not is_stray and counted.isdisjoint(own):
                 counted |= own
-                is_whole = all(runs.get(uid) == attempt.run for uid in own)
-                trials.append(Trial(work.stage, attempt, own, attempt.run if is_whole else None))
+                steps = {stages[by_uid[uid].key]: by_uid[uid] for uid in own if uid in by_uid}
+                is_whole = all(step.run == attempt.run for step in steps.values())
+                run = attempt.run if is_whole else None
+                trials.append(Trial(work.stage, attempt, own, run, steps))
         return trials
 
     def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
@@ -151,6 +155,7 @@ class History:
                     fault=attempt.fault,
                     attempts=telling,
                     rate=rate,
+                    chain=chain,
                 )
         stop = chain.obstacle
         return Result(
@@ -160,6 +165,7 @@ class History:
             stage=stop.stage if stop else cell.target,
             fault=stop.fault if stop else None,
             attempts=telling,
+            chain=chain,
         )
 
     def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:

@@ -1,87 +1,123 @@
-"""Gives any cell its result. A sweep, a search and a lock swap differ only in their cells."""
+"""What a run owns, from the sandbox and the nodes to the cell runner, opened and closed once."""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 
+from matrix import host
+from matrix.cache.layout import Cache
+from matrix.cache.lock import Indexes
+from matrix.cache.uv import Uv
+from matrix.db.connection import Database
+from matrix.db.store import Store
+from matrix.lab.attempts import Attempts
 from matrix.lab.budget import OutOfTime
 from matrix.lab.locks import Locks
 from matrix.lab.outside import OutsideChanges
 from matrix.lab.planner import Planner, compares
-from matrix.lab.rig import Rig
+from matrix.lab.rig import CellRunner
+from matrix.lab.setup import Setup
 from matrix.plan.cells import Cell, Origin, pioneers_first
 from matrix.plan.keys import Chain, Work
+from matrix.progress import Progress
 from matrix.records import Result
-from matrix.releases.axis import Axis
+from matrix.sandbox.choice import open_sandbox
+from matrix.scheduler.cluster import open_cluster
+from matrix.scheduler.fleet import Fleet, Solo
+from matrix.scheduler.nodes import Home
+from matrix.scheduler.queue import Queue
 from matrix.spec import steps
-from matrix.spec.job import Job, Kind
+from matrix.spec.job import Kind
+from matrix.spec.options import Options, SandboxKind
 from matrix.spec.patterns import matches
 from matrix.verdicts.status import Status
 
 CELLS_AT_ONCE, CELLS_FOR_EACH_CORE = 256, 8
 
 
-@dataclass(kw_only=True)
-class Lab(Rig):
-    job: Job
-    axes: dict[str, Axis]
-    planner: Planner
-    swept: Sequence[Cell] = ()
-    _refreshed: int = 0
+class Session:
+    """One run of a job: its row in the database, its planner and runner, and its sweep."""
 
-    @property
-    def locks(self) -> Locks:
-        return self.planner.locks
-
-    @cached_property
-    def outside(self) -> OutsideChanges:
-        return OutsideChanges(self, self.refresh)
+    def __init__(
+        self,
+        setup: Setup,
+        options: Options,
+        db: Database,
+        progress: Progress,
+        verb: str,
+        uv: Uv,
+        queue: Queue,
+    ) -> None:
+        self.job, self.axes, self.progress, self.queue = setup.job, setup.axes, progress, queue
+        self.store = store = Store(db)
+        store.begin(
+            setup.job,
+            verb=verb,
+            started=setup.now,
+            sandbox=uv.sandbox.kind,
+            python=setup.default_python,
+            axes={name: axis.swept for name, axis in setup.axes.items()},
+            files=setup.files,
+        )
+        locks = Locks(
+            uv=uv, index=setup.index, queue=queue, store=store, progress=progress, now=setup.now
+        )
+        self.planner = Planner(layouts=setup.layouts, locks=locks, queue=queue)
+        self.attempts = Attempts(
+            queue=queue,
+            store=store,
+            progress=progress,
+            rerun=options.rerun,
+            alone=options.metric is not None,
+        )
+        self.runner = CellRunner(
+            self.attempts,
+            self._plan,
+            may_be_stored=self.planner.is_familiar,
+            expected=self._expected,
+        )
+        self.outside = OutsideChanges(self.runner, self.attempts, self.refresh)
+        self._swept: Sequence[Cell] = ()
+        self._refreshed = 0
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
-        """Under a budget the newest go first, and those that it does not reach have no result."""
-        self.swept = cells
+        """Run the cells. Under a budget the newest go first, and some may get no result."""
+        self._swept = cells
         self.progress.cells(0, len(cells))
         done = count(1)
 
         async def take(cell: Cell) -> None:
             with suppress(OutOfTime):
-                await self.ensure(cell, Origin.SWEEP)
+                await self.runner.run(cell, swept=True)
             self.progress.cells(next(done), len(cells))
 
-        order = sorted(cells, key=self._age) if self.budget else pioneers_first(self.job, cells)
-        await self._for_each(order, take)
+        budget = self.attempts.budget
+        await self._for_each(
+            sorted(cells, key=self._age) if budget else pioneers_first(self.job, cells), take
+        )
 
     def swept_results(self) -> list[Result]:
-        results = filter(None, map(self.results.get, dict.fromkeys(self.swept)))
+        """The results of the swept cells, in the sweep's order."""
+        known = self.runner.results
+        results = filter(None, map(known.get, dict.fromkeys([*self._swept, *known])))
         return [result for result in results if result.origin is Origin.SWEEP]
 
     @property
     def left(self) -> int:
         """How many cells of the sweep the budget did not reach."""
-        return len(set(self.swept)) - len(self.swept_results())
-
-    async def recall(self, cell: Cell, origin: Origin) -> bool:
-        """Take up the cell if stored attempts already give its result."""
-        if self.attempts.rerun or not self.planner.is_familiar(cell):
-            return False
-        if known := self.history.result(cell, await self.chain(cell), origin):
-            self._record(cell, origin)
-        return known is not None
+        return len(set(self._swept)) - len(self.swept_results())
 
     async def refresh(self) -> None:
         """Bring every result up to date with the attempts made for other cells since."""
-        if self._refreshed != (attempts := self.history.added):
-            await self._for_each(list(self.results), lambda cell: self.ensure(cell, Origin.SEARCH))
+        if self._refreshed != (attempts := self.attempts.history.added):
+            await self._for_each(list(self.runner.results), self.runner.run)
             self._refreshed = attempts
 
-    async def chain(self, cell: Cell) -> Chain:
-        if cell not in self.chains:
-            self.chains[cell] = await self.planner.chain(cell, await self._baseline(cell))
-        return self.chains[cell]
+    async def _plan(self, cell: Cell) -> Chain:
+        return await self.planner.chain(cell, await self._baseline(cell))
 
     async def _for_each(
         self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]
@@ -92,8 +128,9 @@ class Lab(Rig):
             for cell in waiting:
                 await do(cell)
 
+        budget = self.attempts.budget
         width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.queue.cores)
-        await asyncio.gather(*(work() for _ in range(self.budget.width if self.budget else width)))
+        await asyncio.gather(*(work() for _ in range(budget.width if budget else width)))
 
     def _age(self, cell: Cell) -> int:
         """How many swept values are newer than the cell's, over all axes that have an order."""
@@ -114,14 +151,14 @@ class Lab(Rig):
         # A script may build another model in another environment; a file is the same in all.
         is_built = str(root.options.get("model")).endswith(".py")
         same_model = {n: cell.values[n] for n in root.axes if is_built or root.mentions(n)}
-        for other in self.swept:
+        for other in self._swept:
             if compares(self.job.stages[other.target]) and self.job.chain(other.target)[0] is root:
                 if (candidate := other.at(same_model)) == cell:
                     return None
-                origin = Origin.SWEEP if candidate == other else Origin.SEARCH
-                result = self.results.get(candidate) or await self.ensure(candidate, origin)
+                known = self.runner.results.get(candidate)
+                result = known or await self.runner.run(candidate, swept=candidate == other)
                 if result.status is Status.PASS:
-                    return self.chains[candidate].works[-1]
+                    return result.chain.works[-1]
         return None
 
     def _expected(self, result: Result) -> str | None:
@@ -133,3 +170,54 @@ class Lab(Rig):
                 if is_due or any(re.search(entry.signature, text) for text in texts):
                     return entry.reason or "expected"
         return None
+
+
+@contextmanager
+def open_session(
+    setup: Setup, options: Options, db: Database, progress: Progress, verb: str
+) -> Iterator[Session]:
+    """A session, whose nodes and containers end with the block."""
+    with open_queue(
+        setup.cache,
+        setup.job.indexes,
+        progress,
+        kind=options.sandbox,
+        address=options.address,
+        is_pinned=options.metric is not None,
+    ) as (uv, queue):
+        session = Session(setup, options, db, progress, verb, uv, queue)
+        try:
+            yield session
+        finally:
+            session.store.flush()
+
+
+@contextmanager
+def open_queue(
+    cache: Cache,
+    indexes: Indexes,
+    progress: Progress,
+    *,
+    kind: SandboxKind,
+    address: str | None,
+    is_pinned: bool = False,
+) -> Iterator[tuple[Uv, Queue]]:
+    with ExitStack() as stack:
+        cache.lease()
+        cache.clear_up()
+        stack.callback(cache.clear_up)
+        cluster = None
+        if address:
+            cluster = stack.enter_context(open_cluster(address, progress.notice))
+            if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
+                kind = SandboxKind.PROCESS
+        sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))
+        uv = Uv(cache, sandbox, indexes)
+        threads = ThreadPoolExecutor(32)
+        stack.callback(host.end_calls)
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        home = Home(uv, threads)
+        fleet: Fleet = cluster or stack.enter_context(closing(Solo(home)))
+        if cluster:
+            cluster.open(uv)
+        yield uv, Queue(home, fleet, progress, is_pinned=is_pinned)

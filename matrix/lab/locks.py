@@ -1,10 +1,12 @@
 """The lock of each recipe, resolved once and stored."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from typing import TypeVar
 
 from packaging.version import Version
 
@@ -21,6 +23,8 @@ from matrix.releases.index import Index
 from matrix.releases.recipe import Recipe
 from matrix.releases.resolver import Resolution
 from matrix.scheduler.queue import Queue
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
@@ -52,6 +56,10 @@ class Locks:
         """Whether some run has resolved it."""
         is_installed = interpreters.is_installed(self.uv.cache, recipe.python)
         return is_installed and self._was_resolved(recipe)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Do blocking work, such as reading the index, but never beside a timed attempt."""
+        return await self.queue.aside(work)
 
     def python_version(self, request: str) -> str:
         return interpreters.interpreter(self.uv.cache, request).version

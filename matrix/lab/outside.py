@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
+from matrix.lab.attempts import Attempts
 from matrix.lab.history import Reversal
-from matrix.lab.rig import Rig
+from matrix.lab.rig import CellRunner
 from matrix.plan.cells import Cell
 from matrix.records import Attempt
 from matrix.search.observations import Outcome
@@ -23,7 +24,8 @@ REPEATS = 4
 class OutsideChanges:
     """Watches a run for stored results that no longer hold, and replaces them."""
 
-    rig: Rig
+    runner: CellRunner
+    attempts: Attempts
     refresh: Callable[[], Awaitable[None]]
     """Brings the result of every cell up to date."""
     notes: list[str] = field(default_factory=list)
@@ -36,21 +38,21 @@ class OutsideChanges:
         """Repeat what no longer ends as stored. If the change holds, run every cell again."""
         async with self._lock:
             while reversals := await self._confirmed():
-                self.rig.history.outdate(a for reversal in reversals for a in reversal.earlier)
-                self.rig.attempts.rerun = self.rig.history.rerun = True
+                self.attempts.history.outdate(a for reversal in reversals for a in reversal.earlier)
+                self.attempts.rerun = self.attempts.history.rerun = True
                 await self.refresh()
 
     def failures(self) -> set[Outcome]:
         """The failures of cells that passed until an outside change, whichever run found it."""
-        keys = self.rig.store.keys_that_passed_before_a_change()
+        keys = self.attempts.store.keys_that_passed_before_a_change()
         return {
             result.outcome
-            for result in (self.rig.results.values() if keys else ())
+            for result in (self.runner.results.values() if keys else ())
             if result.status.is_failure and result.attempts[result.stage].key in keys
         }
 
     async def _confirmed(self) -> list[Reversal]:
-        history = self.rig.history
+        history = self.attempts.history
         while found := list(history.reversals()):
             if believed := [r for r in found if r.signature in self._believed]:
                 return believed
@@ -65,7 +67,7 @@ class OutsideChanges:
         return []
 
     async def _holds(self, reversals: Sequence[Reversal]) -> bool:
-        history, first = self.rig.history, reversals[0]
+        history, first = self.attempts.history, reversals[0]
         failed = [a for r in reversals for a in (r.later if first.signature else r.earlier)]
         # One failure that does not come back is as likely a rare fault as an outage that is over.
         if not first.signature and not self._was_steady(failed):
@@ -76,7 +78,8 @@ class OutsideChanges:
                 return False
             cell = self._cell_of(reversal)
             known = len(history.of(reversal.later[0].key))
-            await self.rig.run_again(cell, frozenset(w.stage for w in self.rig.chains[cell].works))
+            stages = frozenset(work.stage for work in self.runner.results[cell].chain.works)
+            await self.runner.repeat(cell, stages, execute=True)
             still = {r.later[0].uid for r in history.reversals()}
             is_reached = len(history.of(reversal.later[0].key)) > known
             if not (is_reached and {first.later[0].uid, reversal.later[0].uid} <= still):
@@ -86,10 +89,10 @@ class OutsideChanges:
     def _was_steady(self, failed: Sequence[Attempt]) -> bool:
         """Whether one key failed twice, or several did in runs where their stage never passed."""
         keys, runs = {a.key for a in failed}, {a.run for a in failed}
-        works = {work.key: work for chain in self.rig.chains.values() for work in chain.works}
+        works = {work.key: work for r in self.runner.results.values() for work in r.chain.works}
         stages = {works[key].stage for key in keys if key in works}
         beside = (
-            a for key in works if works[key].stage in stages for a in self.rig.history.of(key)
+            a for key in works if works[key].stage in stages for a in self.attempts.history.of(key)
         )
         has_passes = any(a.run in runs and not a.fault for a in beside)
         return len(failed) > len(keys) or (len(keys) > 1 and not has_passes)
@@ -98,8 +101,10 @@ class OutsideChanges:
         key = reversal.later[0].key
         return next(
             cell
-            for cell in self.rig.results
-            if any(key in (work.key, *work.upstream) for work in self.rig.chains[cell].works)
+            for cell in self.runner.results
+            if any(
+                key in (work.key, *work.upstream) for work in self.runner.results[cell].chain.works
+            )
         )
 
     def _note(self, reversal: Reversal) -> str:

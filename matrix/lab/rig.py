@@ -1,120 +1,113 @@
-"""Runs the chains of cells as often as is asked, and records their results. It knows no job."""
+"""Gives any cell its result. A sweep, a search and a reduction differ only in their cells."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from matrix.db.store import Store
 from matrix.lab.attempts import Attempts
-from matrix.lab.budget import Budget, OutOfTime
-from matrix.lab.history import History, Trial
+from matrix.lab.budget import OutOfTime
+from matrix.lab.history import Trial
 from matrix.plan.cells import Cell, Origin
 from matrix.plan.keys import Chain
-from matrix.progress import Progress
 from matrix.records import Result
-from matrix.scheduler.queue import Queue
 from matrix.verdicts.judge import obstacle
 from matrix.verdicts.status import Status
 
 
-@dataclass(kw_only=True)
-class Rig:
-    attempts: Attempts
-    alone: bool = False
-    """Whether every attempt has the machine to itself."""
-    budget: Budget | None = None
-    results: dict[Cell, Result] = field(default_factory=dict)
-    chains: dict[Cell, Chain] = field(default_factory=dict)
-    _taken: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
+class CellRunner:
+    """Runs cells as often as it is asked, reusing stored attempts, and records their results.
 
-    @property
-    def history(self) -> History:
-        return self.attempts.history
+    `fresh` names the stages that each trial of a cell must execute for itself. The others may be
+    shared between its trials.
+    """
 
-    @property
-    def store(self) -> Store:
-        return self.attempts.store
+    def __init__(
+        self,
+        attempts: Attempts,
+        plan: Callable[[Cell], Awaitable[Chain]],
+        *,
+        may_be_stored: Callable[[Cell], bool] = lambda _: True,
+        expected: Callable[[Result], str | None] = lambda _: None,
+    ) -> None:
+        """`may_be_stored` saves planning in vain. `expected` tells why a failure is known."""
+        self.results: dict[Cell, Result] = {}
+        """The latest result of each cell that this run has met."""
+        self._attempts, self._history = attempts, attempts.history
+        self._plan, self._may_be_stored, self._expected = plan, may_be_stored, expected
+        self._chains: dict[Cell, Chain] = {}
+        self._taken: defaultdict[object, set[str]] = defaultdict(set)
 
-    @property
-    def queue(self) -> Queue:
-        return self.attempts.queue
+    async def plan(self, cell: Cell) -> Chain:
+        """The cell's tasks, with their locks resolved. Nothing of the cell is executed."""
+        if cell not in self._chains:
+            self._chains[cell] = await self._plan(cell)
+        return self._chains[cell]
 
-    @property
-    def progress(self) -> Progress:
-        return self.attempts.progress
+    async def run(
+        self, cell: Cell, fresh: frozenset[str] | None = None, *, swept: bool = False
+    ) -> Result:
+        """The cell's result, executing only the stages that have no attempt yet.
 
-    async def chain(self, cell: Cell) -> Chain:
-        return self.chains[cell]
-
-    async def ensure(self, cell: Cell, origin: Origin) -> Result:
-        """The cell's result, running only what has no attempt yet."""
-        chain = await self.chain(cell)
-        known = self.history.result(cell, chain, origin)
+        Give `fresh` if it is to be evidence: a limit that was hit in a crowd is then tried alone.
+        """
+        chain = await self.plan(cell)
+        known = self._history.result(cell, chain, Origin.SEARCH)
         # A flaky stage has passed too, and must not hide what the stages after it do.
         is_cut_short = known and known.status is Status.FLAKY and known.stage != cell.target
-        if self.attempts.rerun or not known or is_cut_short:
+        if self._attempts.rerun or not known or is_cut_short:
             # What the run has already taken up stands, however late it is.
             with suppress(OutOfTime) if cell in self.results else nullcontext():
-                await self._walk(chain, fresh=(), taken=set(), alone=self.alone)
-        return self._record(cell, origin)
+                await self._attempts.walk(chain, fresh=(), taken=set(), alone=False)
+        self._record(cell, swept=swept)
+        if fresh is not None:
+            limits = [t.attempt for t in self.trials(cell, fresh) if t.attempt.status.is_limit]
+            if limits and not any(attempt.alone for attempt in limits):
+                await self.repeat(cell, fresh)
+        return self.results[cell]
 
-    async def repeat(self, cell: Cell, fresh: frozenset[str]) -> bool:
-        """Run the `fresh` stages once more. Returns whether that gave a further trial."""
-        chain, before = self.chains[cell], self.trials(cell, fresh)
+    async def lookup(self, cell: Cell) -> Result | None:
+        """The cell's result if stored attempts already give it."""
+        if self._attempts.rerun or not self._may_be_stored(cell):
+            return None
+        is_known = self._history.result(cell, await self.plan(cell), Origin.SEARCH)
+        return self._record(cell) if is_known else None
+
+    async def repeat(self, cell: Cell, fresh: frozenset[str], *, execute: bool = False) -> bool:
+        """Give a cell that has been run one more trial. Returns whether that worked.
+
+        A stored attempt that no trial has used may serve, unless `execute` is given.
+        """
+        chain, before = self._chains[cell], self.trials(cell, fresh)
         taken = self._taken[cell, fresh]
         taken.update(uid for trial in before for uid in trial.own)
-        alone = self.alone or any(trial.attempt.status.is_limit for trial in before)
-        await self._walk(chain, fresh=fresh, taken=taken, alone=alone)
-        self._record(cell, self.results[cell].origin)
+        if execute:
+            taken = {attempt.uid for work in chain.works for attempt in self._history.of(work.key)}
+        alone = any(trial.attempt.status.is_limit for trial in before)
+        await self._attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
+        self._record(cell)
         return self.trials(cell, fresh) != before
 
-    async def run_again(self, cell: Cell, fresh: frozenset[str]) -> None:
-        """Execute the `fresh` stages now, whatever is stored. `repeat` may reuse some of them."""
-        chain = self.chains[cell]
-        known = [attempt for work in chain.works for attempt in self.history.of(work.key)]
-        alone = self.alone or any(attempt.status.is_limit for attempt in known)
-        await self._walk(chain, fresh=fresh, taken={a.uid for a in known}, alone=alone)
-        self._record(cell, self.results[cell].origin)
-
-    async def observe(self, cell: Cell, fresh: frozenset[str], origin: Origin) -> None:
-        """`ensure`, for evidence: a limit that was hit in a crowd is first tried alone."""
-        await self.ensure(cell, origin)
-        limits = [t.attempt for t in self.trials(cell, fresh) if t.attempt.status.is_limit]
-        if limits and not any(attempt.alone for attempt in limits):
-            await self.repeat(cell, fresh)
-
     def trials(self, cell: Cell, fresh: Collection[str]) -> list[Trial]:
-        return self.history.trials(self.chains[cell], fresh)
+        """The independent trials of a cell that has been run, oldest first."""
+        return self._history.trials(self._chains[cell], fresh)
 
-    async def _walk(
-        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
-    ) -> None:
-        async with self.budget.turn() if self.budget else nullcontext():
-            await self.attempts.walk(chain, fresh=fresh, taken=taken, alone=alone)
-
-    def _record(self, cell: Cell, origin: Origin) -> Result:
-        known = self.results.get(cell)
-        if known and origin is not Origin.SWEEP:
-            origin = known.origin
-        result = self.history.result(cell, self.chains[cell], origin)
-        if result is None:
-            lost = obstacle("the output of an earlier stage was lost, and making it again failed.")
-            result = Result(
-                cell=cell,
-                origin=origin,
-                status=Status.ERROR,
-                stage=cell.target,
-                fault=lost,
-                attempts={},
-            )
+    def _record(self, cell: Cell, *, swept: bool = False) -> Result:
+        known, chain = self.results.get(cell), self._chains[cell]
+        origin = Origin.PROBE if cell.overrides or cell.candidate else Origin.SEARCH
+        origin = Origin.SWEEP if swept else known.origin if known else origin
+        result = self._history.result(cell, chain, origin) or Result(
+            cell=cell,
+            origin=origin,
+            status=Status.ERROR,
+            stage=cell.target,
+            fault=obstacle("the output of an earlier stage was lost, and making it again failed."),
+            attempts={},
+            chain=chain,
+        )
         if reason := self._expected(result):
             result = replace(result, expected=reason)
         if result != known:
             self.results[cell] = result
-            self.store.save_result(result, self.chains[cell])
+            self._attempts.store.save_result(result)
         return result
-
-    def _expected(self, result: Result) -> str | None:
-        """The reason for which its failure is known, of which only a job can have any."""
-        return None

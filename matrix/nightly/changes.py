@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from matrix import alarms
 from matrix.baseline import Baseline
-from matrix.lab.lab import Lab
+from matrix.lab.lab import Session
 from matrix.nightly.past import Past
 from matrix.records import Result
 from matrix.verdicts.status import Status
@@ -35,11 +35,11 @@ class Change:
     is_alarm: bool = False
 
 
-def changes(lab: Lab, past: Past) -> list[Change]:
+def changes(session: Session, past: Past) -> list[Change]:
     # A failure whose older neighbours were left for tomorrow could never be judged later.
-    new = alarms.new_failures(lab, past.reported, in_doubt=lab.left > 0)
+    new = alarms.new_failures(session, past.reported, in_doubt=session.left > 0)
     raised = {result.cell for result in new if not past.was_raised(result)}
-    outcomes = {lab.results[cell].outcome for cell in raised}
+    outcomes = {result.outcome for result in new if result.cell in raised}
 
     def is_new(result: Result) -> bool:
         """The other new cells of a bad release fail alike beside each other, and count too."""
@@ -59,7 +59,7 @@ def changes(lab: Lab, past: Past) -> list[Change]:
         elif is_new(result):
             yield Change(ChangeKind.FAILING, result, is_alarm=True)
 
-    return [change for result in lab.swept_results() for change in of(result)]
+    return [change for result in session.swept_results() for change in of(result)]
 
 
 def change_lines(changed: Sequence[Change]) -> list[str]:
@@ -75,11 +75,11 @@ def change_lines(changed: Sequence[Change]) -> list[str]:
     )
 
 
-def first_night(lab: Lab, changed: Sequence[Change]) -> list[str]:
+def first_night(session: Session, changed: Sequence[Change]) -> list[str]:
     """What does not pass from the start is no change, but is said once."""
     said = {change.result.cell for change in changed}
     groups: dict[object, list[Result]] = {}
-    for result in lab.swept_results():
+    for result in session.swept_results():
         is_said = result.cell in said or result.status is Status.ERROR
         if result.fault and not (result.expected or is_said):
             groups.setdefault(_group(result), []).append(result)

@@ -8,8 +8,9 @@ from matrix.db import nights
 from matrix.db.connection import Database
 from matrix.db.read import Row
 from matrix.inquiry.line import Line
-from matrix.lab.lab import Lab
+from matrix.lab.lab import Session
 from matrix.plan.cells import Cell
+from matrix.plan.keys import Chain
 from matrix.spec.load import end_of_day
 
 Locks = Mapping[str, Mapping[str, str]]
@@ -18,20 +19,20 @@ Locks = Mapping[str, Mapping[str, str]]
 
 @dataclass(frozen=True)
 class Drift:
-    lab: Lab
+    session: Session
     db: Database
     earlier: Mapping[Cell, Row]
 
     def moved(self, cell: Cell) -> list[str]:
         """The stages whose locks differ from those of the cell's earlier night."""
-        then, now = self._stored(cell), self._locks(cell)
+        then, now = self._stored(cell), _locks(self.session.runner.results[cell].chain)
         return [stage for stage in now if stage in then and then[stage] != now[stage]]
 
     async def line(self, cell: Cell) -> Line | None:
         """None if the earlier night's environments cannot be had again."""
-        then, now = self._moment(self.earlier[cell]["run"]), self._moment(self.lab.store.run)
+        then, now = self._moment(self.earlier[cell]["run"]), self._moment(self.session.store.run)
         first, *days, last = dates_between(then, now)
-        moved, job = set(self.moved(cell)), self.lab.job
+        moved, job = set(self.moved(cell)), self.session.job
         days = days if job.as_of else []
 
         def beside(value: str, changes: Mapping[str, str]) -> Cell:
@@ -42,8 +43,10 @@ class Drift:
                 return self._as_of(other, then, self._stored(other))
             return self._as_of(other, end_of_day(datetime.fromisoformat(value).date()), {})
 
-        await self.lab.chain(replay := beside(first, {}))
-        stored, again = self._stored(cell), self._locks(replay)
+        stored, again = (
+            self._stored(cell),
+            _locks(await self.session.runner.plan(beside(first, {}))),
+        )
         if any(again.get(stage) != stored[stage] for stage in moved):
             return None
         return Line(
@@ -61,8 +64,10 @@ class Drift:
         """A date alone would not give a stored lock back: releases get yanked, or lack dates."""
         overrides = tuple(
             (stage.name, replace(recipe, as_of=moment.isoformat(), keep=tuple(kept.items())))
-            for stage in self.lab.job.chain(cell.target)
-            for recipe, kept in [(self.lab.planner.recipe(stage, cell), keep.get(stage.name, {}))]
+            for stage in self.session.job.chain(cell.target)
+            for recipe, kept in [
+                (self.session.planner.recipe(stage, cell), keep.get(stage.name, {}))
+            ]
         )
         return replace(cell, overrides=overrides)
 
@@ -76,8 +81,9 @@ class Drift:
     def _stored(self, cell: Cell) -> Locks:
         return nights.packages(self.db, self.earlier[cell]["cell"]) if cell in self.earlier else {}
 
-    def _locks(self, cell: Cell) -> Locks:
-        return {work.stage: work.spec.lock.packages for work in self.lab.chains[cell].works}
+
+def _locks(chain: Chain) -> Locks:
+    return {work.stage: work.spec.lock.packages for work in chain.works}
 
 
 def dates_between(then: datetime, now: datetime) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from matrix import alarms
 from matrix.lab.budget import Budget, OutOfTime
-from matrix.lab.opening import open_lab
+from matrix.lab.lab import open_session
 from matrix.nightly.changes import Change, change_lines, changes, first_night
 from matrix.nightly.past import Past
 from matrix.nightly.search import Found, Search
@@ -32,49 +32,53 @@ class Night:
 
 
 def run_night(run: Run, deadline: float | None) -> Night:
-    with open_lab(run.setup, run.options, run.db, run.progress, "nightly") as lab:
-        past = Past.of(lab, run.db)
+    with open_session(run.setup, run.options, run.db, run.progress, "nightly") as session:
+        past = Past.of(session, run.db)
         with run.progress.live():
-            found = asyncio.run(_work(run, Search(lab, run.db, past), deadline))
-        changed, faults = changes(lab, past), alarms.faults(lab, past.reported)
+            found = asyncio.run(_work(run, Search(session, run.db, past), deadline))
+        changed, faults = changes(session, past), alarms.faults(session, past.reported)
         notes = [
             *faults,
             *change_lines(changed),
-            *lab.outside.notes,
+            *session.outside.notes,
             *found.notes,
-            *[f"The budget left {count(lab.left, 'cell')} for the next night."] * bool(lab.left),
+            *[f"The budget left {count(session.left, 'cell')} for the next night."]
+            * bool(session.left),
             *["The budget ran out in the search; the next night goes on."] * found.is_cut,
-            *([] if past.reported.rows else first_night(lab, changed)),
-            *alarms.hollow_passes(lab),
+            *([] if past.reported.rows else first_night(session, changed)),
+            *alarms.hollow_passes(session),
         ]
-        findings = past.unannounced(found.findings, lab.swept_results())
-        lab.store.finish(findings, list(dict.fromkeys(notes)))
+        findings = past.unannounced(found.findings, session.swept_results())
+        session.store.finish(findings, list(dict.fromkeys(notes)))
         code = alarms.exit_code(is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed))
         return Night(
-            summary=Summary.of(lab, code), changes=changed, left=lab.left, searched=not found.is_cut
+            summary=Summary.of(session, code),
+            changes=changed,
+            left=session.left,
+            searched=not found.is_cut,
         )
 
 
 async def _work(run: Run, search: Search, deadline: float | None) -> Found:
     if deadline is None:
-        await search.lab.sweep(run.setup.cells)
+        await search.session.sweep(run.setup.cells)
         found = await search.run()
     else:
         found = await _work_until(run, search, deadline)
-    await search.lab.refresh()
+    await search.session.refresh()
     return found
 
 
 async def _work_until(run: Run, search: Search, deadline: float) -> Found:
-    lab, start = search.lab, time.monotonic()
-    budget = lab.budget = Budget(
+    session, start = search.session, time.monotonic()
+    budget = session.attempts.budget = Budget(
         deadline=start + SWEEP_SHARE * (deadline - start),
-        width=max(1, lab.queue.cores),
-        has_progressed=lambda: lab.attempts.executed > 0,
+        width=max(1, session.queue.cores),
+        has_progressed=lambda: session.attempts.executed > 0,
     )
 
     async def sweep_and_search(so_far: Found) -> Found:
-        await lab.sweep(run.setup.cells)
+        await session.sweep(run.setup.cells)
         budget.deadline = deadline
         try:
             return await search.run()
@@ -84,4 +88,4 @@ async def _work_until(run: Run, search: Search, deadline: float) -> Found:
 
     found = await sweep_and_search(Found([], []))
     # The time that the search did not need goes to the rest of the sweep.
-    return await sweep_and_search(found) if lab.left else found
+    return await sweep_and_search(found) if session.left else found

@@ -7,7 +7,7 @@ from matrix.baseline import Baseline
 from matrix.db import nights
 from matrix.db.connection import Database
 from matrix.db.read import Row
-from matrix.lab.lab import Lab
+from matrix.lab.lab import Session
 from matrix.records import Finding, Result
 from matrix.verdicts.signature import Fault
 
@@ -21,11 +21,11 @@ class Past:
     findings: set[tuple[str | None, ...]]
 
     @classmethod
-    def of(cls, lab: Lab, db: Database) -> "Past":
-        job = lab.job
+    def of(cls, session: Session, db: Database) -> "Past":
+        job = session.job
         return cls(
-            reported=Baseline(job, lab.axes, nights.results(db, job.name)),
-            searched=Baseline(job, lab.axes, nights.results(db, job.name, only_searched=True)),
+            reported=Baseline(job, session.axes, nights.results(db, job.name)),
+            searched=Baseline(job, session.axes, nights.results(db, job.name, only_searched=True)),
             alarms=nights.alarms(db, job.name),
             findings=nights.findings(db, job.name),
         )

@@ -19,7 +19,7 @@ from matrix.nightly.entry import Entry
 from matrix.nightly.night import run_night
 from matrix.nightly.webhook import Webhook
 from matrix.progress import Progress
-from matrix.report.document import empty_document
+from matrix.report.document import empty_document, summary_document
 from matrix.run import Run
 from matrix.spec.job import Job
 from matrix.spec.load import build, draft
@@ -96,10 +96,11 @@ class Shift:
         setup = set_up(job, self.db, progress.notice)
         with open_database(self.db, create=True) as db:
             night = run_night(Run(setup, options, db, progress), deadline)
+            summary = night.summary
             return Entry(
                 job=job.name,
                 exit_code=night.summary.exit_code,
-                document=night.summary.document(db),
+                document=summary_document(db, summary.run, summary.executed, summary.reused),
                 night=night,
                 findings=read.of_runs(db, "findings", [night.summary.run]),
             )

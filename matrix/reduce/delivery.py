@@ -57,11 +57,11 @@ async def files_of(tools: Toolbox, cut: Work, kind: Format) -> tuple[File, ...]:
 
 async def _artefact(tools: Toolbox, work: Work) -> str:
     """Made again if only its verdict is left."""
-    rig = tools.rig
-    lost = {a.uid for a in rig.history.of(work.key) if not rig.queue.holds(a.uid)}
-    await rig.attempts.walk(Chain((work,)), fresh=[work.stage], taken=lost, alone=False)
-    for attempt in reversed(rig.history.of(work.key)):
-        if attempt.status is Status.PASS and rig.queue.holds(attempt.uid):
-            await rig.queue.bring_home(attempt.uid)
+    attempts = tools.attempts
+    lost = {a.uid for a in attempts.history.of(work.key) if not attempts.queue.holds(a.uid)}
+    await attempts.walk(Chain((work,)), fresh=[work.stage], taken=lost, alone=False)
+    for attempt in reversed(attempts.history.of(work.key)):
+        if attempt.status is Status.PASS and attempts.queue.holds(attempt.uid):
+            await attempts.queue.bring_home(attempt.uid)
             return attempt.uid
     raise InfrastructureError("the reduced model was lost, and making it again failed.")

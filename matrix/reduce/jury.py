@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from matrix.db.read import Row
 from matrix.inquiry.symptom import FIRM_PASSES
 from matrix.lab.history import Trial
-from matrix.plan.cells import Cell, Origin
+from matrix.plan.cells import Cell
 from matrix.plan.keys import Chain, Work
 from matrix.records import Attempt, Result
 from matrix.reduce.source import Source
@@ -62,7 +62,7 @@ class Jury:
             good, doubt = await self._passes(self.good, model, size, firmly)
             if doubt:
                 return Verdict(None, good, doubt)
-            baseline = self.tools.rig.chains[good.cell].works[-1]
+            baseline = good.chain.works[-1]
         bad, doubt = await self._fails(model, size, baseline, originals, firmly)
         if self.good and not (doubt or good):
             good, doubt = await self._passes(self.good, model, size, firmly)
@@ -79,7 +79,7 @@ class Jury:
         needed = max(self.tries, FIRM_PASSES * firmly)
         cell = self._probe(party, model, size)
         trials = await self._run(cell, lambda seen: len(seen) >= needed or any(map(_failed, seen)))
-        result = self.tools.rig.results[cell]
+        result = self.tools.runner.results[cell]
         if len(trials) >= needed and not any(map(_failed, trials)):
             return result, ""
         return result, f"on the {party.name} side, {self.tools.described(result)}"
@@ -97,7 +97,7 @@ class Jury:
             is_other = any(map(_failed, seen)) and not alike(seen)
             return is_other or alike(seen) >= needed or len(seen) >= needed * self.tries
 
-        trials, result = await self._run(cell, is_settled), self.tools.rig.results[cell]
+        trials, result = await self._run(cell, is_settled), self.tools.runner.results[cell]
         if alike(trials) >= needed:
             return result, ""
         return result, f"on the {self.bad.name} side, {self.tools.described(result)}"
@@ -105,18 +105,18 @@ class Jury:
     def _probe(self, party: Party, model: Work, size: str, baseline: Work | None = None) -> Cell:
         cell = Cell(party.work.stage, party.axes, candidate=f"{model.key} {party.name}")
         works = self.source.chain(party.work, model, f"{party.name} side, {size}", baseline)
-        self.tools.rig.chains[cell] = Chain((model, *works))
+        self.tools.chains[cell] = Chain((model, *works))
         return cell
 
     async def _run(self, cell: Cell, is_settled: Callable[[list[Trial]], bool]) -> list[Trial]:
-        rig = self.tools.rig
-        fresh = frozenset(work.stage for work in rig.chains[cell].works[1:])
-        await rig.observe(cell, fresh, Origin.PROBE)
-        while sound(rig.results[cell]) and not is_settled(rig.trials(cell, fresh)):
-            if not await rig.repeat(cell, fresh):
+        runner = self.tools.runner
+        fresh = frozenset(work.stage for work in self.tools.chains[cell].works[1:])
+        await runner.run(cell, fresh)
+        while sound(runner.results[cell]) and not is_settled(runner.trials(cell, fresh)):
+            if not await runner.repeat(cell, fresh):
                 break
-        sound(rig.results[cell])
-        return rig.trials(cell, fresh)
+        sound(runner.results[cell])
+        return runner.trials(cell, fresh)
 
     def _is_alike(self, trial: Trial, cell: Cell, model: Work, originals: Aliases) -> bool:
         """The very same signature, once the candidate's names are read as the original's."""
@@ -131,7 +131,7 @@ class Jury:
     def _readings(self, cell: Cell, model: Work, originals: Aliases) -> Iterator[Aliases]:
         """A message that names an output of the original will name one of the candidate."""
         yield originals
-        outputs = self.tools.answer(self.tools.rig.results[cell], model.stage)["outputs"]
+        outputs = self.tools.answer(self.tools.runner.results[cell], model.stage)["outputs"]
         for name in self.outputs:
             if _word(name).search(self.failure["message"]):
                 yield {**originals, **dict.fromkeys(outputs, name)}

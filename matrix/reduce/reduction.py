@@ -116,7 +116,7 @@ class Reduction:
             if cut.key not in self._tried and self.candidates >= self.most_candidates:
                 self.notes += [limit] * (limit not in self.notes)
                 return False
-            with self.tools.rig.progress.searching("nodes", f"{left:,} left"):
+            with self.tools.attempts.progress.searching("nodes", f"{left:,} left"):
                 verdict = await self._judge(jury, cut, nodes)
             left = min(left, len(nodes)) if verdict else left
             return bool(verdict)

@@ -14,9 +14,8 @@ from matrix.handover.bench import indexes_of
 from matrix.handover.case import Case, Side
 from matrix.handover.originals import Originals
 from matrix.lab.attempts import Attempts
+from matrix.lab.lab import open_queue
 from matrix.lab.locks import Locks
-from matrix.lab.opening import open_queue
-from matrix.lab.rig import Rig
 from matrix.progress import Progress
 from matrix.reduce.delivery import Destination
 from matrix.reduce.jury import Party
@@ -56,11 +55,11 @@ def reduce(db: Database, case: Case, request: Request) -> Summary:
     with open_queue(cache, indexes, progress, kind=kind, address=request.address) as (uv, queue):
         store = Store(db)
         store.begin_reduction(earlier["id"], started=now, sandbox=uv.sandbox.kind)
-        rig = Rig(attempts=Attempts(queue=queue, store=store, progress=progress, rerun=False))
+        attempts = Attempts(queue=queue, store=store, progress=progress, rerun=False)
         index, originals = Index(indexes), Originals(cache, case.job)
         tools = Toolbox(
             db=db,
-            rig=rig,
+            attempts=attempts,
             locks=Locks(uv=uv, index=index, queue=queue, store=store, progress=progress, now=now),
             revival=Revival(uv=uv, queue=queue, originals=originals, progress=progress),
             as_of=earlier["started_at"],

@@ -22,12 +22,12 @@ class Summary:
 
     def document(self) -> Row:
         """Its fields are public: add to them, and never change one."""
-        rig, smallest = self.reduction.tools.rig, self.smallest
+        attempts, smallest = self.reduction.tools.attempts, self.smallest
         fault = smallest.verdict.bad and smallest.verdict.bad.fault
         return {
-            "run": rig.store.run,
-            "executed": rig.attempts.executed,
-            "reused": len(rig.history.reused),
+            "run": attempts.store.run,
+            "executed": attempts.executed,
+            "reused": len(attempts.history.reused),
             "candidates": self.reduction.candidates,
             "nodes_before": smallest.nodes_before,
             "nodes": [{"operator": operator, "name": name} for operator, name in smallest.nodes],

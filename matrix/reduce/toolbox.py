@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ from matrix.cache.files import File, snapshot
 from matrix.db import logs
 from matrix.db.connection import Database
 from matrix.errors import InfrastructureError, MatrixError
+from matrix.lab.attempts import Attempts
 from matrix.lab.locks import Locks
-from matrix.lab.rig import Rig
-from matrix.plan.cells import Cell, Origin
+from matrix.lab.rig import CellRunner
+from matrix.plan.cells import Cell
 from matrix.plan.keys import Chain, Work
 from matrix.records import Result
 from matrix.reduce.revival import Revival
@@ -39,11 +40,22 @@ class Irreducible(MatrixError):
 @dataclass(frozen=True, kw_only=True)
 class Toolbox:
     db: Database
-    rig: Rig
+    attempts: Attempts
     locks: Locks
     revival: Revival
     as_of: str
     """For a tool that no stage has: the time of the run that is being reduced."""
+    chains: dict[Cell, Chain] = field(default_factory=dict)
+    """The tasks of each probe, which no job plans."""
+
+    @cached_property
+    def runner(self) -> CellRunner:
+        """Runs the cells of `chains`."""
+
+        async def plan(cell: Cell) -> Chain:
+            return self.chains[cell]
+
+        return CellRunner(self.attempts, plan)
 
     async def host(self, packages: Sequence[str], among: Sequence[Work], like: Work) -> Spec:
         """The first of these works' environments with one of the packages, or else a new one."""
@@ -82,8 +94,8 @@ class Toolbox:
     async def run(self, work: Work, purpose: str) -> Result:
         """It must pass."""
         cell = Cell(work.stage, (), candidate=work.key)
-        self.rig.chains[cell] = Chain((work,))
-        result = sound(await self.rig.ensure(cell, Origin.PROBE))
+        self.chains[cell] = Chain((work,))
+        result = sound(await self.runner.run(cell))
         if result.fault:
             raise Irreducible(f"cannot {purpose}: {self.described(result)}")
         return result
@@ -103,7 +115,7 @@ class Toolbox:
     def described(self, result: Result) -> str:
         fault = result.fault
         how = error_line(fault.signature, fault.message) if fault else "it passes"
-        return f"{how} (matrix show --cell {self.rig.store.id_of(result.cell)})"
+        return f"{how} (matrix show --cell {self.attempts.store.id_of(result.cell)})"
 
     @cached_property
     def _sources(self) -> tuple[File, ...]:

@@ -37,6 +37,11 @@ def run_document(db: Database, number: int) -> Row:
     }
 
 
+def summary_document(db: Database, run: int, executed: int, reused: int) -> Row:
+    """What `--json` prints of a run that has just ended."""
+    return {"run": run, "executed": executed, "reused": reused} | run_document(db, run)
+
+
 def empty_document(why: str) -> Row:
     """In place of a run that could not begin."""
     return {"run": None, "executed": 0, "reused": 0, "cells": [], "findings": [], "notes": [why]}

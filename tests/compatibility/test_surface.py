@@ -12,7 +12,7 @@ from matrix.db.schema import open_database
 from matrix.lab.estimate import Estimate
 from matrix.plan.cells import Origin
 from matrix.records import Difference, FindingKind, Shift
-from matrix.run import Summary
+from matrix.report.document import summary_document
 from matrix.spec import steps
 from matrix.spec.schema import JobTable
 from matrix.verdicts.status import Status
@@ -50,7 +50,7 @@ def results(path):
     with open_database(path) as db:
         for view in ("results", "findings", "packages"):
             yield from (f"view {view} {column}" for column in db.columns(view))
-        document = Summary(1, 0, 0, 0).document(db)
+        document = summary_document(db, 1, 0, 0)
     yield from (f"json {field}" for field in document)
     for kind in ("cells", "findings"):
         yield from (f"json {kind} {field}" for field in document[kind][0])

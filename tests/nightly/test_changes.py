@@ -48,10 +48,10 @@ class Nights:
     def play(self, cells):
         """Judge a night, then record it as completed. A cell of None was left by the budget."""
         results = [result(place, text) for place, text in cells.items() if text]
-        self.lab = SimpleNamespace(
+        self.session = SimpleNamespace(
             job=JOB,
             axes=AXES,
-            results={r.cell: r for r in results},
+            runner=SimpleNamespace(results={r.cell: r for r in results}),
             swept_results=lambda: results,
             left=len(cells) - len(results),
         )
@@ -59,7 +59,7 @@ class Nights:
         past = Past(
             reported=self.baseline, searched=self.baseline, alarms=self.alarms, findings=set()
         )
-        self.changed, run = changes(self.lab, past), next(self.numbers)
+        self.changed, run = changes(self.session, past), next(self.numbers)
         self.rows += [
             {"run": run, "target": "infer", "axes": r.cell.values, "status": r.status}
             | {"stage": r.stage, "signature": r.fault and r.fault.signature, "expected": r.expected}
@@ -153,7 +153,7 @@ def test_a_device_is_lost_only_if_its_stage_was_reached_before(before, is_lost):
     nights = Nights()
     nights.play({"11": before, "12": "pass"})
     nights.play({"21": "unplaceable", "12": "pass"})
-    assert bool(alarms.faults(nights.lab, nights.baseline)) is is_lost
+    assert bool(alarms.faults(nights.session, nights.baseline)) is is_lost
 
 
 def test_cells_that_changed_alike_share_a_line_and_alarms_come_first():
