@@ -14,7 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
-from matrix.cache.layout import Cache, remove
+from matrix.cache.directory import Cache, remove
 
 BIN = Path(sys.executable).parent
 CORES = len(os.sched_getaffinity(0))
@@ -83,7 +83,7 @@ class Desk:
             print(f"{seconds:7.1f} s ", *map(str, command[:3]), file=sys.stderr)
             return Timed(started, seconds, usage.ru_maxrss / 1024, stdout.read())
 
-    def warm_up(self, name, action):
+    def start_nodes(self, name, action):
         """Do this unless the cache has seen it done."""
         if not (marker := self.cache / f"{name}.warm").exists():
             action()

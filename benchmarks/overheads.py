@@ -10,8 +10,8 @@ from matrix.sandbox.docker import engine
 
 BARE_RAY = """
     import os, pathlib, tempfile, time
-    from matrix.scheduler import settings
-    os.environ.update(settings.variables(settings.private_token()))
+    from matrix.executor import ray_process
+    os.environ.update(ray_process.ray_variables(ray_process.private_token()))
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         # With this file in its HOME, Ray does not ask cloud metadata addresses where it is.
         os.environ["HOME"] = home

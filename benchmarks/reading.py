@@ -12,8 +12,8 @@ from math import prod
 
 from benchmarks.measuring import Row, medians, open_desk
 from matrix import results
-from matrix.db.schema import open_database, read_database
-from matrix.report.files import write_report
+from matrix.db.database import open_database, read_database
+from matrix.report.formats import write_report
 from tests.report.browser import chromium
 
 STAGES = {"export": ["tensorflow"], "convert": ["tf2onnx"], "infer": ["onnxruntime"]}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import BIN, CORES, DOWNLOADS, Row, medians, open_desk
 from matrix import host
-from matrix.cache.layout import remove
+from matrix.cache.directory import remove
 
 PEERS = Path(__file__).with_name("peers")
 TENSORFLOWS = ["2.13.1", "2.14.1", "2.15.1"]
@@ -63,7 +63,7 @@ def tox():
         desk.write("tox.ini", tox_ini(desk.cache / "pythons/3.11/bin/python"))
         shutil.copy(PEERS / "cell.py", desk.folder)
         shutil.copy(host.shipped("jobs") / "models/cnn.py", desk.folder)
-        desk.warm_up("tox", lambda: (ours(), theirs("--notest")))
+        desk.start_nodes("tox", lambda: (ours(), theirs("--notest")))
         uncompiled, usual, rival = medians(lambda: ours("bytecode"), ours, theirs)
     for measure, seconds in (
         ("the reference matrix, times faster than tox", usual),
@@ -116,7 +116,7 @@ def bisection():
             assert timed.stdout.split()[-2:] == releases[-2:]
             return timed.seconds
 
-        desk.warm_up("bisection", lambda: (ours(), by_hand()))
+        desk.start_nodes("bisection", lambda: (ours(), by_hand()))
         mine, theirs = medians(ours, by_hand)
     measured = f"{theirs / mine:.1f} ({mine:.0f} s against {theirs:.0f} s)"
     yield Row("a bisection, times faster than venv and pip", "3", measured, theirs / mine >= 3)

@@ -8,10 +8,15 @@ import sys
 from collections import defaultdict
 from statistics import mean
 
-from matrix.search.boundaries import boundaries, next_probes
-from matrix.search.observations import Failure, Point
-from matrix.search.steps import next_samples, steps
-from matrix.search.trail import CONFIDENCE, PATIENCE
+from matrix.bisection.algorithms.metric_steps import next_samples, steps
+from matrix.bisection.algorithms.observations import Observation
+from matrix.bisection.algorithms.transitions import (
+    CONFIDENCE,
+    RUNS_TO_RECUR,
+    next_probes,
+    transitions,
+)
+from matrix.failures.status import Failure
 
 RELEASES, HISTORIES = 64, 1000
 FAULT = Failure("check", "the planted fault")
@@ -25,15 +30,15 @@ def search_failure(rng, releases, first_bad, rate):
         runs[position].append(FAULT if position >= first_bad and rng.random() < rate else None)
 
     def seen():
-        return {position: Point(tuple(outcomes)) for position, outcomes in runs.items()}
+        return {position: Observation(tuple(outcomes)) for position, outcomes in runs.items()}
 
     run(0)
-    while FAULT not in runs[releases - 1] and len(runs[releases - 1]) < PATIENCE:
+    while FAULT not in runs[releases - 1] and len(runs[releases - 1]) < RUNS_TO_RECUR:
         run(releases - 1)
     if FAULT not in runs[0]:
         while probes := next_probes(seen()):
             run(probes[0])
-    return boundaries(seen()), sum(map(len, runs.values()))
+    return transitions(seen()), sum(map(len, runs.values()))
 
 
 def search_metric(rng, releases, first_slow, step):

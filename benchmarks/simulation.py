@@ -17,19 +17,19 @@ from operator import mul
 from types import SimpleNamespace
 
 from benchmarks.measuring import Row, medians, open_desk
-from matrix.cache.uv import Uv
-from matrix.db.schema import open_database
-from matrix.devices.machine import Machine
-from matrix.lab.lab import Session
-from matrix.lab.setup import set_up
+from matrix.config.load import load
+from matrix.config.options import Options
+from matrix.db.database import open_database
+from matrix.envs.uv import Uv
+from matrix.executor.execute import Execution
+from matrix.executor.executor import Executor
+from matrix.executor.nodes import LocalNode, Node
+from matrix.executor.resources import NodeResources
 from matrix.progress import Progress
+from matrix.runner.session import Session
+from matrix.runner.setup import set_up
 from matrix.sandbox.launch import Ending
 from matrix.sandbox.process import ProcessSandbox
-from matrix.scheduler.nodes import Home, Node
-from matrix.scheduler.queue import Queue
-from matrix.spec.load import load
-from matrix.spec.options import Options
-from matrix.worker.execute import Outcome
 
 STAGES = {"export": (20, 60), "convert": (50, 20), "infer": (100, 2)}
 """The values of each stage's own axis, and its seconds."""
@@ -71,7 +71,7 @@ class Waiter(Node):
     async def run(self, spec, uid, inputs, demand, shares):
         await asyncio.sleep(float(spec.command[1]))
         self.artefacts.add(uid)
-        return Outcome(Ending(log="", exit_code=0), {}, datetime.now(UTC), datetime.now(UTC))
+        return Execution(Ending(log="", exit_code=0), {}, datetime.now(UTC), datetime.now(UTC))
 
 
 class Silent(Progress):
@@ -92,12 +92,12 @@ def sweep(workers, stages=STAGES):
         setup, progress = set_up(load(options), desk.root / "matrix.db", print), Silent()
         uv = Uv(setup.cache, ProcessSandbox(desk.root / "lifeline"), setup.job.indexes)
         nodes = [
-            Waiter(Machine(name=str(number), cpu=CORES_OF_A_NODE, memory=1), uv)
+            Waiter(NodeResources(name=str(number), cpu=CORES_OF_A_NODE, memory=1), uv)
             for number in range(workers // CORES_OF_A_NODE)
         ]
         fleet = SimpleNamespace(nodes=nodes, start=lambda _: None, ready=lambda: asyncio.sleep(0))
-        queue = Queue(Home(uv, Threads()), fleet, progress, is_pinned=False)
-        session = Session(setup, options, db, progress, "run", uv, queue)
+        executor = Executor(LocalNode(uv, Threads()), fleet, progress, is_pinned=False)
+        session = Session(setup, options, db, progress, "run", uv, executor)
         loop = asyncio.SelectorEventLoop(clock := Clock())
         loop.time, began = clock.time, clock.time()
         loop.run_until_complete(session.sweep(setup.cells))

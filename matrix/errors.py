@@ -48,7 +48,7 @@ class Unresolvable(MatrixError):
         self.lasting = lasting
 
 
-def way_out(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word."""
     choices = sorted(known)
     if close := get_close_matches(word, choices, n=1, cutoff=0.75):

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from matrix.verdicts.status import Status
+from matrix.failures.status import Status
 
 SHOWN = 8
 PATIENCE_SECONDS = 10

@@ -1,17 +1,48 @@
-"""What a run produces: attempts, the results of cells, and findings."""
+"""Temporary."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+from typing import Self
 
-from matrix.plan.cells import Cell, Origin
-from matrix.plan.keys import Chain
-from matrix.search.observations import Failure, Outcome
-from matrix.verdicts.signature import Fault
-from matrix.verdicts.status import Status
+from matrix.config.job import Job
+from matrix.envs.lock import Recipe
+from matrix.executor.task import Chain
+from matrix.failures.judge import Fault
+from matrix.failures.status import Failure, Outcome, Status
 
 USAGE = ("seconds", "cpu_seconds", "peak_mb")
 """The metrics that every attempt has."""
+
+
+class Origin(StrEnum):
+    SWEEP = "sweep"
+    SEARCH = "search"
+    PROBE = "probe"
+
+
+@dataclass(frozen=True)
+class Cell:
+    target: str
+    axes: tuple[tuple[str, str], ...]
+    overrides: tuple[tuple[str, Recipe], ...] = ()
+    """Stages whose environments are not the ones that the axes would give."""
+    candidate: str = ""
+    """In a reduction, what stands in for the model."""
+
+    @cached_property
+    def values(self) -> dict[str, str]:
+        return dict(self.axes)
+
+    def at(self, changes: Mapping[str, str]) -> Self:
+        """The cell with other values for those of these axes that it has."""
+        axes = tuple([(name, changes.get(name, value)) for name, value in self.axes])
+        return type(self)(self.target, axes, self.overrides, self.candidate)
+
+    def up_to(self, stage: str, job: Job) -> "Cell":
+        """The cell that stops at an earlier stage."""
+        return Cell(stage, tuple((name, self.values[name]) for name in job.axes_of(stage)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +112,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Shift:
+class MetricChange:
     name: str
     before: float
     after: float
@@ -105,6 +136,6 @@ class Finding:
     requires: dict[str, list[str]] = field(default_factory=dict)
     cause: list[Difference] = field(default_factory=list)
     rate: float | None = None
-    metric: Shift | None = None
+    metric: MetricChange | None = None
     works: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

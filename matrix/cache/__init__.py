@@ -1,1 +1,1 @@
-"""Interpreters, environments, files and artefacts on one node's disk. All of it can be rebuilt."""
+"""Files and artefacts by content on one node's disk, and `gc`. All of it can be made again."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from matrix.cache import manifests
-from matrix.cache.layout import Cache, CacheDamaged, remove
+from matrix.cache.directory import Cache, CacheDamaged, remove
 
 
 def is_kept(cache: Cache, uid: str) -> bool:

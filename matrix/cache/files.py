@@ -5,7 +5,9 @@
 
 import fcntl
 import hashlib
+import mmap
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from matrix.cache.layout import Cache, CacheDamaged
+from matrix.cache.directory import Cache, CacheDamaged
 from matrix.cache.manifests import LARGE, flush
 from matrix.digest import digest
 from matrix.errors import InputError
@@ -34,12 +36,12 @@ def snapshot(cache: Cache, files: Mapping[str, Path]) -> tuple[File, ...]:
     """Store each source file, and name it by the path that a stage will see."""
     contents = {n: "" if n.endswith("/") else _identify(cache, s) for n, s in files.items()}
     sources = {content: files[name] for name, content in contents.items() if content}
-    stored = _store(cache, {content: sources[content] for content in missing(cache, sources)})
+    stored = _store(cache, {content: sources[content] for content in missing_files(cache, sources)})
     _originals.update({stored.get(content, content): path for content, path in sources.items()})
     return tuple(File(name, stored.get(c, c)) for name, c in sorted(contents.items()))
 
 
-def missing(cache: Cache, contents: Iterable[str]) -> list[str]:
+def missing_files(cache: Cache, contents: Iterable[str]) -> list[str]:
     """Those that the cache lacks, or held damaged. The others stay until this process ends."""
     cache.lease()
     store = cache.folder("files")
@@ -49,7 +51,7 @@ def missing(cache: Cache, contents: Iterable[str]) -> list[str]:
 
 def restore(cache: Cache, contents: Iterable[str]) -> None:
     """Store again what has been lost or damaged since this process took its snapshot."""
-    lost = {c: _originals[c] for c in missing(cache, contents) if c in _originals}
+    lost = {c: _originals[c] for c in missing_files(cache, contents) if c in _originals}
     _store(cache, {content: path for content, path in lost.items() if path.is_file()})
 
 
@@ -182,3 +184,29 @@ def _hash(path: str | Path, executable: bool) -> str:
         while chunk := file.read(1 << 16):
             hashed.update(chunk)
     return hashed.hexdigest() + "x" * executable
+
+
+def external_data(model: Path) -> list[str]:
+    """The files beside it that it names."""
+    if model.suffix != ".onnx" or not model.stat().st_size:
+        return []
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        entries = re.finditer(rb"\x0a\x08location\x12([\x01-\x7f])", data)
+        names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
+    inside = (name for name in names if not name.startswith("/") and ".." not in Path(name).parts)
+    return sorted(name for name in inside if (model.parent / name).is_file())
+
+
+def copy_linked_data(folder: Path) -> None:
+    """Put a copy in place of each hard link to a model's data, which new onnx releases refuse.
+
+    They would otherwise be blamed for what is only our way of handing files over.
+    """
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+    linked = {p for p in files if p.stat().st_nlink > 1 and p.suffix not in (".onnx", ".npz")}
+    named = (model.parent / name for model in files if linked for name in external_data(model))
+    for path in linked.intersection(named):
+        mode = path.parent.stat().st_mode
+        path.parent.chmod(0o700)
+        Path(shutil.copy(path, f"{path}.copy")).replace(path)
+        path.parent.chmod(mode)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from matrix import lifelines
-from matrix.cache.layout import MADE_IN_PLACE, Cache, remove
+from matrix import liveness
+from matrix.cache.directory import MADE_IN_PLACE, Cache, remove
 
 OUTPUTS = ("artefacts", "files")
 DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade", "private")
@@ -20,17 +20,17 @@ DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade", "
 
 
 @dataclass(frozen=True)
-class Collected:
+class GcResult:
     before: int
     after: int
     is_in_use: bool
 
 
-def collect(limit: int, cache: Cache | None = None) -> Collected:
+def collect(limit: int, cache: Cache | None = None) -> GcResult:
     """Outputs go first, then downloads, then environments; of each, the least recently used."""
     cache = cache or Cache.default()
-    cache.clear_up()
-    collector = Collector(cache, Usage(cache))
+    cache.clean_up()
+    collector = Collector(cache, DiskUsage(cache))
     before = collector.usage.total
     for kind, name in _half_made(cache):
         collector.take(kind, name)
@@ -38,10 +38,10 @@ def collect(limit: int, cache: Cache | None = None) -> Collected:
     for kind, name in (*_by_age(cache, OUTPUTS), *downloads, *_by_age(cache, MADE_IN_PLACE)):
         if collector.usage.total > limit:
             collector.take(kind, name)
-    return Collected(before, collector.usage.total, collector.oldest_lease() is not None)
+    return GcResult(before, collector.usage.total, collector.oldest_lease() is not None)
 
 
-class Usage:
+class DiskUsage:
     """The bytes on disk, where a file with many links counts once, and goes with the last."""
 
     def __init__(self, cache: Cache) -> None:
@@ -61,7 +61,7 @@ class Usage:
 @dataclass(frozen=True)
 class Collector:
     cache: Cache
-    usage: Usage
+    usage: DiskUsage
 
     def take(self, kind: str, name: str) -> None:
         """Remove an entry, or with no name a whole store, unless it is in use or being made."""
@@ -76,9 +76,9 @@ class Collector:
 
     def oldest_lease(self) -> float | None:
         times = []
-        for lease in lifelines.within(self.cache.folder("leases")):
+        for lease in liveness.within(self.cache.folder("leases")):
             with suppress(FileNotFoundError):
-                if lease.name != self.cache.lease() and lifelines.is_held(lease):
+                if lease.name != self.cache.lease() and liveness.is_held(lease):
                     times.append(lease.stat().st_mtime)
         return min(times, default=None)
 

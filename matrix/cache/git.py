@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from matrix import host
-from matrix.cache.layout import Cache
+from matrix.cache.directory import Cache
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
 

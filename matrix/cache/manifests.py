@@ -21,7 +21,7 @@ LARGE = 16 << 20
 MAX_FSYNCS = 64
 
 
-class State(NamedTuple):
+class FileState(NamedTuple):
     """What `lstat` says of a file. Of a folder, only the mode counts."""
 
     mode: int
@@ -32,7 +32,7 @@ class State(NamedTuple):
     links: int = 0
 
 
-def scan(folder: Path) -> dict[str, State]:
+def scan(folder: Path) -> dict[str, FileState]:
     """The state of all that is in a folder, by relative path. Links are not followed."""
     found, waiting, start = {}, [str(folder)], len(str(folder)) + 1
     while waiting:
@@ -41,9 +41,9 @@ def scan(folder: Path) -> dict[str, State]:
                 s = entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(s.st_mode):
                     waiting.append(entry.path)
-                    found[entry.path[start:]] = State(s.st_mode)
+                    found[entry.path[start:]] = FileState(s.st_mode)
                 else:
-                    found[entry.path[start:]] = State(
+                    found[entry.path[start:]] = FileState(
                         s.st_mode, s.st_size, s.st_mtime_ns, s.st_ino, s.st_ctime_ns, s.st_nlink
                     )
     return found
@@ -69,7 +69,7 @@ def changes(manifest: Path, folder: Path) -> list[str]:
     for name, now in states.items():
         if not (row := rows.get(name)) or tuple(row[:-1]) == now:
             continue
-        then = State(*row[:-1])
+        then = FileState(*row[:-1])
         if _is_bytecode(name) and now.inode != then.inode:
             continue
         if (now.mode, now.size, now.mtime) != (then.mode, then.size, then.mtime):
@@ -113,7 +113,7 @@ def _save(manifest: Path, rows: object) -> None:
     new.replace(manifest)
 
 
-def _checksum(path: str, state: State) -> int | None:
+def _checksum(path: str, state: FileState) -> int | None:
     if stat.S_ISREG(state.mode) and state.size < LARGE:
         with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return zlib.crc32(file.read())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from matrix.digest import digest
 
 if TYPE_CHECKING:
-    from matrix.cache.layout import Cache
+    from matrix.cache.directory import Cache
 
 LAG_SECONDS = 1
 """How long after matrix has ended a `tee` behind it may still write."""

@@ -67,6 +67,6 @@ def _remember_output() -> None:
     from matrix.cache import written
 
     if paths := written.redirected_output():
-        from matrix.cache.layout import Cache
+        from matrix.cache.directory import Cache
 
         written.remember(Cache.default(), paths)

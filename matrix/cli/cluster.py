@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from matrix.config.options import JsonFlag
 from matrix.errors import InputError
-from matrix.spec.options import Json
 
 commands = typer.Typer(help="Join machines into a cluster, for --address.", no_args_is_help=True)
 
@@ -28,16 +28,16 @@ def start(
     matrix cluster start --address 10.0.0.5:6379
     """
     from matrix import host
-    from matrix.cache.layout import Cache
-    from matrix.scheduler import service, settings
+    from matrix.cache.directory import Cache
+    from matrix.executor import cluster_service, ray_process
 
     if head == bool(address):
         raise InputError("give --head to start a cluster, or --address HOST:PORT to join one.")
     if address:
-        print(f"Joined {service.join(Cache.default(), address, node_ip_address).address}.")
+        print(f"Joined {cluster_service.join(Cache.default(), address, node_ip_address).address}.")
         return
-    started = service.start_head(Cache.default(), node_ip_address, port)
-    token = "RAY_AUTH_TOKEN" if host.VARIABLES.get("RAY_AUTH_TOKEN") else settings.token_file()
+    started = cluster_service.start_head(Cache.default(), node_ip_address, port)
+    token = "RAY_AUTH_TOKEN" if host.VARIABLES.get("RAY_AUTH_TOKEN") else ray_process.token_file()
     print(f"The head is at {started.address}. Give every machine this one's {token}, then:")
     print(f"  matrix cluster start --address {started.address}")
     print(f"  matrix run JOB --address {started.address}")
@@ -48,7 +48,7 @@ def status(
     address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Default: this machine's cluster.")
     ] = None,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> None:
     """List a cluster's nodes. `matrix doctor --address` says what each can run.
 
@@ -56,19 +56,22 @@ def status(
     """
     from json import dumps
 
-    from matrix.cache.layout import Cache
-    from matrix.report import machines, terminal
-    from matrix.scheduler import service
-    from matrix.scheduler.head import Head
+    from matrix.cache.directory import Cache
+    from matrix.executor import cluster_service
+    from matrix.executor.ray_head import RayHead
+    from matrix.report import terminal
+    from matrix.report.nodes import cluster_report, node_rows
 
-    address = address or next((node.address for node in service.running(Cache.default())), None)
+    address = address or next(
+        (node.address for node in cluster_service.running(Cache.default())), None
+    )
     if not address:
         raise InputError("this machine is no node. Give --address, or `matrix cluster start` one.")
-    nodes = machines.node_rows(Head.reach(address).members())
+    nodes = node_rows(RayHead.reach(address).members())
     if json:
         print(dumps({"address": address, "nodes": nodes}))
     else:
-        terminal.show(machines.cluster_report(address, nodes))
+        terminal.show(cluster_report(address, nodes))
 
 
 @commands.command()
@@ -77,8 +80,10 @@ def stop() -> None:
 
     matrix cluster stop
     """
-    from matrix.cache.layout import Cache
-    from matrix.scheduler import service
+    from matrix.cache.directory import Cache
+    from matrix.executor import cluster_service
 
-    stopped = [f"Stopped a node of {node.address}." for node in service.stop(Cache.default())]
+    stopped = [
+        f"Stopped a node of {node.address}." for node in cluster_service.stop(Cache.default())
+    ]
     print("\n".join(stopped) or "No node that matrix started is running here.")

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from matrix.config.options import Options
 from matrix.errors import InputError
-from matrix.spec.options import Options
 
 Command = Callable[..., None]
 

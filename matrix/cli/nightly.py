@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from matrix.cli.flags import typed_flags, with_jobs
-from matrix.spec.options import Options
+from matrix.config.options import Options
 
 commands = typer.Typer()
 PANEL = "Nights"
@@ -16,7 +16,7 @@ def _flag(name: str, metavar: str | None, text: str) -> object:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel=PANEL)
 
 
-Budget = Annotated[
+BudgetOption = Annotated[
     str | None,
     _flag("--budget", "TIME", "Such as 2h: the newest releases first, and the rest tomorrow."),
 ]
@@ -28,17 +28,17 @@ Notify = Annotated[
 
 @commands.command()
 @with_jobs(without=["metric"])
-def nightly(jobs: list[Options], *, budget: Budget = None, notify: Notify = None) -> None:
+def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify = None) -> None:
     """Run what is new since the last night, bisect it, and exit 1 once for a new failure.
 
     matrix nightly jobs/mine.toml jobs/other.toml --budget 2h --notify SLACK_WEBHOOK
     """
-    from matrix.cli.running import carry_out_nights, print_plan
-    from matrix.nightly.duration import seconds
-    from matrix.nightly.shift import load_nightly
+    from matrix.cli.execute import carry_out_nights, print_plan
+    from matrix.nightly.command import budget_seconds
+    from matrix.nightly.jobs import load_nightly
     from matrix.nightly.webhook import Webhook
 
-    limit = None if budget is None else seconds(budget)
+    limit = None if budget is None else budget_seconds(budget)
     webhook = None if notify is None else Webhook.of(notify)
     if jobs[0].dry_run:
         for options in jobs:
@@ -60,22 +60,21 @@ def schedule(
     install: Annotated[
         bool, _flag("--install", None, "Put it in your crontab, or in .github/workflows.")
     ] = False,
-    budget: Budget = None,
+    budget: BudgetOption = None,
     notify: Notify = None,
 ) -> None:
     """Print a crontab line or a workflow that runs `matrix nightly` with these jobs and flags.
 
     matrix schedule jobs/mine.toml --at 02:00 --notify SLACK_WEBHOOK --install
     """
+    from matrix.nightly.command import ScheduledCommand, budget_seconds
     from matrix.nightly.crontab import Crontab
-    from matrix.nightly.duration import seconds
-    from matrix.nightly.routine import Routine
-    from matrix.nightly.shift import load_nightly
+    from matrix.nightly.jobs import load_nightly
     from matrix.nightly.workflow import Workflow
 
     if budget is not None:
-        seconds(budget)
-    routine = Routine.of(
+        budget_seconds(budget)
+    routine = ScheduledCommand.of(
         {options.job or "": load_nightly(options) for options in jobs},
         typed_flags(context, without=["at", "github", "install", "notify", "db"]),
         jobs[0].command,

@@ -5,8 +5,7 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 
 from matrix.db import read
-from matrix.db.connection import Database
-from matrix.db.schema import transaction
+from matrix.db.database import Database, transaction
 
 OF_CELL = """
     SELECT a.uid FROM cell_stages s JOIN cells c ON c.id = s.cell

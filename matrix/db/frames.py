@@ -1,8 +1,10 @@
-"""The database as pandas DataFrames."""
+"""Turns metrics, as the database holds them, into columns. A year of nights has millions."""
 
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
@@ -10,15 +12,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic_core import from_json
 
-from matrix.db import metrics, order, read
-from matrix.db.connection import Database
-from matrix.db.schema import read_database
+from matrix.config.options import DEFAULT_DB
+from matrix.db import order, read
+from matrix.db.database import Database, read_database
 from matrix.db.version_array import VersionArray, VersionDtype
-from matrix.errors import InputError, way_out
-from matrix.spec.options import DEFAULT_DB
-from matrix.words import tally
+from matrix.errors import InputError, suggestion
+from matrix.formatting import tally
 
+Names = tuple[str, ...]
 Location = str | os.PathLike[str] | None
 CHOSEN = "(SELECT value FROM json_each(:ids))"
 OWN = [
@@ -47,6 +50,28 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(["before", "after"], VersionDtype()),
 }
 TIMES = {"started_at", "finished_at", "measured_at", "first_seen"}
+
+
+def metric_columns(objects: Iterable[str]) -> pd.DataFrame:
+    """A row for each JSON object of numbers, and a column for each name that any of them has."""
+    rows: defaultdict[Names, list[int]] = defaultdict(list)
+    values: defaultdict[Names, array[float]] = defaultdict(lambda: array("d"))
+    for at, metrics in enumerate(map(_loads, objects)):
+        rows[names := tuple(metrics)].append(at)
+        values[names].fromlist([*metrics.values()])
+    parts = [
+        pd.DataFrame(np.reshape(values[names], (len(places), len(names))), places, list(names))
+        for names, places in rows.items()
+    ]
+    return pd.concat(parts).sort_index() if parts else pd.DataFrame()
+
+
+def _loads(text: str) -> Any:
+    """pydantic's parser is twice as fast, but refuses a name that is not sound Unicode."""
+    try:
+        return from_json(text)
+    except ValueError:
+        return json.loads(text)
 
 
 def results(
@@ -116,7 +141,9 @@ def pivot(
     frame = cells if isinstance(cells, pd.DataFrame) else results(cells)
     for name in (rows, columns, values):
         if name not in frame:
-            raise InputError(f'pivot: there is no column "{name}". {way_out(name, frame.columns)}')
+            raise InputError(
+                f'pivot: there is no column "{name}". {suggestion(name, frame.columns)}'
+            )
     if len({rows, columns, values}) < 3:
         raise InputError(f"pivot: give three different columns, not {rows}, {columns}, {values}.")
     frame = frame[frame["origin"] == "sweep"] if "origin" in frame else frame
@@ -184,7 +211,7 @@ def _axes(objects: "pd.Series[str]", parameters: Collection[str]) -> pd.DataFram
 def _widened(frame: pd.DataFrame, axes: pd.DataFrame) -> pd.DataFrame:
     """The frame with its axes and its metrics as further columns."""
     codes, texts = frame.pop("metrics").factorize()
-    numbers = _rows_at(metrics.spread(np.asarray(texts)), codes)
+    numbers = _rows_at(metric_columns(np.asarray(texts)), codes)
     for prefix, more in (("axis", axes), ("metric", numbers)):
         names = {name: f"{prefix}.{name}" for name in more.columns if name in frame}
         frame = pd.concat([frame, more.rename(columns=names)], axis="columns")

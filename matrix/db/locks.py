@@ -4,9 +4,8 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 
-from matrix.cache.lock import Lock
-from matrix.db.connection import Database
-from matrix.db.schema import transaction
+from matrix.db.database import Database, transaction
+from matrix.envs.lock import Lock
 
 
 @dataclass(frozen=True)

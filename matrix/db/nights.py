@@ -3,10 +3,9 @@
 import json
 from collections.abc import Collection, Iterable
 
-from matrix.db.connection import Database
+from matrix.db.database import Database, transaction
 from matrix.db.read import FORGOTTEN_CELLS, Row, rows
-from matrix.db.schema import transaction
-from matrix.search.observations import Failure
+from matrix.failures.status import Failure
 
 
 def results(db: Database, job: str, *, only_searched: bool = False) -> list[Row]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from packaging.version import InvalidVersion, Version
 
-from matrix.db.connection import Database
+from matrix.db.database import Database
 from matrix.db.read import Row
 
 ABSENT = "absent"

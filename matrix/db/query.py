@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from matrix.db.connection import Database
+from matrix.db.database import Database
 from matrix.db.order import version_key
 from matrix.errors import InputError
 
@@ -23,7 +23,7 @@ REFUSED = re.compile(r"cannot modify|may not be modified|cannot VACUUM")
 """Writes that SQLite turns down before it asks the authorizer."""
 
 
-def ask(db: Database, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
+def run_query(db: Database, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """The names of the columns, and the rows."""
     db.create_collation("version", _compare_versions)
     try:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from typing import Any
 
-from matrix.db.connection import Database
-from matrix.errors import InputError, way_out
+from matrix.db.database import Database
+from matrix.errors import InputError, suggestion
 
 Row = dict[str, Any]
 JSON_COLUMNS = {
@@ -16,6 +17,9 @@ JSON_COLUMNS = {
 FORGOTTEN_CELLS = """(
     SELECT id FROM cells WHERE attempt IN (SELECT uid FROM attempts WHERE forgotten_at NOT NULL)
 )"""
+RECENT_RUNS = 10
+"""How far back it looks."""
+RECENT = f"SELECT id FROM runs WHERE job = ? ORDER BY id DESC LIMIT {RECENT_RUNS}"
 
 
 def rows(db: Database, query: str, values: Sequence[object] = ()) -> Iterator[Row]:
@@ -29,7 +33,7 @@ def choose_runs(
     """The ids that `latest`, `all` or a number mean, among the runs of a job since a time."""
     jobs = [name for (name,) in db.execute("SELECT DISTINCT job FROM runs")]
     if job and job not in jobs:
-        raise InputError(f'there is no run of the job "{job}". {way_out(job, jobs)}')
+        raise InputError(f'there is no run of the job "{job}". {suggestion(job, jobs)}')
     query = "SELECT id, verb FROM runs WHERE job = coalesce(?, job) AND started_at >= ? ORDER BY id"
     verbs = dict(db.execute(query, [job, _utc(since) if since else ""]).fetchall())
     ids = list(verbs)
@@ -130,3 +134,54 @@ def _utc(since: str | date) -> str:
         raise InputError(f'since: "{since}" is no date. Write one such as 2024-06-16.') from None
     aware = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     return aware.isoformat(timespec="milliseconds")
+
+
+def attempt_log(db: Database, uid: str, most: int) -> str:
+    """At most about this many characters: some of the start, and more of the end."""
+    query = "SELECT text FROM logs WHERE attempt = ?"
+    text = "".join(text for (text,) in db.execute(query, [uid]))
+    if len(text) <= most:
+        return text
+    head = most // 8
+    gap = f"[{len(text) - most:,} characters are left out here; `matrix show --cell` has them]"
+    return f"{text[:head]}\n{gap}\n{text[head - most :]}"
+
+
+def cell_log(db: Database, cell: int, most: int) -> str:
+    """The log of the attempt that decided the cell's status."""
+    (uid,) = db.execute("SELECT attempt FROM cells WHERE id = ?", [cell]).fetchone()
+    return attempt_log(db, uid, most)
+
+
+@dataclass(frozen=True)
+class PastCosts:
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The digests of each stage's files, in the latest run."""
+    reached: dict[str, list[dict[str, str]]] = field(default_factory=dict)
+    """For each stage, the axes of the cells that had those files and a result."""
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    releases: set[tuple[str, str]] = field(default_factory=set)
+
+
+def past_costs(db: Database, job: str) -> PastCosts:
+    latest = "SELECT files FROM runs WHERE job = ? ORDER BY id DESC LIMIT 1"
+    (files,) = db.execute(latest, [job]).fetchone() or ["{}"]
+    locked = "SELECT DISTINCT p.key, p.value FROM locks, json_each(locks.packages) p"
+    found = PastCosts(files=json.loads(files), releases=set(db.execute(locked)))
+    reached = f"""
+        SELECT DISTINCT s.stage, c.axes FROM cells c JOIN runs r ON r.id = c.run
+        JOIN cell_stages s ON s.cell = c.id WHERE r.id IN ({RECENT}) AND r.files = ?
+        AND c.origin != 'probe' AND c.status NOT IN ('error', 'unplaceable')
+        AND c.id NOT IN {FORGOTTEN_CELLS}
+    """
+    for stage, axes in db.execute(reached, [job, files]):
+        found.reached.setdefault(stage, []).append(json.loads(axes))
+    timed = f"""
+        SELECT stage, json_extract(metrics, '$.seconds') AS seconds FROM attempts
+        WHERE seconds NOT NULL AND uid IN (
+            SELECT s.attempt FROM cells c JOIN cell_stages s ON s.cell = c.id
+            WHERE c.run IN ({RECENT}))
+    """
+    for stage, seconds in db.execute(timed, [job]):
+        found.seconds.setdefault(stage, []).append(seconds)
+    return found

@@ -3,12 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from matrix.db.connection import Database
-from matrix.db.schema import transaction
+from matrix.db.database import Database, transaction
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduced:
+class StoredReduction:
     run: int
     subject: str
     bad_cell: int
@@ -17,17 +16,17 @@ class Reduced:
     is_private: bool
 
 
-def save(db: Database, reduced: Reduced) -> None:
+def save(db: Database, reduced: StoredReduction) -> None:
     values = [reduced.run, reduced.subject, reduced.bad_cell, reduced.good_cell]
     values += [json.dumps(reduced.files), reduced.is_private]
     with transaction(db):
         db.execute("INSERT INTO reductions VALUES (?, ?, ?, ?, ?, ?)", values)
 
 
-def latest(db: Database, subject: str) -> Reduced | None:
+def latest(db: Database, subject: str) -> StoredReduction | None:
     query = "SELECT * FROM reductions WHERE subject = ? ORDER BY run DESC LIMIT 1"
     for run, _, bad, good, files, is_private in db.execute(query, [subject]).fetchall():
-        return Reduced(
+        return StoredReduction(
             run=run,
             subject=subject,
             bad_cell=bad,

@@ -5,10 +5,10 @@ Every stored name is written out here, so that renaming a field cannot change th
 
 from typing import Any
 
-from matrix.cache.lock import Indexes
+from matrix.config.job import AxisSpec, Job, Pattern, Stage
+from matrix.envs.index_settings import IndexSettings
+from matrix.failures.judge import Fault
 from matrix.records import Attempt, Finding
-from matrix.spec.job import AxisSpec, Job, Pattern, Stage
-from matrix.verdicts.signature import Fault
 
 Json = dict[str, Any]
 
@@ -131,7 +131,7 @@ def _pattern(pattern: Pattern) -> Json:
     return {"axes": pattern.axes, "signature": pattern.signature, "reason": pattern.reason}
 
 
-def _indexes(indexes: Indexes) -> Json:
+def _indexes(indexes: IndexSettings) -> Json:
     return {
         "default": indexes.default,
         "extra": indexes.extra,

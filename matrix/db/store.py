@@ -9,21 +9,18 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from matrix.cache.lock import Lock
+from matrix.config.job import Job
 from matrix.db import forget, serialize
-from matrix.db.connection import Database
-from matrix.db.schema import transaction
-from matrix.db.works import WorkRows
+from matrix.db.database import Database, transaction
+from matrix.db.tasks import TaskRows
+from matrix.envs.lock import Lock
 from matrix.errors import Unresolvable
+from matrix.executor.task import Task
+from matrix.failures.judge import RULES, Fault, rejudge
+from matrix.failures.status import Status
 from matrix.host import redact
-from matrix.plan.cells import Cell
-from matrix.plan.keys import Work
-from matrix.records import Attempt, Finding, Result
+from matrix.records import Attempt, Cell, Finding, Result
 from matrix.sandbox.launch import Ending
-from matrix.spec.job import Job
-from matrix.verdicts.judge import rejudge
-from matrix.verdicts.signature import RULES, Fault
-from matrix.verdicts.status import Status
 
 BATCH = 500
 COLUMN_TYPES = (str, int, float, type(None))
@@ -41,7 +38,7 @@ class Store:
         self.db = db
         self._cells: dict[Cell, int] = {}
         self._waiting: dict[Cell, Result] = {}
-        self._works = WorkRows({})
+        self._tasks = TaskRows({})
         self._findings: list[int] = []
         self.run = 0
 
@@ -58,7 +55,7 @@ class Store:
     ) -> None:
         with transaction(self.db):
             self._rejudge_attempts()
-        self._works = WorkRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
+        self._tasks = TaskRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
         details = {
             "python": python,
@@ -75,7 +72,7 @@ class Store:
             self._rejudge_attempts()
         earlier = self.db.row("runs", id=of_run)
         stages = json.loads(earlier["spec"])["stages"].values()
-        self._works = WorkRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
+        self._tasks = TaskRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
         row = {"verb": "reduce", "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
         row |= {name: earlier[name] for name in ("job", "python", "spec", "files")}
         with transaction(self.db):
@@ -181,11 +178,11 @@ class Store:
             for row in self.db.query(query, [key])
         ]
 
-    def save_attempt(self, attempt: Attempt, work: Work, ending: Ending) -> None:
+    def save_attempt(self, attempt: Attempt, task: Task, ending: Ending) -> None:
         row = serialize.attempt_row(attempt)
-        row |= {"stage": work.stage, "lock": work.spec.lock.digest, "rules": RULES}
+        row |= {"stage": task.stage, "lock": task.spec.lock.digest, "rules": RULES}
         row |= {"exit_code": ending.exit_code, "signal": ending.signal}
-        row |= {"fail_if_log": work.fail_if_log}
+        row |= {"fail_if_log": task.fail_if_log}
         with transaction(self.db):
             count = "SELECT count(*) FROM attempts WHERE key = ?"
             (earlier,) = self.db.execute(count, [attempt.key]).fetchone()
@@ -223,12 +220,12 @@ class Store:
             "metrics": result.metrics,
         }
         cell = self._cells[result.cell] = self._insert("cells", row, "OR REPLACE")
-        for position, work in enumerate(result.chain.works):
-            for table, new in self._works.of(work):
+        for position, task in enumerate(result.chain.tasks):
+            for table, new in self._tasks.of(task):
                 self._insert(table, new, "OR REPLACE")
-            attempt = result.attempts.get(work.stage)
-            stage = {"cell": cell, "position": position, "stage": work.stage, "key": work.key}
-            used = {"lock": work.spec.lock.digest, "attempt": attempt and attempt.uid}
+            attempt = result.attempts.get(task.stage)
+            stage = {"cell": cell, "position": position, "stage": task.stage, "key": task.key}
+            used = {"lock": task.spec.lock.digest, "attempt": attempt and attempt.uid}
             self._insert("cell_stages", stage | used, "OR REPLACE")
 
     def _rejudge_attempts(self) -> None:

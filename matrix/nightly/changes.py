@@ -1,18 +1,71 @@
-"""How tonight's swept cells differ from what earlier nights reported."""
+"""What a job's completed nights knew and said."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from matrix import alarms
-from matrix.baseline import Baseline
-from matrix.lab.lab import Session
-from matrix.nightly.past import Past
-from matrix.records import Result
-from matrix.verdicts.status import Status
-from matrix.words import error_line
+from matrix.db import nights
+from matrix.db.database import Database
+from matrix.db.read import Row
+from matrix.failures.judge import Fault
+from matrix.failures.status import Status
+from matrix.formatting import error_line
+from matrix.records import Finding, Result
+from matrix.runner import exit_code
+from matrix.runner.baseline import Baseline
+from matrix.runner.session import Session
 
 MOST_LINES = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class PastNights:
+    reported: Baseline
+    searched: Baseline
+    """Without the nights whose search was cut short, so that tonight takes it up again."""
+    alarms: list[Row]
+    findings: set[tuple[str | None, ...]]
+
+    @classmethod
+    def of(cls, session: Session, db: Database) -> "PastNights":
+        job = session.job
+        return cls(
+            reported=Baseline(job, session.axes, nights.results(db, job.name)),
+            searched=Baseline(job, session.axes, nights.results(db, job.name, only_searched=True)),
+            alarms=nights.alarms(db, job.name),
+            findings=nights.findings(db, job.name),
+        )
+
+    def was_raised(self, result: Result) -> bool:
+        """Whether a night raised this very failure, and had no time left for this cell."""
+        last_seen = self.reported.latest.earlier.get(result.cell, {}).get("run", 0)
+        return any(
+            night["run"] > last_seen
+            and result.outcome in night["raised"]
+            and all(value in night["axes"].get(name, ()) for name, value in result.cell.axes)
+            for night in self.alarms
+        )
+
+    def unannounced(self, findings: Iterable[Finding], swept: Iterable[Result]) -> list[Finding]:
+        """Work that a budget put off meets old boundaries again. One that has come back is news."""
+        earlier = self.reported.evidence.earlier
+        turned = {
+            signature
+            for result in swept
+            if result.cell in earlier and result.status.is_evidence
+            for signature in {earlier[result.cell]["signature"]} ^ {_signature(result.fault)}
+        }
+        return [
+            f
+            for f in findings
+            for signature in [_signature(f.attempt.fault if f.attempt else None)]
+            if signature in turned
+            or (f.kind, f.axis, f.before, f.after, f.stage, signature) not in self.findings
+        ]
+
+
+def _signature(fault: Fault | None) -> str | None:
+    return fault.signature if fault else None
 
 
 class ChangeKind(StrEnum):
@@ -29,15 +82,15 @@ class ChangeKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Change:
+class CellChange:
     kind: ChangeKind
     result: Result
     is_alarm: bool = False
 
 
-def changes(session: Session, past: Past) -> list[Change]:
+def changes(session: Session, past: PastNights) -> list[CellChange]:
     # A failure whose older neighbours were left for tomorrow could never be judged later.
-    new = alarms.new_failures(session, past.reported, in_doubt=session.left > 0)
+    new = exit_code.new_failures(session, past.reported, in_doubt=session.left > 0)
     raised = {result.cell for result in new if not past.was_raised(result)}
     outcomes = {result.outcome for result in new if result.cell in raised}
 
@@ -47,7 +100,7 @@ def changes(session: Session, past: Past) -> list[Change]:
         known = past.reported.outcomes(result.cell)
         return result.cell in raised or (is_alike and result.outcome not in known)
 
-    def of(result: Result) -> Iterator[Change]:
+    def of(result: Result) -> Iterator[CellChange]:
         if result.status is Status.PASS:
             yield from _of_pass(result, past.reported)
         elif not result.status.is_evidence:
@@ -55,14 +108,14 @@ def changes(session: Session, past: Past) -> list[Change]:
         elif result.status is Status.FLAKY:
             before = [row["status"] for row in past.reported.evidence.of(result.cell)]
             if is_new(result) or Status.FLAKY not in before:
-                yield Change(ChangeKind.FLAKY, result, is_new(result))
+                yield CellChange(ChangeKind.FLAKY, result, is_new(result))
         elif is_new(result):
-            yield Change(ChangeKind.FAILING, result, is_alarm=True)
+            yield CellChange(ChangeKind.FAILING, result, is_alarm=True)
 
     return [change for result in session.swept_results() for change in of(result)]
 
 
-def change_lines(changed: Sequence[Change]) -> list[str]:
+def change_lines(changed: Sequence[CellChange]) -> list[str]:
     """One line for the cells that changed alike, and the alarms first."""
     groups: dict[tuple[ChangeKind, object], list[Result]] = {}
     for change in sorted(changed, key=lambda change: not change.is_alarm):
@@ -75,7 +128,7 @@ def change_lines(changed: Sequence[Change]) -> list[str]:
     )
 
 
-def first_night(session: Session, changed: Sequence[Change]) -> list[str]:
+def first_night(session: Session, changed: Sequence[CellChange]) -> list[str]:
     """What does not pass from the start is no change, but is said once."""
     said = {change.result.cell for change in changed}
     groups: dict[object, list[Result]] = {}
@@ -99,7 +152,7 @@ def _detail(result: Result) -> str:
 
 def _example(results: Sequence[Result]) -> str:
     more = f" and {len(results) - 1:,} more" * (len(results) > 1)
-    return alarms.name(results[-1]) + more + _detail(results[-1])
+    return exit_code.cell_name(results[-1]) + more + _detail(results[-1])
 
 
 def _few(lines: list[str]) -> list[str]:
@@ -107,17 +160,17 @@ def _few(lines: list[str]) -> list[str]:
     return lines[:MOST_LINES] + [more] * (len(lines) > MOST_LINES)
 
 
-def _of_pass(result: Result, baseline: Baseline) -> Iterator[Change]:
+def _of_pass(result: Result, baseline: Baseline) -> Iterator[CellChange]:
     before = baseline.evidence.of(result.cell)
     passes = [row for row in before if row["status"] == Status.PASS]
     if result.expected and not any(row["expected"] for row in passes):
-        yield Change(ChangeKind.UNEXPECTED_PASS, result)
+        yield CellChange(ChangeKind.UNEXPECTED_PASS, result)
     elif before and not passes:
-        yield Change(ChangeKind.FIXED, result)
+        yield CellChange(ChangeKind.FIXED, result)
 
 
-def _of_untestable(result: Result, past: Past) -> Iterator[Change]:
+def _of_untestable(result: Result, past: PastNights) -> Iterator[CellChange]:
     before = [Status(row["status"]) for row in past.reported.latest.of(result.cell)]
     was_tested = bool(before) and all(status.is_evidence for status in before)
     if was_tested and result.status is not Status.ERROR and not past.was_raised(result):
-        yield Change(ChangeKind.UNTESTABLE, result, is_alarm=True)
+        yield CellChange(ChangeKind.UNTESTABLE, result, is_alarm=True)

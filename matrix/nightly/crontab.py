@@ -12,10 +12,10 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from matrix import host
+from matrix.config.job import Job
 from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
-from matrix.nightly.routine import Routine
-from matrix.spec.job import Job
+from matrix.nightly.command import ScheduledCommand
 
 CARRIED = re.compile(
     r"""
@@ -36,7 +36,7 @@ LONGEST_LINE = 1000
 
 @dataclass(frozen=True)
 class Crontab:
-    routine: Routine
+    routine: ScheduledCommand
     db: Path
 
     def text(self) -> str:

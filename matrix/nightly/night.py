@@ -4,15 +4,14 @@ import asyncio
 import time
 from dataclasses import dataclass, replace
 
-from matrix import alarms
-from matrix.lab.budget import Budget, OutOfTime
-from matrix.lab.lab import open_session
-from matrix.nightly.changes import Change, change_lines, changes, first_night
-from matrix.nightly.past import Past
-from matrix.nightly.search import Found, Search
-from matrix.run import Run, Summary
-from matrix.search.observations import Failure
-from matrix.words import count
+from matrix.bisection.run import JobRun, RunSummary
+from matrix.failures.status import Failure
+from matrix.formatting import count
+from matrix.nightly.changes import CellChange, PastNights, change_lines, changes, first_night
+from matrix.nightly.search import NightSearch, SearchResult
+from matrix.runner import exit_code
+from matrix.runner.attempts import Budget, OutOfTime
+from matrix.runner.session import open_session
 
 SWEEP_SHARE = 0.75
 """Of a budget. A sweep that never fits would otherwise leave the search no time on any night."""
@@ -20,8 +19,8 @@ SWEEP_SHARE = 0.75
 
 @dataclass(frozen=True, kw_only=True)
 class Night:
-    summary: Summary
-    changes: list[Change]
+    summary: RunSummary
+    changes: list[CellChange]
     left: int
     """How many cells the budget did not reach."""
     searched: bool
@@ -31,12 +30,12 @@ class Night:
         return {c.result.outcome for c in self.changes if c.is_alarm and c.result.outcome}
 
 
-def run_night(run: Run, deadline: float | None) -> Night:
+def run_night(run: JobRun, deadline: float | None) -> Night:
     with open_session(run.setup, run.options, run.db, run.progress, "nightly") as session:
-        past = Past.of(session, run.db)
+        past = PastNights.of(session, run.db)
         with run.progress.live():
-            found = asyncio.run(_work(run, Search(session, run.db, past), deadline))
-        changed, faults = changes(session, past), alarms.faults(session, past.reported)
+            found = asyncio.run(_task(run, NightSearch(session, run.db, past), deadline))
+        changed, faults = changes(session, past), exit_code.fault_notes(session, past.reported)
         notes = [
             *faults,
             *change_lines(changed),
@@ -46,20 +45,22 @@ def run_night(run: Run, deadline: float | None) -> Night:
             * bool(session.left),
             *["The budget ran out in the search; the next night goes on."] * found.is_cut,
             *([] if past.reported.rows else first_night(session, changed)),
-            *alarms.hollow_passes(session),
+            *exit_code.uncompared_passes(session),
         ]
         findings = past.unannounced(found.findings, session.swept_results())
         session.store.finish(findings, list(dict.fromkeys(notes)))
-        code = alarms.exit_code(is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed))
+        code = exit_code.exit_code_for(
+            is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed)
+        )
         return Night(
-            summary=Summary.of(session, code),
+            summary=RunSummary.of(session, code),
             changes=changed,
             left=session.left,
             searched=not found.is_cut,
         )
 
 
-async def _work(run: Run, search: Search, deadline: float | None) -> Found:
+async def _task(run: JobRun, search: NightSearch, deadline: float | None) -> SearchResult:
     if deadline is None:
         await search.session.sweep(run.setup.cells)
         found = await search.run()
@@ -69,15 +70,15 @@ async def _work(run: Run, search: Search, deadline: float | None) -> Found:
     return found
 
 
-async def _work_until(run: Run, search: Search, deadline: float) -> Found:
+async def _work_until(run: JobRun, search: NightSearch, deadline: float) -> SearchResult:
     session, start = search.session, time.monotonic()
     budget = session.attempts.budget = Budget(
         deadline=start + SWEEP_SHARE * (deadline - start),
-        width=max(1, session.queue.cores),
+        width=max(1, session.executor.cores),
         has_progressed=lambda: session.attempts.executed > 0,
     )
 
-    async def sweep_and_search(so_far: Found) -> Found:
+    async def sweep_and_search(so_far: SearchResult) -> SearchResult:
         await session.sweep(run.setup.cells)
         budget.deadline = deadline
         try:
@@ -86,6 +87,6 @@ async def _work_until(run: Run, search: Search, deadline: float) -> Found:
             await budget.settle()
             return replace(so_far, is_cut=True)
 
-    found = await sweep_and_search(Found([], []))
+    found = await sweep_and_search(SearchResult([], []))
     # The time that the search did not need goes to the rest of the sweep.
     return await sweep_and_search(found) if session.left else found

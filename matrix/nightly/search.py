@@ -1,24 +1,111 @@
-"""Searches for what changed since the last night, and for nothing that was known before it."""
+"""A cell whose result changed while its axes did not: a line of dates back to an earlier night."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
-from matrix import alarms
-from matrix.baseline import outcome_of
-from matrix.db.connection import Database
-from matrix.inquiry.sweep import Inquiry, inquire, rows_of
-from matrix.lab.lab import Session
-from matrix.nightly.drift import Drift
-from matrix.nightly.past import Past
-from matrix.plan.cells import Cell, is_excluded
-from matrix.records import Finding
-from matrix.run import search_context
-from matrix.verdicts.status import Status
+from matrix.bisection.bisector import Bisector, run_search
+from matrix.bisection.line import AxisLine, rows_of
+from matrix.bisection.run import search_context
+from matrix.config.load import end_of_day
+from matrix.db import nights
+from matrix.db.database import Database
+from matrix.db.read import Row
+from matrix.executor.task import Chain
+from matrix.failures.status import Status
+from matrix.nightly.changes import PastNights
+from matrix.records import Cell, Finding
+from matrix.runner import exit_code
+from matrix.runner.baseline import outcome_of
+from matrix.runner.cells import is_excluded
+from matrix.runner.session import Session
+
+StageVersions = Mapping[str, Mapping[str, str]]
+"""The version of each package, by stage."""
 
 
 @dataclass(frozen=True)
-class Found:
+class LockDrift:
+    session: Session
+    db: Database
+    earlier: Mapping[Cell, Row]
+
+    def moved(self, cell: Cell) -> list[str]:
+        """The stages whose locks differ from those of the cell's earlier night."""
+        then, now = self._stored(cell), _locks(self.session.runner.results[cell].chain)
+        return [stage for stage in now if stage in then and then[stage] != now[stage]]
+
+    async def line(self, cell: Cell) -> AxisLine | None:
+        """None if the earlier night's environments cannot be had again."""
+        then, now = self._moment(self.earlier[cell]["run"]), self._moment(self.session.store.run)
+        first, *days, last = dates_between(then, now)
+        moved, job = set(self.moved(cell)), self.session.job
+        days = days if job.as_of else []
+
+        def beside(value: str, changes: Mapping[str, str]) -> Cell:
+            other = cell.at(changes)
+            if value == last:
+                return other
+            if value == first:
+                return self._as_of(other, then, self._stored(other))
+            return self._as_of(other, end_of_day(datetime.fromisoformat(value).date()), {})
+
+        stored, again = (
+            self._stored(cell),
+            _locks(await self.session.runner.plan(beside(first, {}))),
+        )
+        if any(again.get(stage) != stored[stage] for stage in moved):
+            return None
+        return AxisLine(
+            axis="date",
+            values=[first, *days, last],
+            cell_at=lambda value: beside(value, {}),
+            beside=beside,
+            pin=lambda value: f"--as-of {value}" if value in days else f"the locks of {value}",
+            fresh=frozenset(s.name for s in job.stages.values() if moved & {s.name, *s.ancestors}),
+            start=[0, len(days) + 1],
+            packages=frozenset(),
+        )
+
+    def _as_of(self, cell: Cell, moment: datetime, keep: StageVersions) -> Cell:
+        """A date alone would not give a stored lock back: releases get yanked, or lack dates."""
+        overrides = tuple(
+            (stage.name, replace(recipe, as_of=moment.isoformat(), keep=tuple(kept.items())))
+            for stage in self.session.job.chain(cell.target)
+            for recipe, kept in [
+                (self.session.planner.recipe(stage, cell), keep.get(stage.name, {}))
+            ]
+        )
+        return replace(cell, overrides=overrides)
+
+    def _moment(self, run: int) -> datetime:
+        """The time as of which a run resolved."""
+        dates = nights.dates(self.db, run)
+        started = datetime.fromisoformat(dates["started_at"])
+        is_fixed = dates["as_of"] not in (None, "now")
+        return min(datetime.fromisoformat(dates["as_of"]), started) if is_fixed else started
+
+    def _stored(self, cell: Cell) -> StageVersions:
+        return nights.packages(self.db, self.earlier[cell]["cell"]) if cell in self.earlier else {}
+
+
+def _locks(chain: Chain) -> StageVersions:
+    return {task.stage: task.spec.lock.packages for task in chain.tasks}
+
+
+def dates_between(then: datetime, now: datetime) -> list[str]:
+    """The UTC days from one night to another, or their times if the days do not tell them apart."""
+    # Midnight stands for the end of the day before it.
+    first, last = ((m - timedelta(microseconds=1)).astimezone(UTC).date() for m in (then, now))
+    if first < last:
+        return [str(first + timedelta(days)) for days in range((last - first).days + 1)]
+    times = [f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" for moment in (then, now)]
+    return times if then < now and times[0] != times[1] else ["last night", "tonight"]
+
+
+@dataclass(frozen=True)
+class SearchResult:
     findings: list[Finding]
     notes: list[str]
     is_cut: bool = False
@@ -26,25 +113,25 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Search:
+class NightSearch:
     session: Session
     db: Database
-    past: Past
+    past: PastNights
 
-    async def run(self) -> Found:
-        return Found(*await inquire(search_context(self.session), None, self._search))
+    async def run(self) -> SearchResult:
+        return SearchResult(*await run_search(search_context(self.session), None, self._search))
 
-    async def _search(self, inquiry: Inquiry) -> None:
+    async def _search(self, bisector: Bisector) -> None:
         await self.session.outside.check()
         swept = [result.cell for result in self.session.swept_results()]
-        await inquiry.try_limits_alone(list(filter(self._is_news, swept)))
+        await bisector.try_limits_alone(list(filter(self._is_news, swept)))
         bridges = [step for cell in filter(self._is_news, swept) for step in self._bridge(cell)]
         cells = list(dict.fromkeys([*swept, *bridges]))
         for cell in bridges:
             await self.session.runner.run(cell)
-        drifted = await self._follow_dates(inquiry, list(filter(self._is_news, cells)))
+        drifted = await self._follow_dates(bisector, list(filter(self._is_news, cells)))
         news = set(filter(self._is_news, cells)) - drifted
-        await inquiry.after_sweep(self._with_neighbours(news, cells))
+        await bisector.after_sweep(self._with_neighbours(news, cells))
 
     def _is_news(self, cell: Cell) -> bool:
         result, before = self.session.runner.results[cell], self.past.searched.outcomes(cell)
@@ -61,10 +148,10 @@ class Search:
                         yield step
                     step = step.at({name: value})
 
-    async def _follow_dates(self, inquiry: Inquiry, cells: Sequence[Cell]) -> set[Cell]:
+    async def _follow_dates(self, bisector: Bisector, cells: Sequence[Cell]) -> set[Cell]:
         """Search one of each group of cells that changed alike. Returns those so explained."""
         earlier = self.past.searched.evidence.earlier
-        drift = Drift(self.session, self.db, earlier)
+        drift = LockDrift(self.session, self.db, earlier)
         groups: dict[object, list[Cell]] = {}
         for cell in sorted(cells, key=self._place):
             if cell in earlier and "date" not in cell.values:
@@ -72,15 +159,15 @@ class Search:
                 groups.setdefault((change, bool(drift.moved(cell))), []).append(cell)
         explained = set()
         for group in groups.values():
-            cell, known = group[-1], len(inquiry.leads)
-            name = alarms.name(self.session.runner.results[cell])
+            cell, known = group[-1], len(bisector.boundaries)
+            name = exit_code.cell_name(self.session.runner.results[cell])
             if not drift.moved(cell):
-                inquiry.notes.append(f"No dependency of {name} moved; {self._what_else(cell)}.")
+                bisector.notes.append(f"No dependency of {name} moved; {self._what_else(cell)}.")
             elif line := await drift.line(cell):
-                await inquiry.follow(line)
+                await bisector.follow(line)
             else:
-                inquiry.notes.append(f"The earlier locks of {name} can no longer be installed.")
-            if inquiry.leads[known:]:
+                bisector.notes.append(f"The earlier locks of {name} can no longer be installed.")
+            if bisector.boundaries[known:]:
                 explained.update(group)
         return explained
 

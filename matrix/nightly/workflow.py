@@ -13,11 +13,11 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from matrix import host
+from matrix.config.job import Job
+from matrix.config.options import DEFAULT_DB
 from matrix.digest import digest
 from matrix.errors import InputError
-from matrix.nightly.routine import Routine
-from matrix.spec.job import Job
-from matrix.spec.options import DEFAULT_DB
+from matrix.nightly.command import ScheduledCommand
 
 DISTRIBUTION = "matrix-bisect"
 SOURCE = "MATRIX_SOURCE"
@@ -29,7 +29,7 @@ HEADER = "# Written by `matrix schedule`."
 
 @dataclass(frozen=True)
 class Workflow:
-    routine: Routine
+    routine: ScheduledCommand
 
     def text(self) -> str:
         variables, secrets = self._variables()

@@ -8,15 +8,15 @@ from typing import Self
 from rich.text import Text
 
 from matrix.db.read import Row
-from matrix.report.tables import Table
-from matrix.verdicts.status import Status
-from matrix.words import count, describe, error_of, printable, tally
+from matrix.failures.status import Status
+from matrix.formatting import count, describe, error_of, printable, tally
+from matrix.report.tables import TextTable
 
 SIDE = ("status", "stage", "signature")
 SHOWN = 5
 
 
-class Kind(StrEnum):
+class DifferenceKind(StrEnum):
     BROKE = "broke"
     FIXED = "fixed"
     CHANGED = "changed"
@@ -25,11 +25,15 @@ class Kind(StrEnum):
     DROPPED = "dropped"
 
 
-COLOURS = {Kind.BROKE: "red", Kind.FIXED: "green", Kind.CHANGED: "yellow"}
+COLOURS = {
+    DifferenceKind.BROKE: "red",
+    DifferenceKind.FIXED: "green",
+    DifferenceKind.CHANGED: "yellow",
+}
 
 
 @dataclass(frozen=True)
-class Change:
+class CellDifference:
     before: Row | None
     after: Row | None
 
@@ -38,13 +42,17 @@ class Change:
         return self.after or self.before or {}
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DifferenceKind:
         if not (self.before and self.after):
-            return Kind.ADDED if self.after else Kind.DROPPED
+            return DifferenceKind.ADDED if self.after else DifferenceKind.DROPPED
         was, now = Status(self.before["status"]), Status(self.after["status"])
         if was is Status.PASS and now.is_failure:
-            return Kind.BROKE
-        return Kind.FIXED if was.is_failure and now is Status.PASS else Kind.CHANGED
+            return DifferenceKind.BROKE
+        return (
+            DifferenceKind.FIXED
+            if was.is_failure and now is Status.PASS
+            else DifferenceKind.CHANGED
+        )
 
     @property
     def story(self) -> str:
@@ -55,7 +63,7 @@ class Change:
 class Comparison:
     before: int
     after: int
-    changes: list[Change]
+    changes: list[CellDifference]
     unchanged: int
 
     @classmethod
@@ -66,15 +74,17 @@ class Comparison:
             for run in runs
         )
         wanted = set(map(_place, kept))
-        pairs = [Change(old.get(place), new.get(place)) for place in new | old if place in wanted]
+        pairs = [
+            CellDifference(old.get(place), new.get(place)) for place in new | old if place in wanted
+        ]
         changes = [pair for pair in pairs if _side(pair.before) != _side(pair.after)]
-        changes.sort(key=lambda change: list(Kind).index(change.kind))
+        changes.sort(key=lambda change: list(DifferenceKind).index(change.kind))
         return cls(*runs, changes, len(pairs) - len(changes))
 
     @property
-    def groups(self) -> dict[tuple[Kind, str], list[Row]]:
+    def groups(self) -> dict[tuple[DifferenceKind, str], list[Row]]:
         """The cells that changed alike."""
-        groups: dict[tuple[Kind, str], list[Row]] = {}
+        groups: dict[tuple[DifferenceKind, str], list[Row]] = {}
         stories: dict[str, str] = {}
         for change in self.changes:
             story = stories.setdefault(
@@ -108,13 +118,13 @@ class Comparison:
         runs = {"run": self.after, "compared_with": self.before}
         return runs | {"changes": changes, "unchanged": self.unchanged}
 
-    def table(self) -> Table:
+    def table(self) -> TextTable:
         fields = {f"{s}.{name}": (s, name) for s in ("before", "after") for name in ("id", *SIDE)}
         rows = [
             row | {column: row[side] and row[side][name] for column, (side, name) in fields.items()}
             for row in self.document()["changes"]
         ]
-        return Table.flattened(rows, ["change", "target", *fields])
+        return TextTable.flattened(rows, ["change", "target", *fields])
 
 
 def _place(cell: Row) -> object:
@@ -129,7 +139,7 @@ def _shown(cell: Row | None) -> Row | None:
     return cell and {"id": cell["cell"], **(_side(cell) or {})}
 
 
-def _head(change: Change) -> Row:
+def _head(change: CellDifference) -> Row:
     return {"change": change.kind, "target": change.cell["target"], "axes": change.cell["axes"]}
 
 

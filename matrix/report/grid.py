@@ -8,11 +8,11 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from matrix.db.connection import Database
+from matrix.db.database import Database
 from matrix.db.order import axis_values, has_own_order
 from matrix.db.read import Row
-from matrix.verdicts.status import Status
-from matrix.words import count, describe, error_of, printable, short, tally
+from matrix.failures.status import Status
+from matrix.formatting import count, describe, error_of, printable, short, tally
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from matrix.devices.device import in_bytes
-from matrix.lab.estimate import Estimate
-from matrix.plan.cells import Cell
-from matrix.spec.job import Job
-from matrix.words import count, describe
+from matrix.config.job import Job
+from matrix.formatting import count, describe, format_bytes
+from matrix.records import Cell
+from matrix.runner.estimate import Estimate
 
 LISTED = 200
 
@@ -32,7 +31,8 @@ def plan_report(
     else:
         yield f"{new}: about {_duration(likely.seconds)}, before any search."
     if likely.download_bytes:
-        yield f"Downloads: {in_bytes(likely.download_bytes)} of new releases, plus dependencies."
+        size = format_bytes(likely.download_bytes)
+        yield f"Downloads: {size} of new releases, plus dependencies."
 
 
 def _duration(seconds: float) -> str:

@@ -15,27 +15,27 @@ from rich.cells import cell_len
 from matrix.db.order import is_number
 from matrix.db.read import Row
 from matrix.errors import InputError
-from matrix.words import printable
+from matrix.formatting import printable
 
 FORMULA = tuple("=+-@")
 """What a spreadsheet takes for the start of a formula."""
 WIDEST_PADDED = 80
 
 
-class Form(Enum):
+class OutputFormat(Enum):
     TEXT = auto()
     JSON = auto()
     CSV = auto()
 
     @classmethod
-    def chosen(cls, *, json: bool, csv: bool) -> "Form":
+    def chosen(cls, *, json: bool, csv: bool) -> "OutputFormat":
         if json and csv:
             raise InputError("give --json or --csv, not both.")
         return cls.JSON if json else cls.CSV if csv else cls.TEXT
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
@@ -53,8 +53,12 @@ class Table:
             [[*map(row.get, fixed), *(row[group].get(n) for group, n in inner)] for row in rows],
         )
 
-    def written(self, form: Form) -> str:
-        return {Form.TEXT: self.text, Form.JSON: self.json, Form.CSV: self.csv}[form]()
+    def written(self, form: OutputFormat) -> str:
+        return {
+            OutputFormat.TEXT: self.text,
+            OutputFormat.JSON: self.json,
+            OutputFormat.CSV: self.csv,
+        }[form]()
 
     def csv(self) -> str:
         text = io.StringIO()

@@ -9,12 +9,11 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from matrix.db import read
-from matrix.db.connection import Database
+from matrix.db.database import Database
 from matrix.db.read import Row
-from matrix.report.changes import News, differences, is_cause
-from matrix.report.finding import finding_text
+from matrix.formatting import cell_tally, describe, error_of, printable
+from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import grids, newest_passing
-from matrix.words import cell_tally, describe, error_of, printable
 
 LOG_END = 20
 
@@ -53,7 +52,9 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     yield f"Run {number} of {run['job']}{unfinished}: {cell_tally(statuses)}."
 
 
-def finding_report(db: Database, number: int, news: News) -> Iterator[RenderableType]:
+def finding_report(
+    db: Database, number: int, release_notes: ReleaseNotes
+) -> Iterator[RenderableType]:
     finding = read.finding(db, number)
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
     yield finding_text(finding, more=False)
@@ -65,10 +66,12 @@ def finding_report(db: Database, number: int, news: News) -> Iterator[Renderable
     for stage, changes in groupby(differences(*sides), lambda change: change.stage):
         yield Text(f"\nThe locks of {stage} differ in", "bold")
         for change in changes:
-            old, new = (news.dated(change.package, v) for v in (change.before, change.after))
+            old, new = (
+                release_notes.dated(change.package, v) for v in (change.before, change.after)
+            )
             mark = "   the cause" * is_cause(change, finding)
             yield printable(f"  {change.package} {old} -> {new}{mark}")
-    for package, link in news.notes.items():
+    for package, link in release_notes.notes.items():
         yield f"Release notes of {package}: {link}"
     for cell in sides:
         if cell["signature"] is not None:

@@ -7,18 +7,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import docker
 import requests
 from docker.context import ContextAPI
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import DeviceRequest, Mount
 from filelock import FileLock
 
 from matrix import host
 from matrix.errors import InfrastructureError
 from matrix.sandbox import images
+from matrix.sandbox.images import tag
 from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
 
 OWNER_LABEL = "matrix.run"
@@ -27,6 +28,7 @@ THREAD_LIMIT = 8192
 PING_SECONDS = 20
 USB_DEVICES = "c 189:* rw"
 GRACE_SECONDS = 120
+CHUNK = 1 << 20
 
 
 @cache
@@ -116,7 +118,7 @@ def _wait(client: docker.DockerClient, container: str, seconds: float) -> None:
 
 @dataclass(frozen=True)
 class DockerSandbox:
-    lifeline: Path
+    liveness_file: Path
     _ids: dict[str, str] = field(default_factory=dict, compare=False)
     """An image stays as the run first saw it, even if its tag moves."""
     kind = "docker"
@@ -128,14 +130,14 @@ class DockerSandbox:
         return self._ids[image]
 
     def provide(self, image: str) -> None:
-        with engine() as client, FileLock(self.lifeline.with_name("images.lock")):
+        with engine() as client, FileLock(self.liveness_file.with_name("images.lock")):
             images.provide(client, image)
 
     def run(self, launch: Launch) -> Ending:
         with (
             engine() as client,
             launch.tethered(),
-            launch.heartbeat(self.lifeline),
+            launch.heartbeat(self.liveness_file),
             self.container(launch, "--init") as container,
         ):
             client.api.start(container)
@@ -154,7 +156,7 @@ class DockerSandbox:
         """The id of a container that will start the supervisor in this mode."""
         features = engine_features()
         brief = launch.brief(
-            lifeline=self.lifeline, contained=True, has_cgroup=features.limits_memory
+            liveness_file=self.liveness_file, contained=True, has_cgroup=features.limits_memory
         )
         gpus = ",".join(launch.devices.gpus)
         with engine() as client:
@@ -164,7 +166,7 @@ class DockerSandbox:
                 command=[str(brief), mode],
                 environment={"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": gpus or "void"},
                 user=features.user,
-                labels={OWNER_LABEL: self.lifeline.name},
+                labels={OWNER_LABEL: self.liveness_file.name},
                 # Setting up the network "none" is two fifths of what a container costs the engine.
                 # Left out, the container has the same loopback of its own, but no /etc/hosts.
                 network_disabled=not launch.network,
@@ -181,11 +183,11 @@ class DockerSandbox:
                 with suppress(DockerException, requests.RequestException):
                     client.api.remove_container(container, force=True, v=True)
 
-    def clear_up(self, lifeline: Path) -> bool:
+    def clean_up(self, liveness_file: Path) -> bool:
         if not engine_answers():
             return False
         with suppress(InfrastructureError), engine() as client:
-            mine = f"{OWNER_LABEL}={lifeline.name}"
+            mine = f"{OWNER_LABEL}={liveness_file.name}"
             for container in client.api.containers(all=True, filters={"label": mine}):
                 with suppress(APIError):
                     client.api.remove_container(container["Id"], force=True, v=True)
@@ -193,7 +195,7 @@ class DockerSandbox:
         return False
 
     def _confinement(self, launch: Launch) -> dict[str, Any]:
-        readable = dict.fromkeys([SUPERVISOR, self.lifeline, *launch.readable])
+        readable = dict.fromkeys([SUPERVISOR, self.liveness_file, *launch.readable])
         gpus = list(launch.devices.gpus)
         # A bus is mounted, because a device on it gets a new file when it starts.
         buses = [Path(path) for path in launch.devices.paths if Path(path).is_dir()]
@@ -222,3 +224,25 @@ class DockerSandbox:
             if gpus
             else [],
         }
+
+
+def image_layers(image: str) -> list[str]:
+    """Unlike its id, these and its time of making are the same under every kind of image store."""
+    with engine() as client:
+        try:
+            about = client.images.get(tag(image)).attrs
+        except ImageNotFound:
+            return []
+    return [*about["RootFS"]["Layers"], about.get("Created", "")]
+
+
+def save_image(image: str, stream: IO[bytes]) -> None:
+    with engine() as client:
+        stream.writelines(client.api.get_image(tag(image), CHUNK))
+
+
+def load_image(stream: IO[bytes]) -> None:
+    with engine() as client:
+        for step in client.api.load_image(iter(lambda: stream.read(CHUNK), b"")):  # type: ignore[no-untyped-call]
+            if "error" in step:
+                raise InfrastructureError(f"the engine refused an image: {step['error']}")

@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Protocol
 
-from matrix import lifelines
+from matrix import liveness
 from matrix.sandbox import filesystems, images
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
@@ -28,7 +28,7 @@ ENDS_IN_PYTEST = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Devices:
+class GrantedDevices:
     gpus: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
@@ -79,9 +79,9 @@ class Launch:
     readable: tuple[Path, ...] = ()
     writable: tuple[Path, ...] = ()
     network: bool = False
-    devices: Devices = Devices()
+    devices: GrantedDevices = GrantedDevices()
 
-    def brief(self, *, lifeline: Path, contained: bool, has_cgroup: bool = False) -> Path:
+    def brief(self, *, liveness_file: Path, contained: bool, has_cgroup: bool = False) -> Path:
         """Lay out the scratch folder, and write the file that the supervisor takes.
 
         Unless `has_cgroup` says that the kernel limits its memory, the supervisor does.
@@ -107,7 +107,7 @@ class Launch:
             "timeout": self.timeout,
             "memory": self.memory,
             "log_limit": LOG_LIMIT,
-            "lifelines": [str(lifeline), str(self.scratch / "lifeline")],
+            "lifelines": [str(liveness_file), str(self.scratch / "lifeline")],
             "heartbeat": {"seconds": HEARTBEAT_SECONDS, "max_missed": MAX_MISSED_HEARTBEATS},
             "contained": contained,
             "has_cgroup": has_cgroup,
@@ -120,14 +120,14 @@ class Launch:
     @contextmanager
     def tethered(self) -> Iterator[None]:
         """The command ends with this block, even if the engine has lost sight of it."""
-        descriptor = lifelines.hold(self.scratch / "lifeline")
+        descriptor = liveness.hold(self.scratch / "lifeline")
         try:
             yield
         finally:
             os.close(descriptor)
 
     @contextmanager
-    def heartbeat(self, lifeline: Path) -> Iterator[None]:
+    def heartbeat(self, liveness_file: Path) -> Iterator[None]:
         """Keep changing a file while the run lives, for a container that cannot see our locks."""
         done = threading.Event()
 
@@ -135,7 +135,7 @@ class Launch:
             for number in count():
                 with suppress(OSError):  # On a full disk.
                     os.pwrite(file.fileno(), b"%20d" % number, 0)
-                if done.wait(HEARTBEAT_SECONDS) or not lifelines.is_held(lifeline):
+                if done.wait(HEARTBEAT_SECONDS) or not liveness.is_held(liveness_file):
                     return
 
         with (self.scratch / "heartbeat").open("wb") as file:
@@ -174,7 +174,7 @@ class Sandbox(Protocol):
 
     def run(self, launch: Launch) -> Ending: ...
 
-    def clear_up(self, lifeline: Path) -> bool:
+    def clean_up(self, liveness_file: Path) -> bool:
         """Remove whatever the run with this lifeline left behind. Returns whether it could."""
 
 

@@ -17,7 +17,7 @@ _idle: list[subprocess.Popen[str]] = []
 
 @dataclass(frozen=True)
 class ProcessSandbox:
-    lifeline: Path
+    liveness_file: Path
     kind = "process"
 
     def identify(self, image: str) -> str:
@@ -30,14 +30,14 @@ class ProcessSandbox:
         """The host's own system is all there is."""
 
     def run(self, launch: Launch) -> Ending:
-        brief = launch.brief(lifeline=self.lifeline, contained=False)
+        brief = launch.brief(liveness_file=self.liveness_file, contained=False)
         with launch.tethered():
             said = _supervise(brief)
         if ending := launch.ending():
             return ending
         raise InfrastructureError(f"the supervisor ended without a result. {said}".strip())
 
-    def clear_up(self, lifeline: Path) -> bool:
+    def clean_up(self, liveness_file: Path) -> bool:
         """Each supervisor clears up after itself when the lifeline goes."""
         return True
 

@@ -3,7 +3,7 @@ import sys
 from base64 import urlsafe_b64encode
 from hashlib import sha256
 
-from matrix.cache.environments import BYTECODE
+from matrix.envs.environments import BYTECODE
 
 
 def test_equal_sources_share_bytecode_and_a_wrong_record_changes_no_program(tmp_path):

@@ -11,14 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from matrix.cache import artefacts, parcels
-from matrix.cache.environments import environment
+from matrix.cache import artefacts
+from matrix.cache.directory import Cache
 from matrix.cache.files import LARGE, lay_out, snapshot
-from matrix.cache.interpreters import interpreter
-from matrix.cache.layout import Cache
-from matrix.cache.lock import Indexes, Lock
-from matrix.cache.uv import Uv
+from matrix.envs.environments import environment
+from matrix.envs.index_settings import IndexSettings
+from matrix.envs.interpreters import interpreter
+from matrix.envs.lock import Lock
+from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError
+from matrix.executor import transfer
 from matrix.sandbox.process import ProcessSandbox
 from tests.watching import rows
 
@@ -75,7 +77,7 @@ def test_a_new_environment_takes_no_damage_from_a_cache_without_records(tmp_path
     index.add("lib", "1.0")
     index.add("other", "1.0")
     (tmp_path / "alive").touch()
-    uv = Uv(Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), Indexes(index.url))
+    uv = Uv(Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), IndexSettings(index.url))
 
     def module(**packages):
         lock = Lock(
@@ -150,8 +152,8 @@ def test_a_damaged_artefact_is_not_kept_here_or_where_it_was_sent(tmp_path, dama
     (tmp_path / "out").mkdir()
     (tmp_path / "out/model").write_bytes(b"weights")
     artefacts.keep(here, "one", tmp_path / "out")
-    parcels.pack(here, entries := [parcels.Entry("artefacts", "one")], stream)
-    parcels.unpack(there, entries, io.BytesIO(stream.getvalue()))
+    transfer.pack(here, entries := [transfer.CacheEntry("artefacts", "one")], stream)
+    transfer.unpack(there, entries, io.BytesIO(stream.getvalue()))
     for cache in (here, there):
         assert artefacts.is_kept(cache, "one")
         overwrite(cache.root / "artefacts/one/model", damage)

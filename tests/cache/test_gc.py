@@ -3,8 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from matrix.cache.directory import Cache
 from matrix.cache.gc import collect
-from matrix.cache.layout import Cache
 from tests.conftest import finish
 from tests.watching import rows, wait_until
 

@@ -1,8 +1,8 @@
 import pytest
 
-from matrix.cache.interpreters import interpreter, interpreter_of
-from matrix.cache.layout import Cache
-from matrix.cache.lock import Lock
+from matrix.cache.directory import Cache
+from matrix.envs.interpreters import interpreter, interpreter_of
+from matrix.envs.lock import Lock
 
 
 @pytest.mark.slow

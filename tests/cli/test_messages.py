@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from matrix.words import error_line
+from matrix.formatting import error_line
 
 
 @pytest.mark.parametrize("words", [["run"], ["forget"], ["show"], ["cluster", "start"]])

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from matrix import host
 from matrix.cli.app import app
+from matrix.config.load import load
+from matrix.config.options import Options
+from matrix.config.schema import json_schema
 from matrix.errors import InputError
-from matrix.spec.json_schema import json_schema
-from matrix.spec.load import load
-from matrix.spec.options import Options
 from tests.conftest import EXECUTABLE
 
 STAGE = '[[stages]]\nname = "a"\n'

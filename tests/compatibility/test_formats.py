@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import matrix
-from matrix.db.schema import FORMAT, open_database
+from matrix.db.database import FORMAT, open_database
 
 
 def contents(db, columns):

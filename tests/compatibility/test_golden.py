@@ -10,10 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from matrix.cache.files import File
-from matrix.cache.lock import Lock
-from matrix.devices.device import Demand
-from matrix.plan.keys import Work
-from matrix.worker.execute import Spec
+from matrix.envs.lock import Lock
+from matrix.executor.devices import ResourceDemand
+from matrix.executor.task import Task, TaskSpec
 from tests.watching import rows
 
 GOLDEN = Path(__file__).with_name("golden.json")
@@ -51,7 +50,7 @@ VARYING = re.compile(r"(.*\.)?(seconds|cpu_seconds|peak_mb)|id|.*_cell|node|exec
 
 
 def make_task(lock, **inputs):
-    spec = Spec(
+    spec = TaskSpec(
         command=("python", "check.py"),
         lock=lock,
         image="cpu",
@@ -63,11 +62,11 @@ def make_task(lock, **inputs):
         memory=16 << 30,
         resources={"cpu": 1.0},
     )
-    return Work(
+    return Task(
         stage="check",
         label="",
         spec=spec,
-        demand=Demand(),
+        demand=ResourceDemand(),
         system=("docker", "matrix-cpu:0123"),
         is_step=False,
         fail_if_log="error",

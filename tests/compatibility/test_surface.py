@@ -8,14 +8,13 @@ from typer.main import get_command
 
 import matrix
 from matrix.cli.app import app
-from matrix.db.schema import open_database
-from matrix.lab.estimate import Estimate
-from matrix.plan.cells import Origin
-from matrix.records import Difference, FindingKind, Shift
-from matrix.report.document import summary_document
-from matrix.spec import steps
-from matrix.spec.schema import JobTable
-from matrix.verdicts.status import Status
+from matrix.config import steps
+from matrix.config.schema import JobTable
+from matrix.db.database import open_database
+from matrix.failures.status import Status
+from matrix.records import Difference, FindingKind, MetricChange, Origin
+from matrix.report.documents import summary_document
+from matrix.runner.estimate import Estimate
 from tests.db.planted import demo
 
 
@@ -54,7 +53,7 @@ def results(path):
     yield from (f"json {field}" for field in document)
     for kind in ("cells", "findings"):
         yield from (f"json {kind} {field}" for field in document[kind][0])
-    for name, kind in (("cause", Difference), ("metric", Shift), ("estimate", Estimate)):
+    for name, kind in (("cause", Difference), ("metric", MetricChange), ("estimate", Estimate)):
         yield from (f"json {name} {field.name}" for field in fields(kind))
     for name, kind in (("status", Status), ("origin", Origin), ("kind", FindingKind)):
         yield from (f"value {name} {value}" for value in kind)

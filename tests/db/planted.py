@@ -8,7 +8,7 @@ from io import StringIO
 from pathlib import Path
 
 from matrix.cli.app import app
-from matrix.db import schema
+from matrix.db import database
 
 HOSTILE = (
     '=cmd|"/C x"!A0;=1+1 </script><img src=x onerror="document.title=0"> ]]> ``` `a|b` '
@@ -24,8 +24,8 @@ class Planted:
         self.db = sqlite3.connect(path, isolation_level=None)
         self.db.executescript(
             "PRAGMA synchronous = OFF;"
-            + Path(schema.__file__).with_name("v1.sql").read_text()
-            + f"PRAGMA user_version = 1; PRAGMA application_id = {schema.APPLICATION_ID};"
+            + Path(database.__file__).with_name("v1.sql").read_text()
+            + f"PRAGMA user_version = 1; PRAGMA application_id = {database.APPLICATION_ID};"
         )
 
     def begin(self, axes, *, parameters=(), job="job", verb="nightly", notes=(), finished=True):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import matrix as public
-from matrix.db.schema import FORMAT, open_database
+from matrix.db.database import FORMAT, open_database
 from matrix.errors import InputError
 
 MARKUP = "[bold]it's :smile: \\x1b[2J broken"

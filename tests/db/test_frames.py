@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import matrix
-from matrix.db.schema import open_database
+from matrix.db.database import open_database
 from matrix.db.version_array import VersionArray
 from tests.db import planted
 

@@ -2,7 +2,7 @@
 
 import psutil
 
-from matrix.db.schema import open_database, read_database
+from matrix.db.database import open_database, read_database
 from matrix.sandbox.filesystems import may_have_quota
 
 

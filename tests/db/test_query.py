@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from matrix.db import read
-from matrix.db.schema import open_database, read_database, transaction
+from matrix.db.database import open_database, read_database, transaction
 from matrix.errors import InputError
 from tests.conftest import EXECUTABLE
 from tests.db.planted import nights, printed, sql

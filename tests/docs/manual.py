@@ -25,9 +25,9 @@ LABELS = {"sh", "sh walk", "sh demo", "text demo", "toml", "sql", "python"}
 NOT_RUN = {
     r"^make ": "the tests run under make. That the target exists is checked",
     r"^pip install \.": "tests/cli installs the wheel, into an environment of its own",
-    r"^matrix cluster |--address ": "it needs other machines. tests/scheduler makes some",
+    r"^matrix cluster |--address ": "it needs other machines. tests/executor makes some",
     r"^matrix gc ": "it would empty the cache that the tests share. tests/cache has its own",
-    r"example\.com": "the host is made up. tests/inquiry bisects a local repository",
+    r"example\.com": "the host is made up. tests/bisection bisects a local repository",
 }
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()

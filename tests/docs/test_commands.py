@@ -10,10 +10,10 @@ from typer.main import get_command
 
 from matrix import host
 from matrix.cli.app import app
-from matrix.nightly.shift import load_nightly
-from matrix.spec.ends import load_bisection
-from matrix.spec.load import load
-from matrix.spec.options import Options
+from matrix.config.ends import load_bisection
+from matrix.config.load import load
+from matrix.config.options import Options
+from matrix.nightly.jobs import load_nightly
 from tests.conftest import EXECUTABLE, finish
 from tests.db.planted import printed, sql
 from tests.docs import examples

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from matrix import host
-from matrix.spec import steps
-from matrix.spec.schema import JobTable
-from matrix.verdicts.status import Status
+from matrix.config import steps
+from matrix.config.schema import JobTable
+from matrix.failures.status import Status
 from tests.docs.manual import PAGES, ROOT, TOKENS, inline, lines
 
 SURFACE = [

@@ -7,17 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from matrix import alarms
-from matrix.baseline import Baseline
-from matrix.nightly.changes import change_lines, changes
-from matrix.nightly.past import Past
-from matrix.plan.cells import Cell, Origin
-from matrix.records import Finding, FindingKind, Result
-from matrix.releases.axis import Axis
-from matrix.spec.load import build
-from matrix.spec.options import Options
-from matrix.verdicts.signature import Fault
-from matrix.verdicts.status import Status
+from matrix.config.axis_values import Axis
+from matrix.config.load import build
+from matrix.config.options import Options
+from matrix.failures.judge import Fault
+from matrix.failures.status import Status
+from matrix.nightly.changes import PastNights, change_lines, changes
+from matrix.records import Cell, Finding, FindingKind, Origin, Result
+from matrix.runner import exit_code
+from matrix.runner.baseline import Baseline
 
 STAGES = [{"name": "convert", "run": "true"}, {"name": "infer", "run": "true"}]
 JOB = build({"axes": {"a": "all", "b": "all"}, "stages": STAGES}, Path("job.toml"), Options())
@@ -56,7 +54,7 @@ class Nights:
             left=len(cells) - len(results),
         )
         self.baseline = Baseline(JOB, AXES, self.rows)
-        past = Past(
+        past = PastNights(
             reported=self.baseline, searched=self.baseline, alarms=self.alarms, findings=set()
         )
         self.changed, run = changes(self.session, past), next(self.numbers)
@@ -153,7 +151,7 @@ def test_a_device_is_lost_only_if_its_stage_was_reached_before(before, is_lost):
     nights = Nights()
     nights.play({"11": before, "12": "pass"})
     nights.play({"21": "unplaceable", "12": "pass"})
-    assert bool(alarms.faults(nights.session, nights.baseline)) is is_lost
+    assert bool(exit_code.fault_notes(nights.session, nights.baseline)) is is_lost
 
 
 def test_cells_that_changed_alike_share_a_line_and_alarms_come_first():
@@ -175,7 +173,7 @@ def test_a_finding_is_announced_again_only_if_it_came_back(last_night, after, is
     nights.play({"11": None, "12": "pass", "22": last_night})
     known = Baseline(JOB, AXES, nights.rows)
     told = {("break", "a", "1", "2", "infer", "X")}
-    past = Past(reported=known, searched=known, alarms=[], findings=told)
+    past = PastNights(reported=known, searched=known, alarms=[], findings=told)
     good, bad = result("11", "pass"), result("22", "fail")
     ends = {"axis": "a", "before": "1", "after": after, "cells": (good.cell, bad.cell)}
     proof = {"confidence": 1, "evidence": "", "attempt": SimpleNamespace(fault=bad.fault)}

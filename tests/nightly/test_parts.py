@@ -2,13 +2,13 @@ from datetime import datetime
 
 import pytest
 
+from matrix.config.options import Options
 from matrix.errors import InfrastructureError, InputError
 from matrix.nightly import webhook
-from matrix.nightly.drift import dates_between
-from matrix.nightly.duration import seconds
-from matrix.nightly.shift import load_nightly, open_shift
+from matrix.nightly.command import budget_seconds
+from matrix.nightly.jobs import load_nightly, open_nightly
+from matrix.nightly.search import dates_between
 from matrix.nightly.webhook import Webhook
-from matrix.spec.options import Options
 
 
 @pytest.fixture
@@ -45,10 +45,10 @@ def test_no_error_repeats_the_url(hook, hasty):
 
 
 def test_a_budget_is_a_time_above_zero():
-    assert list(map(seconds, ["2h", "1h30m", "1.5m", "90"])) == [7200, 5400, 90, 90]
+    assert list(map(budget_seconds, ["2h", "1h30m", "1.5m", "90"])) == [7200, 5400, 90, 90]
     for bad in ("", "0s", "-1h", "2 hours", "h", "1d"):
         with pytest.raises(InputError, match="--budget"):
-            seconds(bad)
+            budget_seconds(bad)
 
 
 def test_nights_are_days_apart_unless_only_their_times_differ():
@@ -76,8 +76,8 @@ def test_a_job_is_held_until_its_night_is_over_even_if_it_cannot_run(tmp_path):
         (entry,) = shift.work(jobs, None)
         return entry.exit_code, entry.document["notes"][0].split(" of ")[0]
 
-    with open_shift(db) as first, open_shift(db) as second:
+    with open_nightly(db) as first, open_nightly(db) as second:
         assert note(first)[0] == 2
         assert note(second) == (3, "another nightly")
-    with open_shift(db) as third:
+    with open_nightly(db) as third:
         assert note(third)[0] == 2

@@ -11,7 +11,7 @@ import rattler
 from typer.testing import CliRunner
 
 from matrix import host
-from matrix.cache.layout import Cache
+from matrix.cache.directory import Cache
 from matrix.cli.app import app
 from matrix.errors import InfrastructureError, InputError
 

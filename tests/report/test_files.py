@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from matrix import host
 from matrix.cache import written
-from matrix.cache.layout import Cache
+from matrix.cache.directory import Cache
 from matrix.errors import InputError
 from tests.db import planted
 

@@ -5,12 +5,12 @@ import tempfile
 import venv
 from pathlib import Path
 
-from matrix.cache.interpreters import interpreter
-from matrix.cache.layout import Cache
-from matrix.sandbox.choice import open_sandbox
+from matrix.cache.directory import Cache
+from matrix.envs.interpreters import interpreter
+from matrix.failures.judge import fault_for, status_of
+from matrix.sandbox.kinds import open_sandbox
 from matrix.sandbox.launch import Launch
 from matrix.sandbox.process import SYSTEM_PATH
-from matrix.verdicts.judge import explain, status_of
 
 
 class Stage:
@@ -48,7 +48,7 @@ class Stage:
         """The status, and the message or for a pass the log."""
         ending = self.run(*command, **settings)
         status = status_of(ending, is_step=False, fail_if_log=None)
-        fault = explain(status, ending, None)
+        fault = fault_for(status, ending, None)
         return status, fault.message if fault else ending.log
 
 

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from matrix import lifelines
+from matrix import liveness
 from matrix.sandbox import docker
 from matrix.sandbox.launch import SUPERVISOR
 from tests.sandbox.launching import Stage
@@ -33,10 +33,10 @@ def test_where_locks_do_not_cross_a_stage_lives_as_long_as_its_run(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     launch = Stage(tmp_path).launch("sh", "-c", f"sleep 4; exec sleep 600 >{pipe}")
     (unlocked := launch.scratch / "lifeline").touch()
-    path = launch.brief(lifeline=unlocked, contained=True)
+    path = launch.brief(liveness_file=unlocked, contained=True)
     sooner = {"heartbeat": {"seconds": 0.1, "max_missed": 30}}
     path.write_text(json.dumps(json.loads(path.read_text()) | sooner))
-    run = lifelines.hold(tmp_path / "run")
+    run = liveness.hold(tmp_path / "run")
     with launch.heartbeat(tmp_path / "run"):
         supervisor = subprocess.Popen([sys.executable, SUPERVISOR], stdin=subprocess.PIPE)
         opened = []

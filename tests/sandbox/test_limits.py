@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from matrix.devices import machine
-from matrix.handover import script
-from matrix.verdicts.judge import is_disk_full
+from matrix.executor import resources
+from matrix.failures.judge import is_disk_full
+from matrix.repro import script
 from tests.sandbox.launching import Stage, program
 from tests.watching import require
 
@@ -105,7 +105,7 @@ def test_a_disk_was_full_though_the_stage_cleaned_up(tmp_path, options, fill):
     ],
 )
 def test_a_machine_offers_only_what_its_own_container_may_use(tmp_path, files):
-    assert machine.usable_cores(tmp_path) == len(os.sched_getaffinity(0))
+    assert resources.usable_cores(tmp_path) == len(os.sched_getaffinity(0))
     for name, text in files.items():
         program(tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name, text)
-    assert (machine.usable_cores(tmp_path), machine.usable_memory(tmp_path)) == (1, 1 << 20)
+    assert (resources.usable_cores(tmp_path), resources.usable_memory(tmp_path)) == (1, 1 << 20)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from matrix.handover import script
+from matrix.repro import script
 from matrix.sandbox.docker import engine
 from matrix.sandbox.images import tag
 from tests.sandbox.launching import Stage, program
@@ -99,7 +99,7 @@ def test_a_repro_does_not_take_a_dropped_script_from_its_readers_machine(tmp_pat
     for folder in ("good/bin", "system"):
         program(tmp_path / folder / "convert-model", f"#!{sys.executable}\n")
     monkeypatch.setenv("PATH", str(tmp_path / "system"))
-    stubs = script.Machine({}, tmp_path).hide_dropped_scripts(tmp_path / "stubs")
+    stubs = script.SideRunner({}, tmp_path).hide_dropped_scripts(tmp_path / "stubs")
     paths = script.search_paths({"gpu": False, "variables": {}}, tmp_path / "bad", [stubs])
     assert subprocess.run(["convert-model"], env=paths).returncode == 127
     paths = script.search_paths({"gpu": False, "variables": {}}, tmp_path / "good", [stubs])

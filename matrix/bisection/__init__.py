@@ -1,0 +1,1 @@
+"""The searches: run the cells that the algorithms ask for, and write up what they find."""

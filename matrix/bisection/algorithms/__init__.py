@@ -1,0 +1,1 @@
+"""Pure functions: observations in; the next probes and the transitions out."""

@@ -1,0 +1,229 @@
+"""One failure along a line: where it begins and ends, and what to run to become sure."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, log, log2, prod
+
+from matrix.bisection.algorithms.observations import (
+    Observations,
+    Segment,
+    segments,
+    spread,
+    untested,
+)
+from matrix.bisection.algorithms.posterior import Posterior, Tally, posterior_of
+from matrix.failures.status import Failure, Outcome
+
+CONFIDENCE = 0.99
+RUNS_TO_RECUR = 14
+"""Runs before a failure that does not show is given up on. At a rate of 30% it hides from 0.7%."""
+RUNS_AT_ONE_POSITION = 60
+RUNS_ON_ONE_LINE = 300
+"""Repeats stop here, and what is not settled by then is reported as such."""
+LEAST_CONFIDENCE = 0.9
+
+
+class FailureRange:
+    """Gaps are numbered: gap `i` lies between the stretches `i` and `i + 1`."""
+
+    def __init__(self, failure: Failure, line: Sequence[Segment], seen: Observations) -> None:
+        self.failure = failure
+        self._line = line
+        self._seen = seen
+        counts = [(s.point.outcomes.count(failure), len(s.point.outcomes)) for s in line]
+        self._tallies = tuple(
+            Tally(s.first, hits, runs - hits) for s, (hits, runs) in zip(line, counts, strict=True)
+        )
+        self.hits = sum(tally.hits for tally in self._tallies)
+        self.is_intermittent = any(tally.hits and tally.misses for tally in self._tallies)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return posterior_of(self._tallies)
+
+    @cached_property
+    def is_at(self) -> list[bool]:
+        """Until one position has been seen to go both ways, no pass is put down to luck."""
+        if self.is_intermittent:
+            return [chance > 0.5 for chance in self.posterior.faulty]
+        return [tally.hits > 0 for tally in self._tallies]
+
+    @cached_property
+    def edges(self) -> list[int]:
+        return [i for i in range(len(self._line) - 1) if self.is_at[i] != self.is_at[i + 1]]
+
+    @property
+    def rate(self) -> float | None:
+        """The share of runs that fail where the fault is, if some do not."""
+        faulty = [tally for tally, at in zip(self._tallies, self.is_at, strict=True) if at]
+        misses = sum(tally.misses for tally in faulty)
+        return 1 - misses / sum(t.hits + t.misses for t in faulty) if misses else None
+
+    def confidence(self, gap: int) -> float:
+        """That the failure begins or ends in this gap. Nothing until it has failed twice alike."""
+        confirmed = self._tallies[self._failing_side(gap)].hits >= 2
+        return self.posterior.flips[gap] if confirmed and not self._open(gap) else 0.0
+
+    def narrowing(self, count: int) -> list[int]:
+        """Untested positions in which a steady failure begins or ends."""
+        if self.is_intermittent:
+            return []
+        gaps = [
+            self._open(gap) for gap in self.edges if self._open(gap) and not self._is_vague(gap)
+        ]
+        return [p for gap in gaps for p in spread(gap, max(1, count // len(gaps)))]
+
+    def confirming(self, count: int) -> list[int]:
+        """The runs that would do most to settle what is still in doubt."""
+        if self.hits == 1:
+            lone = next(i for i, tally in enumerate(self._tallies) if tally.hits)
+            first = self._line[lone].point.outcomes.index(self.failure)
+            return self._again([lone], limit=first + RUNS_TO_RECUR)
+        doubtful = [gap for gap in self.edges if self.confidence(gap) < CONFIDENCE]
+        if not self.is_intermittent:
+            return [position for gap in doubtful for position in self._best_sides(gap)]
+        if not doubtful and (self.edges or self.posterior.uniform >= CONFIDENCE):
+            return []
+        likely = [
+            gap for gap in doubtful if self.posterior.flips[gap] > 0.5 and not self._open(gap)
+        ]
+        return [p for gap in likely for p in self._best_sides(gap)] or self._most_telling(count)
+
+    def _open(self, gap: int) -> list[int]:
+        return untested(self._seen, self._line[gap].last, self._line[gap + 1].first)
+
+    def _failing_side(self, gap: int) -> int:
+        return gap if self.is_at[gap] else gap + 1
+
+    def _is_vague(self, gap: int) -> bool:
+        """Two one-off texts side by side may be one failure with noise in it: repeat first."""
+        sides = [self._line[i].point for i in (gap, gap + 1)]
+        everywhere = [outcome for stretch in self._line for outcome in stretch.point.outcomes]
+        once = [all(o and everywhere.count(o) == 1 for o in side.outcomes) for side in sides]
+        return all(once) and not any(side.spent for side in sides)
+
+    def _again(self, indices: Sequence[int], limit: int = RUNS_AT_ONE_POSITION) -> list[int]:
+        chosen = (self._line[i] for i in indices)
+        return [s.first for s in chosen if not s.point.spent and len(s.point.outcomes) < limit]
+
+    def _best_sides(self, gap: int) -> list[int]:
+        """The two sides, first the one whose repeat should add more if the boundary is here."""
+        failing = self._failing_side(gap)
+        passing = 2 * gap + 1 - failing
+        if self._tallies[failing].hits < 2:
+            return self._again([failing]) and self._again([failing, passing])
+        rate = self.rate or 1
+        on_failing = rate * self._odds_after(gap, failing, hit=True)
+        if rate < 1:
+            on_failing += (1 - rate) * self._odds_after(gap, failing, hit=False)
+        is_better = on_failing > self._odds_after(gap, passing, hit=False)
+        return self._again([failing, passing] if is_better else [passing, failing])
+
+    def _odds_after(self, gap: int, side: int, *, hit: bool) -> float:
+        """The log odds of the boundary, were one more run to go this way."""
+        position, hits, misses = self._tallies[side]
+        repeated = Tally(position, hits + hit, misses + (not hit))
+        chance = posterior_of((*self._tallies[:side], repeated, *self._tallies[side + 1 :])).flips[
+            gap
+        ]
+        return log2(max(chance, 1e-300) / max(1 - chance, 1e-300))
+
+    def _most_telling(self, count: int) -> list[int]:
+        """The positions where one run says most about whether they have the fault."""
+        faulty, rate = self.posterior.faulty, self.posterior.rate
+        chances = {p: faulty[i] for i in range(len(self._line)) for p in self._again([i])}
+        for gap in range(len(self._line) - 1):
+            low, high = self._line[gap].last, self._line[gap + 1].first
+            slope = (faulty[gap + 1] - faulty[gap]) / (high - low)
+            chances |= {p: faulty[gap] + slope * (p - low) for p in self._open(gap)}
+        gains = {p: _entropy(u * rate) - u * _entropy(rate) for p, u in chances.items()}
+        return sorted(gains, key=gains.__getitem__, reverse=True)[:count]
+
+
+def _entropy(chance: float) -> float:
+    return -sum(p * log2(p) for p in (chance, 1 - chance) if p > 0)
+
+
+# The search for failures. It is a function of what has been seen, so resuming it and probing in
+# parallel need no code of their own.
+
+
+@dataclass(frozen=True)
+class Transition:
+    """Two tested positions with different results, and nothing testable between them."""
+
+    before: int
+    after: int
+    was: Outcome
+    now: Outcome
+    confidence: float
+    rate: float | None
+    """How often the failure shows, if not always."""
+
+
+def next_probes(seen: Observations, *, count: int = 1) -> list[int]:
+    """The positions whose results would narrow the boundaries most; none once they are settled."""
+    ranges = _ranges(seen)
+    probes = [position for failure_range in ranges for position in failure_range.narrowing(count)]
+    repeats = sum(len(point.outcomes) - 1 for point in seen.values() if point.outcomes)
+    if not probes and repeats < RUNS_ON_ONE_LINE:
+        probes = [
+            position for failure_range in ranges for position in failure_range.confirming(count)
+        ]
+    return list(dict.fromkeys(probes))[:count]
+
+
+def outward_probes(seen: Observations, start: int, size: int) -> list[int]:
+    """Stride away from a failure, twice as far each time, until a pass on each side."""
+    probes = []
+    for step, end in ((-1, 0), (1, size - 1)):
+        side = sorted((p for p in seen if (p - start) * step >= 0), key=lambda p: p * step)
+        edge = [p for p in side if seen[p].outcomes][-1]
+        if not any(seen[edge].outcomes):
+            continue
+        if side[-1] != end:
+            probes.append(min(max(2 * side[-1] - start + step, 0), size - 1))
+        elif edge != end:
+            # The strides ran into releases that cannot be tested: look for the last that can.
+            probes += spread(untested(seen, *sorted((edge, side[side.index(edge) + 1]))), 1)
+    return probes
+
+
+def transitions(seen: Observations) -> list[Transition]:
+    """Each says that the result changes there, and nothing about changes that no probe met."""
+    line, ranges = segments(seen), _ranges(seen)
+    found = []
+    for gap in sorted({gap for failure_range in ranges for gap in failure_range.edges}):
+        sure = [t for t in ranges if gap in t.edges and t.confidence(gap) >= LEAST_CONFIDENCE]
+        if not sure:
+            continue
+        sides = [next((t for t in sure if t.is_at[i]), None) for i in (gap, gap + 1)]
+        was, now = (
+            failure_range.failure if failure_range else _usual(line[i].point.outcomes)
+            for i, failure_range in enumerate(sides, gap)
+        )
+        confidence = prod(failure_range.confidence(gap) for failure_range in sides if failure_range)
+        rate = next(failure_range for failure_range in reversed(sides) if failure_range).rate
+        if was != now:
+            found.append(
+                Transition(line[gap].last, line[gap + 1].first, was, now, confidence, rate)
+            )
+    return found
+
+
+def passes_needed(rate: float | None) -> int:
+    """How many passes in a row show that a failure of this rate is not there."""
+    # A rate measured on few runs may well be too high.
+    return 1 if rate is None else min(ceil(log(1 - CONFIDENCE) / log(1 - 0.75 * rate)), 30)
+
+
+def _ranges(seen: Observations) -> list[FailureRange]:
+    line = segments(seen)
+    failures = dict.fromkeys(o for stretch in line for o in stretch.point.outcomes if o)
+    return [FailureRange(failure, line, seen) for failure in failures] if len(line) > 1 else []
+
+
+def _usual(outcomes: tuple[Outcome, ...]) -> Outcome:
+    return None if None in outcomes else Counter(outcomes).most_common(1)[0][0]

@@ -1,0 +1,232 @@
+"""The search after a sweep: wherever neighbouring cells of one target disagree."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from matrix.bisection.algorithms.transitions import CONFIDENCE, Transition
+from matrix.bisection.cause import grouped, make_findings
+from matrix.bisection.context import SearchContext
+from matrix.bisection.failure_search import FailureSearch, evidence
+from matrix.bisection.line import AxisLine, Boundary, CellRow, line_through, rows_of
+from matrix.bisection.metric_search import MetricSearch
+from matrix.bisection.neighbours import with_neighbours
+from matrix.config.job import Kind
+from matrix.failures.status import Outcome, Status
+from matrix.formatting import short
+from matrix.records import Cell, Finding
+
+UNFINISHED = "the run ended before it had looked for the cause, and for what else this needs"
+
+
+async def run_search(
+    context: SearchContext, metric: str | None, search: Callable[["Bisector"], Awaitable[None]]
+) -> tuple[list[Finding], list[str]]:
+    """Search, and explain what is found. Returns the findings and the notes.
+
+    If stored results turn out to be outdated on the way, the search begins again without them.
+    """
+    while True:
+        bisector, changes = Bisector(context, metric), len(context.outside.notes)
+        await search(bisector)
+        await context.outside.check()
+        if len(context.outside.notes) == changes:
+            findings = await make_findings(context, bisector.boundaries)
+            await context.outside.check()
+            if len(context.outside.notes) == changes:
+                return findings, [*context.outside.notes, *bisector.notes]
+        context.log.save_findings([])
+
+
+@dataclass
+class Bisector:
+    context: SearchContext
+    metric: str | None = None
+    is_saved: bool = True
+    """Whether what it settles is stored at once, as the run's findings so far."""
+    boundaries: list[Boundary] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _known: list[tuple[str, Transition]] = field(default_factory=list)
+    _settled: dict[int, list[Boundary]] = field(default_factory=dict)
+    """What each search that is still under way has settled so far."""
+    _saved: list[Finding] = field(default_factory=list)
+
+    async def after_sweep(self, cells: Sequence[Cell]) -> None:
+        if self.context.job.sample:
+            cells = await with_neighbours(self.context, cells, for_metric=bool(self.metric))
+        if self.metric:
+            await self.search([row for row in rows_of(cells) if not self._is_parameter(row[0])])
+            if not self.boundaries:
+                await self.search([row for row in rows_of(cells) if self._is_parameter(row[0])])
+            return
+        await self.try_limits_alone(cells)
+        rows = rows_of(await self._reachable(cells))
+        # Repeats can turn a cell flaky, and so make further neighbours disagree.
+        while disputed := [row for row in rows if len(self._outcomes(row)) > 1]:
+            ordered = [row for row in disputed if not self._is_parameter(row[0])]
+            # A parameter that a finding requires needs no finding of its own.
+            explained = {side for _, found in self._known for side in (found.was, found.now)}
+            others = [row for row in disputed if self._outcomes(row) - explained - {None}]
+            if not (chosen := ordered or others):
+                break
+            await self.search(chosen)
+            await self._update(cells)
+            searched = set(chosen)
+            rows = [row for row in rows if row not in searched]
+
+    async def search(self, rows: Sequence[CellRow]) -> None:
+        """Search one row of each group that fails alike, and check its answer on the others."""
+        lines = [
+            line_through(self.context, r[0], axis, (c.values[axis] for c in r)) for axis, r in rows
+        ]
+        if self.metric:
+            for line in lines:
+                await self.follow(line)
+            return
+        first: dict[object, AxisLine] = {}
+        for row, line in zip(rows, lines, strict=True):
+            first.setdefault((line.axis, self._outcomes(row)), line)
+        await asyncio.gather(*map(self.follow, first.values()))
+        known = list(self._known)
+        await asyncio.gather(
+            *(self._check(line, known) for line in lines if line not in first.values())
+        )
+        self.boundaries.sort(
+            key=lambda boundary: lines.index(boundary.line) if boundary.line in lines else -1
+        )
+
+    async def follow(self, line: AxisLine, *, outwards: bool = False) -> None:
+        if self.metric:
+            search = MetricSearch.of(self.context, self.metric, line.cell(line.start[0]).target)
+            if search.stage in line.fresh:
+                found = await search.boundaries(line)
+                self.boundaries += found
+                self._save()
+        else:
+            await self._narrow(FailureSearch(self.context, line), outwards=outwards)
+
+    async def _narrow(self, search: FailureSearch, *, outwards: bool = False) -> None:
+        def save_settled() -> None:
+            sure = (b for b in search.reportable() if b.confidence >= CONFIDENCE)
+            self._settled[id(search)] = [search.boundary(b) for b in sure if search.is_confirmed(b)]
+            self._save()
+
+        await search.narrow(save_settled, outwards=outwards)
+        del self._settled[id(search)]
+        found, line = search.transitions(), search.line
+        self._known += [(line.axis, transition) for transition in found]
+        for transition in search.reportable():
+            if search.is_confirmed(transition):
+                self.boundaries.append(search.boundary(transition))
+            else:
+                place = line.remaining([(transition.before, transition.after)]).partition(" ")[0]
+                self.notes.append(
+                    f"{line.axis}: cannot tell. Stored results differ at {place}, "
+                    "but this run could not see both sides end as they did."
+                )
+        if not found:
+            self.notes.append(_nothing_found(search))
+        self._save()
+
+    def _save(self) -> None:
+        """Store the boundaries that are settled, so that a run which is cut short keeps them."""
+        settled = (boundary for boundaries in self._settled.values() for boundary in boundaries)
+        findings = [group[0].finding for group in grouped([*self.boundaries, *settled])]
+        if self.is_saved and findings != self._saved:
+            self._saved = findings
+            self.context.log.save_findings(
+                [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
+            )
+
+    async def _check(self, line: AxisLine, known: Sequence[tuple[str, Transition]]) -> None:
+        """Two probes for each known boundary, and a whole search if they leave anything open."""
+        search = FailureSearch(self.context, line)
+        await search.look_at(line.start)
+        met = {outcome for point in search.seen().values() for outcome in point.outcomes if outcome}
+        likely = {
+            (found.before, found.after): found
+            for axis, found in known
+            if axis == line.axis and met & {found.was, found.now}
+            if any(
+                low <= found.before and found.after <= high for low, high in search.disagreements()
+            )
+        }
+        # What could not be tested on the other row may well be testable on this one.
+        await search.look_at(p for before, after in likely for p in range(before, after + 1))
+        await search.recheck(found for found in likely.values() if not search.runs_that_saw(found))
+        await self.context.outside.check()
+        seen = search.seen()
+
+        def holds(gap: tuple[int, int]) -> bool:
+            found = likely.get(gap)
+            sides = [set(seen[position].outcomes) for position in gap]
+            is_alike = found and not found.rate and sides == [{found.was}, {found.now}]
+            return bool(found and is_alike and search.runs_that_saw(found))
+
+        if all(map(holds, search.disagreements())):
+            found = [likely[gap] for gap in search.disagreements()]
+            self.boundaries += [
+                search.boundary(transition) for transition in found if search.is_news(transition)
+            ]
+        else:
+            await self._narrow(search)
+
+    async def try_limits_alone(self, cells: Sequence[Cell]) -> None:
+        """A crowd can put a whole row over a limit. Once one cell is over it alone, believe it."""
+        confirmed = set()
+        for cell in cells:
+            result = self.context.runner.results[cell]
+            if result.status.is_limit and result.outcome not in confirmed:
+                await self.context.runner.run(cell, frozenset([result.stage]))
+                confirmed.add(self.context.runner.results[cell].outcome)
+        if confirmed:
+            await self._update(cells)
+
+    async def _update(self, cells: Sequence[Cell]) -> None:
+        """Bring the results up to date with the attempts that were made for other cells."""
+        await asyncio.gather(*map(self.context.runner.run, cells))
+
+    async def _reachable(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Where a stage cannot be placed, the stage before it is searched in its stead."""
+        job, results = self.context.job, self.context.runner.results
+        blocked = {
+            (c.target, results[c].stage) for c in cells if results[c].status is Status.UNPLACEABLE
+        }
+        shorter = [
+            cell.up_to(job.stages[stage].ancestors[0], job)
+            for target, stage in sorted(blocked)
+            if job.stages[stage].ancestors
+            for cell in cells
+            if cell.target == target
+        ]
+        if any(results[cell].status.is_failure for cell in cells):
+            await asyncio.gather(*(self.context.runner.run(cell) for cell in set(shorter)))
+            return [*cells, *shorter]
+        return list(cells)
+
+    def _outcomes(self, row: CellRow) -> frozenset[Outcome]:
+        """A flaky cell counts as failing, unless it is so at a stage that the whole row shares."""
+        fresh = self.context.job.moved_by([row[0]])
+        seen = ([trial.outcome for trial in evidence(self.context, cell, fresh)] for cell in row[1])
+        return frozenset(next(filter(None, outcomes), None) for outcomes in seen if outcomes)
+
+    def _is_parameter(self, axis: str) -> bool:
+        return axis in self.context.axes and self.context.axes[axis].spec.kind is Kind.PARAMETER
+
+
+def _nothing_found(search: FailureSearch) -> str:
+    line = search.line
+    tested = {
+        position: point.outcomes for position, point in search.seen().items() if point.outcomes
+    }
+    values = [short(line.values[position]) for position in tested]
+    runs = [outcome for outcomes in tested.values() for outcome in outcomes]
+    if len(tested) < 2:
+        return f"{line.axis}: cannot tell, since fewer than two of its values could be tested."
+    if len(set(runs)) == 1:
+        result = "fails alike" if runs[0] else "passes"
+        return f"{line.axis} is not the cause: every tested value {result} ({', '.join(values)})."
+    return (
+        f"{line.axis}: cannot tell. From {values[0]} to {values[-1]}, {sum(map(bool, runs))} of "
+        f"{len(runs)} runs failed, and no boundary explains that better than chance."
+    )

@@ -1,0 +1,274 @@
+"""Environments between two locks: one side's, with some packages taken from the other."""
+
+import asyncio
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+
+from packaging.requirements import Requirement
+
+from matrix.bisection.algorithms.delta_debugging import isolate, minimise
+from matrix.bisection.context import SearchContext
+from matrix.bisection.line import Boundary, pin_text
+from matrix.envs.lock import Lock, Recipe, is_url, pin
+from matrix.errors import InfrastructureError, Unresolvable
+from matrix.formatting import short
+from matrix.records import Cell, Difference, Finding, FindingKind
+from matrix.runner.cells import is_excluded
+from matrix.runner.locks import LockResolver
+
+PYTHON = "python"
+StagePackage = tuple[str, str]
+"""A stage and a package."""
+
+
+def versions(lock: Lock) -> dict[str, str]:
+    """The interpreter counts as the package `python`."""
+    return {PYTHON: lock.python, **lock.packages}
+
+
+@dataclass(frozen=True)
+class LockSwap:
+    locks: LockResolver
+    recipe: Recipe
+    base: Lock
+    other: Lock
+
+    @cached_property
+    def differences(self) -> list[str]:
+        return _differing(self.base, self.other)
+
+    def taking(self, packages: Collection[str]) -> Recipe:
+        """The base with these packages as the other side has them, and all else free to follow."""
+        return self.setting({name: versions(self.other).get(name) for name in packages})
+
+    def setting(self, changes: dict[str, str | None]) -> Recipe:
+        """The base with these versions. None removes a package."""
+        wanted = [self._loosened(line, changes) for line in self.recipe.requirements]
+        pins = [pin(name, v) for name, v in changes.items() if v and name != PYTHON]
+        latest = max(datetime.fromisoformat(lock.as_of) for lock in (self.base, self.other))
+        return Recipe(
+            python=changes.get(PYTHON) or self.base.python,
+            requirements=tuple(sorted({*filter(None, wanted), *pins})),
+            image=self.recipe.image,
+            exact=self.recipe.exact,
+            cuda=self.recipe.cuda,
+            constraints=tuple(c for c in self.recipe.constraints if self._stays(c, changes)),
+            yanked=self.recipe.yanked,
+            as_of="now" if latest >= self.locks.now else latest.isoformat(),
+            keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
+            otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),
+            without=tuple(sorted(name for name, version in changes.items() if version is None)),
+        )
+
+    async def moved(self, packages: Collection[str]) -> dict[str, str | None]:
+        """The new version of all that taking these changes; nothing if it cannot be done."""
+        try:
+            lock = await self.locks.lock(self.taking(packages))
+        except (Unresolvable, InfrastructureError):
+            return {}
+        return {name: versions(lock).get(name) for name in _differing(self.base, lock)}
+
+    def _stays(self, constraint: str, changes: dict[str, str | None]) -> bool:
+        """A constraint holds unless it forbids a change, or the other side's version."""
+        limit = Requirement(constraint)
+        versions = (changes.get(limit.name), self.other.packages.get(limit.name))
+        return all(limit.specifier.contains(v, prereleases=True) for v in versions if v)
+
+    def _loosened(self, line: str, changes: dict[str, str | None]) -> str | None:
+        """A requirement on which the sides differ keeps its name and extras, not its version."""
+        requirement = Requirement(line)
+        built = (name for name, version in self.base.packages.items() if version == requirement.url)
+        name = next(built, requirement.name)
+        if name in changes and changes[name] is None:
+            return None
+        if name in changes or (
+            name in self.differences and not is_url(self.base.packages.get(name, ""))
+        ):
+            marker = f"; {requirement.marker}" if requirement.marker else ""
+            return f"{name}[{','.join(sorted(requirement.extras))}]{marker}"
+        return line
+
+
+def _differing(first: Lock, second: Lock) -> list[str]:
+    one, other = versions(first), versions(second)
+    return [name for name in sorted({*one, *other}) if one.get(name) != other.get(name)]
+
+
+# Which differences between the two sides' locks flip the result.
+#
+# It works from the bad side, so what must be put back is also the pin that the user needs.
+
+
+async def with_cause(context: SearchContext, boundary: Boundary, finding: Finding) -> Finding:
+    sides = CauseSearch.of(context, boundary)
+    # A swap may have passed by luck, which its confirmation then shows.
+    if not (changes := await sides.culprits() or await replace(sides, firmly=True).culprits()):
+        return finding
+    locks = {s: (swap.other, swap.base) for s, swap in sides.swaps.items()}
+    step = 1 if finding.cells[0] == boundary.good else -1
+    cause = [
+        Difference(stage, package, *(versions(lock).get(package) for lock in locks[stage][::step]))
+        for stage, package in changes
+    ]
+    return replace(finding, cause=cause, works=await sides.pins(changes) + finding.works)
+
+
+@dataclass(frozen=True)
+class CauseSearch:
+    boundary: Boundary
+    swaps: dict[str, LockSwap]
+    firmly: bool = False
+
+    @classmethod
+    def of(cls, context: SearchContext, boundary: Boundary) -> "CauseSearch":
+        bad, good = (
+            {task.stage: task.spec.lock for task in context.runner.results[cell].chain.tasks}
+            for cell in (boundary.bad, boundary.good)
+        )
+        swaps = {
+            stage.name: LockSwap(
+                context.locks,
+                context.planner.recipe(stage, boundary.bad),
+                bad[stage.name],
+                good[stage.name],
+            )
+            for stage in context.job.chain(boundary.bad.target)
+            if stage.name in bad and stage.name in good
+        }
+        return cls(boundary, {stage: swap for stage, swap in swaps.items() if swap.differences})
+
+    async def culprits(self) -> list[StagePackage]:
+        """First the packages, each swapped in every stage at once; then the stages that matter."""
+        packages = sorted({name for _, name in self._changes()}, key=lambda p: p not in self._own())
+        if not packages:
+            return []
+        # The axis's own package is the usual culprit; then only what it moves is left to try.
+        own = frozenset(self._own())
+        if own and await self._flips(self._changes(own)):
+            reach = await self._moved(own)
+            suspects = [package for package in packages if package in own | reach]
+        else:
+            # Removing what a new release needs breaks it in another way, which misleads halving.
+            kept = [p for p in packages if any(p in versions(s.other) for s in self.swaps.values())]
+            suspects = kept if kept and await self._flips(self._changes(kept)) else packages
+        found = await isolate(suspects, lambda some: self._flips(self._changes(some)), self._moved)
+        changes = await minimise(self._changes(found), self._flips)
+        return changes if await replace(self, firmly=True)._flips(changes) else []
+
+    async def pins(self, changes: Collection[StagePackage]) -> list[str]:
+        """The bad side's own value with the culprits put back, if that is news and it passed."""
+        boundary = self.boundary
+        if not boundary.good_passes or any(package in self._own() for _, package in changes):
+            return []
+        moved: dict[str, str | None] = {}
+        for stage, packages in _by_stage(changes).items():
+            moved |= await self.swaps[stage].moved(packages)
+        pins = [pin(name, version) for name, version in moved.items() if version and name != PYTHON]
+        stays = self._own() and self._own().isdisjoint(moved)
+        value = boundary.bad.values.get(boundary.line.axis)
+        return (
+            [" ".join([boundary.line.pin(value), *pins] if stays and value else pins)]
+            if pins
+            else []
+        )
+
+    def _changes(self, packages: Collection[str] | None = None) -> list[StagePackage]:
+        return [
+            (stage, package)
+            for stage, swap in self.swaps.items()
+            for package in swap.differences
+            if packages is None or package in packages
+        ]
+
+    def _own(self) -> set[str]:
+        """The differing packages that the axis sets itself. A commit's goes by its built name."""
+        commit = self.boundary.bad.values.get(self.boundary.line.axis, "\0")
+        return {
+            package
+            for stage, package in self._changes()
+            for version in [versions(self.swaps[stage].base).get(package, "")]
+            if package in self.boundary.line.packages
+            or (is_url(version) and f"@{commit}" in version)
+        }
+
+    async def _moved(self, packages: frozenset[str]) -> frozenset[str]:
+        chosen = _by_stage(self._changes(packages))
+        return frozenset([name for s in chosen for name in await self.swaps[s].moved(chosen[s])])
+
+    async def _flips(self, changes: Collection[StagePackage]) -> bool:
+        return await self.boundary.symptom.shows(self._cell(changes), firmly=self.firmly) is False
+
+    def _cell(self, changes: Collection[StagePackage]) -> Cell:
+        if len(changes) == len(self._changes()):
+            return self.boundary.good
+        # A stage is told its axis's value, which must go on naming the release that it has.
+        takes_value = self._own() and set(self._changes(self._own())) <= set(changes)
+        chosen = _by_stage(changes)
+        side = self.boundary.good if takes_value else self.boundary.bad
+        overrides = dict(side.overrides) | {
+            stage: swap.taking(chosen[stage]) if stage in chosen else swap.recipe
+            for stage, swap in self.swaps.items()
+        }
+        return replace(side, overrides=tuple(overrides.items()))
+
+
+def _by_stage(changes: Collection[StagePackage]) -> dict[str, list[str]]:
+    stages = dict.fromkeys(stage for stage, _ in changes)
+    return {stage: sorted(package for s, package in changes if s == stage) for stage in stages}
+
+
+async def make_findings(context: SearchContext, boundaries: Iterable[Boundary]) -> list[Finding]:
+    """The finding of each group of leads, with what it requires and what caused it."""
+    return list(await asyncio.gather(*(_explain(context, group) for group in grouped(boundaries))))
+
+
+def grouped(boundaries: Iterable[Boundary]) -> list[list[Boundary]]:
+    """Leads that differ only in the other axes, or in the target, are one finding."""
+    groups: dict[object, list[Boundary]] = {}
+    # A failing stage that one target sees as a break, another may see as a change.
+    for boundary in sorted(
+        boundaries, key=lambda boundary: boundary.finding.kind is FindingKind.CHANGE
+    ):
+        found = boundary.finding
+        fault = found.attempt and found.attempt.fault
+        what = (fault and fault.signature) or (found.metric and found.metric.direction)
+        groups.setdefault((found.axis, found.before, found.after, found.stage, what), []).append(
+            boundary
+        )
+    return list(groups.values())
+
+
+async def _explain(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
+    boundary = boundaries[0]
+    with context.progress.searching(
+        boundary.line.axis, f"why {short(boundary.finding.after)} differs"
+    ):
+        return await with_cause(context, boundary, await _with_requires(context, boundaries))
+
+
+async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
+    """An axis is required once the boundary has been shown not to hold at one of its values."""
+    boundary, finding = boundaries[0], boundaries[0].finding
+    requires, works = dict(finding.requires), list(finding.works)
+    for name in context.job.axes_of(finding.stage):
+        if name == finding.axis or name not in boundary.bad.values:
+            continue
+        axis = context.axes[name]
+        holds: dict[str, bool | None] = {other.bad.values[name]: True for other in boundaries}
+        pairs = {
+            value: cells
+            for value in axis.swept
+            for cells in [boundary.sides_at({name: value})]
+            if value not in holds and not any(is_excluded(context.job, cell) for cell in cells)
+        }
+        answers = await asyncio.gather(
+            *(boundary.symptom.parts(*cells) for cells in pairs.values())
+        )
+        holds.update(zip(pairs, answers, strict=True))
+        if free := [value for value in pairs if holds[value] is False]:
+            requires[name] = sorted(filter(holds.get, holds), key=axis.position.__getitem__)
+            passing = [value for value in free if not context.runner.results[pairs[value][1]].fault]
+            works += [pin_text(context, name, value) for value in passing[-1:]]
+    return replace(finding, requires=requires, works=works)

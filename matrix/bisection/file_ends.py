@@ -1,0 +1,169 @@
+"""`matrix bisect` between two `pip freeze` files."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from matrix.bisection.algorithms.delta_debugging import isolate
+from matrix.bisection.bisector import Bisector
+from matrix.bisection.cause import LockSwap
+from matrix.bisection.check_ends import Ends, NoAnswer, check_ends, symptom_of
+from matrix.bisection.context import SearchContext
+from matrix.bisection.line import AxisLine
+from matrix.config.ends import FileEnds
+from matrix.db.order import ABSENT
+from matrix.envs.lock import Recipe, is_url, pin, pinned_version
+from matrix.envs.resolver import SETTLING
+from matrix.errors import InfrastructureError, Unresolvable
+from matrix.records import Cell
+
+
+async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
+    """Find the changes that make the good file bad, then the release of each."""
+    context = bisector.context
+    bisector.notes += ends.notes
+    (stage,) = context.job.stages.values()
+    as_of = context.job.as_of or await context.locks.in_thread(lambda: _date_of(context, ends))
+    plain = context.planner.recipe(stage, Cell(stage.name, ()))
+    recipes = [
+        replace(
+            plain,
+            requirements=(*plain.requirements, *lines),
+            constraints=(*plain.constraints, *end.constraints),
+            as_of=as_of,
+        )
+        for end in (ends.good, ends.bad)
+        for lines in [sorted(map(context.planner.layouts.fixed, end.requirements))]
+    ]
+    recipes = await _resolvable(context, recipes)
+    good, bad = (
+        Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
+        for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)
+    )
+    pair = Ends(good, bad, frozenset([stage.name]))
+    ran = await asyncio.gather(*(context.runner.run(end, swept=True) for end in (good, bad)))
+    if not bisector.metric:
+        await check_ends(context, [pair])
+    symptom = await symptom_of(context, pair, bisector.metric)
+    swap = LockSwap(context.locks, recipes[0], *(result.chain.tasks[0].spec.lock for result in ran))
+    if not swap.differences:
+        raise NoAnswer("the two files give the same environment.")
+    mixes = MixedEnvironments(context, swap, good, bad)
+
+    async def matters(changes: frozenset[str]) -> bool:
+        return bool(changes) and bool(await symptom.shows(mixes.taking(changes)))
+
+    async def moved(changes: frozenset[str]) -> frozenset[str]:
+        return frozenset(await swap.moved(changes))
+
+    left = swap.differences
+    while await matters(frozenset(left)):
+        with context.progress.searching("freeze", f"{len(left)} packages differ"):
+            members = await isolate(left, matters, moved)
+        for name in members:
+            known = len(bisector.boundaries)
+            await bisector.follow(await mixes.line(name, members))
+            others = {n: [swap.other.packages.get(n, ABSENT)] for n in members if n != name}
+            for boundary in bisector.boundaries[known:]:
+                boundary.finding.requires.update(others)
+        # What forces a culprit along would only lead back to it.
+        left = [name for name in left if name not in members]
+        if set(members) & await moved(frozenset(left)):
+            break
+
+
+async def _resolvable(context: SearchContext, recipes: list[Recipe]) -> list[Recipe]:
+    """Both recipes, loosened alike as far as it takes to lock them."""
+    # pip lets an environment's pins conflict. Then no mix of the two can be held to more.
+    exact = [replace(recipe, exact=True) for recipe in recipes]
+    choices = [recipes, exact]
+    if not context.job.as_of and recipes[0].as_of != "now":
+        # What the files leave open may need a release that came after all their pins.
+        choices += [[replace(recipe, as_of="now") for recipe in pair] for pair in choices]
+    with suppress(InfrastructureError):
+        for pair in choices:
+            with suppress(Unresolvable):
+                for recipe in pair:
+                    await context.locks.lock(recipe)
+                return pair
+    return exact
+
+
+@dataclass(frozen=True)
+class MixedEnvironments:
+    """Cells whose environment is the good file's with some changes."""
+
+    context: SearchContext
+    swap: LockSwap
+    good: Cell
+    bad: Cell
+
+    def taking(self, packages: frozenset[str]) -> Cell:
+        return self._cell({name: self.swap.other.packages.get(name) for name in sorted(packages)})
+
+    async def line(self, name: str, members: Sequence[str]) -> AxisLine:
+        ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
+        values = ends
+        if ABSENT not in ends and not any(map(is_url, ends)):
+            releases = await self.context.locks.in_thread(
+                lambda: self.context.locks.index.releases(name)
+            )
+            low, high = sorted(map(Version, ends))
+            usual = (
+                v
+                for v, r in releases.items()
+                if self.context.job.pre or not (v.is_prerelease or r.is_yanked)
+            )
+            values = sorted([*ends, *(str(v) for v in usual if low < v < high)], key=Version)
+        held = {other: self.swap.other.packages.get(other) for other in members}
+        return AxisLine(
+            axis=name,
+            values=values,
+            cell_at=lambda value: self._cell(held | {name: None if value == ABSENT else value}),
+            pin=lambda value: f"without {name}" if value == ABSENT else pin(name, value),
+            fresh=frozenset([self.good.target]),
+            start=[0, len(values) - 1],
+            packages=frozenset([name]),
+        )
+
+    def _cell(self, versions: dict[str, str | None]) -> Cell:
+        base, other = self.swap.base.packages, self.swap.other.packages
+        changes = {
+            name: version for name, version in sorted(versions.items()) if version != base.get(name)
+        }
+        if not changes:
+            return self.good
+        if changes == {name: other.get(name) for name in self.swap.differences}:
+            return self.bad
+        axes = tuple((name, version or ABSENT) for name, version in changes.items())
+        recipe = self.swap.setting(changes)
+        return Cell(self.good.target, axes if len(axes) < 4 else (), ((self.good.target, recipe),))
+
+
+def _date_of(context: SearchContext, ends: FileEnds) -> str:
+    """One date for whatever the files leave out, so that it cannot differ between them.
+
+    It is that of the newest pin. But a range in which the files differ, or one in a conda file,
+    gets its newest release, as it would in an install.
+    """
+    good, bad = ({*end.requirements, *end.constraints} for end in (ends.good, ends.bad))
+    differing = list(map(Requirement, good ^ bad))
+    limited = {requirement.name for requirement in differing if requirement.specifier}
+    ranges = [requirement for requirement in differing if requirement.name in limited]
+    for end in (ends.good, ends.bad):
+        ranges += map(Requirement, end.requirements if end.is_conda else ())
+    pins = [r for r in map(Requirement, good | bad) if pinned_version(r)]
+    python = context.locks.python_version(next(iter(context.planner.layouts.pythons.values())))
+    dates: list[datetime] = []
+    for requirement in {r for r in (*pins, *ranges) if pins and not r.url}:
+        releases = context.locks.index.releases(requirement.name)
+        pinned = pinned_version(requirement)
+        fitting = [Version(pinned)] if pinned else requirement.specifier.filter(releases)
+        files = (releases[v].file_for(python) for v in fitting if v in releases)
+        dates += [file.upload_time + SETTLING for file in files if file and file.upload_time]
+    return max(dates).isoformat() if dates and max(dates) < context.locks.now else "now"

@@ -1,0 +1,130 @@
+"""A line of cells that differ in one axis, and a lead: a finding on it, not yet explained."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from matrix.bisection.context import SearchContext
+from matrix.config.job import Kind
+from matrix.formatting import error_line, short
+from matrix.records import Cell, Finding
+from matrix.runner.cells import is_excluded
+
+CellRow = tuple[str, tuple[Cell, ...]]
+"""An axis, and the swept cells that differ in it alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AxisLine:
+    axis: str
+    values: Sequence[str]
+    cell_at: Callable[[str], Cell]
+    pin: Callable[[str], str]
+    """A value as the user would paste it."""
+    fresh: frozenset[str]
+    """The stages that a repeat runs again."""
+    start: Sequence[int]
+    packages: frozenset[str]
+    """Those that the axis itself sets."""
+    beside: Callable[[str, Mapping[str, str]], Cell] | None = None
+    """The cell of a value where other axes differ, if `Cell.at` would not give it."""
+
+    def cell(self, position: int) -> Cell:
+        return self.cell_at(self.values[position])
+
+    def is_confirmed(self, context: SearchContext, sides: Sequence[int], runs: set[int]) -> bool:
+        """Whether a finding may rest on these runs, each of which saw both of its sides.
+
+        Only this run will do, unless the finding has been reported since one of the others.
+        """
+        reported = context.log.last_reported(self.axis, *(self.values[side] for side in sides))
+        return any(run == context.log.run or run <= reported for run in runs)
+
+    def remaining(self, gaps: Iterable[tuple[int, int]]) -> str:
+        return ", ".join(
+            f"{short(self.values[low])}..{short(self.values[high])} "
+            + (f"({high - low - 1} between)" if high - low > 1 else "(confirming)")
+            for low, high in gaps
+        )
+
+    def skipped(
+        self, context: SearchContext, before: int, after: int
+    ) -> tuple[list[str], list[str]]:
+        """The values between two positions, and a note on why they leave the finding a range."""
+        reasons: dict[str, list[str]] = {}
+        for position in range(before + 1, after):
+            result = context.runner.results.get(self.cell(position))
+            if is_excluded(context.job, self.cell(position)):
+                reason = "excluded"
+            elif result and result.fault:
+                error = error_line(result.fault.signature, result.fault.message)
+                reason = f"{result.status}: {error}"
+            else:
+                reason = "not run"
+            reasons.setdefault(reason, []).append(short(self.values[position]))
+        why = [f"{', '.join(values)} ({reason})" for reason, values in reasons.items()]
+        more = f"; and {len(why) - 3} more" * (len(why) > 3)
+        note = f"a range, since these could not be tested: {'; '.join(why[:3])}{more}"
+        return list(self.values[before + 1 : after]), [note] if why else []
+
+
+class Symptom(Protocol):
+    async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        """True if the cell is like the bad side, False if like the good side, else None.
+
+        `firmly` is for an answer that goes into a finding, and costs more runs.
+        """
+
+    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        """Whether it sets these two cells apart as well; None if that cannot be told."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boundary:
+    finding: Finding
+    line: AxisLine
+    symptom: Symptom
+    bad: Cell
+    good: Cell
+    good_passes: bool
+
+    def sides_at(self, changes: Mapping[str, str]) -> tuple[Cell, Cell]:
+        """The good side and the bad one, with other values for other axes."""
+        if not self.line.beside:
+            return self.good.at(changes), self.bad.at(changes)
+        found = self.finding
+        values = {found.cells[0]: found.before, found.cells[1]: found.after}
+        good, bad = (self.line.beside(values[side], changes) for side in (self.good, self.bad))
+        return good, bad
+
+
+def pin_text(context: SearchContext, name: str, value: str) -> str:
+    """The value as a user would paste it: a requirement, unless another axis has that package."""
+    axis = context.axes[name]
+    others = {
+        p for other in context.job.axes.values() if other.name != name for p in other.packages
+    }
+    if axis.spec.kind.installs and others.isdisjoint(axis.spec.packages):
+        return axis.requirement(value)
+    return {Kind.PYTHON: "--python ", Kind.DATE: "--as-of "}.get(axis.spec.kind, f"{name}=") + value
+
+
+def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[str]) -> AxisLine:
+    axis = context.axes[name]
+    return AxisLine(
+        axis=name,
+        values=axis.values,
+        cell_at=lambda value: cell.at({name: value}),
+        pin=lambda value: pin_text(context, name, value),
+        fresh=context.job.moved_by([name]),
+        start=sorted({axis.position[value] for value in start}),
+        packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),
+    )
+
+
+def rows_of(cells: Iterable[Cell]) -> list[CellRow]:
+    rows: dict[tuple[str, Cell], list[Cell]] = {}
+    for cell in dict.fromkeys(cells):
+        for axis in cell.values:
+            rows.setdefault((axis, cell.at({axis: ""})), []).append(cell)
+    return [(axis, tuple(row)) for (axis, _), row in rows.items() if len(row) > 1]

@@ -1,0 +1,114 @@
+"""`matrix bisect` between two sets of axis values, or outwards from one."""
+
+import asyncio
+from collections.abc import Sequence
+
+from matrix.bisection.algorithms.delta_debugging import minimise
+from matrix.bisection.bisector import Bisector
+from matrix.bisection.check_ends import Ends, NoAnswer, check_ends, no_step, symptom_of
+from matrix.bisection.line import Boundary, line_through
+from matrix.bisection.python_ends import bisect_across, needs_bridge
+from matrix.bisection.yanked import search_with_yanked
+from matrix.config.axis_values import Axis
+from matrix.config.ends import PinnedEnds
+from matrix.config.job import Job
+from matrix.errors import InputError
+from matrix.records import Cell, FindingKind
+
+
+def ends_of(job: Job, axes: dict[str, Axis], cells: Sequence[Cell], pins: PinnedEnds) -> list[Ends]:
+    """The two ends under every combination of the axes that they leave open."""
+    good, bad = ({n: axes[n].chosen[v] for n, v in side.items()} for side in (pins.good, pins.bad))
+    varied = [name for name in bad if good.get(name) != bad[name]]
+    if not varied:
+        raise InputError("--good and --bad are the same cell. Give one name two different values.")
+    known = set(cells)
+    pairs = [
+        Ends(cell.at(good) if good else None, cell, job.moved_by(varied))
+        for cell in cells
+        if cell == cell.at(bad) and set(varied) & set(cell.values) and cell.at(good) in known
+    ]
+    if not pairs:
+        raise InputError(f"{job.place}: an [[exclude]] covers one of the ends. Choose another.")
+    return pairs
+
+
+async def bisect_pins(bisector: Bisector, pairs: Sequence[Ends], pins: PinnedEnds) -> None:
+    """Search between the ends, and if they are dated, once more with yanked releases."""
+    context, refusal, said = bisector.context, None, len(bisector.notes)
+    try:
+        await _search(bisector, pairs, pins)
+    except NoAnswer as reason:
+        refusal = reason
+    lines = [
+        line_through(
+            context, pair.bad, name, [end.values[name] for end in (pair.good, pair.bad) if end]
+        )
+        for pair in pairs
+        for name in (_varied(pair) if pins.good else pins.bad.keys() & pair.bad.values.keys())
+    ]
+    if yanked := await search_with_yanked(bisector, lines, outwards=not pins.good):
+        if not bisector.boundaries:
+            del bisector.notes[said:]  # They say that nothing was found.
+        bisector.boundaries[:0] = yanked
+    elif refusal:
+        raise refusal
+
+
+async def _search(bisector: Bisector, pairs: Sequence[Ends], pins: PinnedEnds) -> None:
+    context = bisector.context
+    valid = list(pairs) if bisector.metric else await check_ends(context, pairs)
+    # Pairs that fail alike are searched once, unless a single axis makes checking them cheap.
+    distinct = {context.runner.results[pair.bad].outcome: pair for pair in valid[::-1]}.values()
+    if not pins.good:
+        for bad in (pair.bad for pair in distinct):
+            lines = [
+                line_through(context, bad, n, [bad.values[n]]) for n in pins.bad if n in bad.values
+            ]
+            await asyncio.gather(*(bisector.follow(line, outwards=True) for line in lines))
+    elif all(len(_varied(pair)) == 1 for pair in valid):
+        await bisector.search([(_varied(p)[0], (p.good, p.bad)) for p in valid if p.good])
+    else:
+        for pair in distinct:
+            await _several(bisector, pair)
+    if bisector.metric and not bisector.boundaries:
+        raise NoAnswer(no_step(context, pairs[0], bisector.metric))
+    values = {name: value for pair in valid[::-1] for name, value in pair.bad.axes}
+    bisector.boundaries.sort(key=lambda boundary: _remoteness(boundary, values))
+
+
+async def _several(bisector: Bisector, pair: Ends) -> None:
+    """Find the changes that make the good end bad, then search along each with the others made."""
+    assert pair.good, "only two ends can differ in several axes"
+    good, bad = pair.good, pair.bad
+    if await needs_bridge(bisector.context, pair):
+        await bisect_across(bisector, good, bad)
+        return
+    symptom = await symptom_of(bisector.context, pair, bisector.metric)
+
+    def making(changes: frozenset[str]) -> Cell:
+        return good.at({name: bad.values[name] for name in changes})
+
+    async def matters(changes: frozenset[str]) -> bool:
+        return bool(changes) and bool(await symptom.shows(making(changes)))
+
+    left = _varied(pair)
+    while await matters(frozenset(left)):
+        members = await minimise(left, matters)
+        left = [name for name in left if name not in members]
+        for name in members:
+            ends = [good.values[name], bad.values[name]]
+            await bisector.follow(
+                line_through(bisector.context, making(frozenset(members)), name, ends)
+            )
+
+
+def _varied(pair: Ends) -> list[str]:
+    return [n for n, value in pair.bad.axes if pair.good and pair.good.values[n] != value]
+
+
+def _remoteness(boundary: Boundary, bad: dict[str, str]) -> tuple[bool, int]:
+    """The answer comes first: the break or fix that is nearest to the bad end."""
+    place = boundary.line.values.index
+    distance = abs(place(bad[boundary.line.axis]) - place(boundary.bad.values[boundary.line.axis]))
+    return boundary.finding.kind is FindingKind.CHANGE, distance

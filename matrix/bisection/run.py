@@ -1,0 +1,211 @@
+"""The one loop: job -> cells -> keys -> attempts -> verdicts -> database, with the search feeding
+new cells in at the top."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from packaging.requirements import Requirement
+
+from matrix.bisection.bisector import Bisector, run_search
+from matrix.bisection.check_ends import NoAnswer
+from matrix.bisection.context import SearchContext
+from matrix.bisection.file_ends import bisect_files
+from matrix.bisection.line import rows_of
+from matrix.bisection.pinned_ends import bisect_pins, ends_of
+from matrix.bisection.unrelated_axes import unrelated_axes
+from matrix.bisection.yanked import search_swept_dates
+from matrix.config.ends import FileEnds, PinnedEnds
+from matrix.config.job import Stage
+from matrix.config.options import FailOn, Options
+from matrix.db import read
+from matrix.db.database import Database
+from matrix.formatting import describe, short
+from matrix.progress import Progress
+from matrix.records import Finding
+from matrix.runner import exit_code
+from matrix.runner.baseline import Baseline
+from matrix.runner.session import Session, open_session
+from matrix.runner.setup import Setup
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    run: int
+    executed: int
+    reused: int
+    exit_code: int
+
+    @classmethod
+    def of(cls, session: Session, exit_code: int) -> "RunSummary":
+        return cls(
+            session.store.run,
+            session.attempts.executed,
+            len(session.attempts.history.reused),
+            exit_code,
+        )
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in a run, whose results so far are stored."""
+
+    def __init__(self, summary: RunSummary) -> None:
+        self.summary = summary
+
+
+@dataclass(frozen=True)
+class JobRun:
+    setup: Setup
+    options: Options
+    db: Database
+    progress: Progress
+
+    def sweep(self, *, search: bool, fail_on: FailOn | None) -> RunSummary:
+        async def investigate(bisector: Bisector) -> None:
+            await session.sweep(self.setup.cells)
+            await session.outside.check()
+            if search:
+                await bisector.after_sweep(self.setup.cells)
+                await search_swept_dates(bisector, self.setup.cells)
+            if search and bisector.metric and not bisector.boundaries:
+                bisector.notes.append(
+                    f"No step in {bisector.metric} was found between swept cells."
+                )
+
+        with open_session(self.setup, self.options, self.db, self.progress, "run") as session:
+            findings, notes = self._inquire(session, investigate)
+            notes += unrelated_axes(search_context(session), findings)
+            baseline = self._baseline(session)
+            failures = exit_code.failure_notes(session, baseline, fail_on)
+            return _finish(session, baseline, findings, notes, failures)
+
+    def bisect(self, ends: PinnedEnds | FileEnds) -> RunSummary:
+        setup = self.setup
+        pairs = (
+            ends_of(setup.job, setup.axes, setup.cells, ends)
+            if isinstance(ends, PinnedEnds)
+            else []
+        )
+        reasons: list[str] = []
+
+        async def investigate(bisector: Bisector) -> None:
+            reasons.clear()
+            try:
+                if isinstance(ends, FileEnds):
+                    await bisect_files(bisector, ends)
+                else:
+                    await session.sweep([p.good for p in pairs if p.good] + [p.bad for p in pairs])
+                    await bisect_pins(bisector, pairs, ends)
+            except NoAnswer as reason:
+                reasons.append(f"No answer: {reason}")
+
+        with open_session(self.setup, self.options, self.db, self.progress, "bisect") as session:
+            findings, notes = self._inquire(session, investigate)
+            if not findings:
+                reasons = [
+                    *(reasons or ["No answer: no boundary could be shown."]),
+                    _not_varied(session),
+                ]
+            return _finish(session, self._baseline(session), findings, notes, reasons)
+
+    def _inquire(
+        self, session: Session, investigate: Callable[[Bisector], Awaitable[None]]
+    ) -> tuple[list[Finding], list[str]]:
+        async def search() -> tuple[list[Finding], list[str]]:
+            found = await run_search(search_context(session), self.options.metric, investigate)
+            await session.refresh()
+            return found
+
+        try:
+            with self.progress.live():
+                return asyncio.run(search())
+        except KeyboardInterrupt:
+            session.store.save_notes([*session.outside.notes, *self._unconfirmed(session)])
+            raise Interrupted(RunSummary.of(session, 130)) from None
+
+    def _unconfirmed(self, session: Session) -> list[str]:
+        """Notes on the neighbouring cells that disagree, and that no finding covers yet."""
+        findings = read.of_runs(self.db, "findings", [session.store.run])
+        found = {(f["axis"], f["before"], f["after"]) for f in findings}
+        tested = {
+            c: r
+            for c, r in session.runner.results.items()
+            if r.status.is_evidence and not c.overrides
+        }
+        notes = {}
+        for name, row in rows_of(tested):
+            position = session.axes[name].position
+            for one, other in pairwise(sorted(row, key=lambda cell: position[cell.values[name]])):
+                place = (name, one.values[name], other.values[name])
+                if tested[one].outcome != tested[other].outcome and place not in found:
+                    notes[place] = (
+                        f"Not yet confirmed: {name} {short(place[1])} ({tested[one].status}) -> "
+                        f"{short(place[2])} ({tested[other].status})."
+                    )
+        return list(notes.values())[:10]
+
+    def _baseline(self, session: Session) -> Baseline:
+        rows = read.earlier_results(self.db, session.job.name, session.store.run)
+        return Baseline(session.job, session.axes, rows)
+
+
+def search_context(session: Session) -> SearchContext:
+    """The part of a session that a search may use."""
+    return SearchContext(
+        job=session.job,
+        axes=session.axes,
+        runner=session.runner,
+        planner=session.planner,
+        outside=session.outside,
+        log=session.store,
+        progress=session.progress,
+        idle_cores=lambda: session.executor.idle,
+    )
+
+
+def _finish(
+    session: Session,
+    baseline: Baseline,
+    findings: list[Finding],
+    notes: list[str],
+    failures: list[str],
+) -> RunSummary:
+    faults = exit_code.fault_notes(session, baseline)
+    remarks = [*exit_code.unexpected_passes(session), *exit_code.uncompared_passes(session)]
+    session.store.finish(findings, list(dict.fromkeys([*notes, *remarks, *failures, *faults])))
+    return RunSummary.of(
+        session, exit_code.exit_code_for(is_faulty=bool(faults), has_failed=bool(failures))
+    )
+
+
+def _not_varied(session: Session) -> str:
+    """Where else the difference between the user's two machines or days may lie."""
+    job = session.job
+    held = {name: axis.swept[0] for name, axis in session.axes.items() if len(axis.swept) == 1}
+    things = [
+        *(f"Python {python}" for python in session.planner.layouts.pythons.values()),
+        *(describe({name: value}) for name, value in held.items() if len(job.axes[name].ends) != 1),
+        *(line for stage in job.stages.values() for line in _steady(session, stage)),
+        "the command and its files",
+        "environment variables",
+        f"the system ({session.planner.locks.uv.sandbox.kind}) and the hardware",
+    ]
+    dated = not (job.as_of or "date" in job.axes) and bool(job.axes)
+    hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated
+    return f"Not varied: {', '.join(dict.fromkeys(things))}.{hint}"
+
+
+def _steady(session: Session, stage: Stage) -> list[str]:
+    """Its requirements that had one version throughout. One that is not pinned moves with dates."""
+    locks = [
+        w.spec.lock
+        for r in session.runner.results.values()
+        for w in r.chain.tasks
+        if w.stage == stage.name
+    ]
+    return [
+        line
+        for line in stage.requirements
+        if len({lock.packages.get(Requirement(line).name) for lock in locks}) <= 1
+    ]

@@ -1,0 +1,39 @@
+"""Axes that are not the cause: a failure never went away along them."""
+
+from collections.abc import Sequence
+
+from matrix.bisection.context import SearchContext
+from matrix.bisection.line import rows_of
+from matrix.failures.status import Failure
+from matrix.formatting import error_line, short
+from matrix.records import Finding
+
+
+def unrelated_axes(context: SearchContext, findings: Sequence[Finding]) -> list[str]:
+    suspect = {
+        (axis, finding.attempt.fault.signature)
+        for finding in findings
+        if finding.attempt and finding.attempt.fault
+        for axis in (finding.axis, *finding.requires)
+    }
+    tested = {
+        c: r for c, r in context.runner.results.items() if r.status.is_evidence and not c.overrides
+    }
+    steady: dict[tuple[str, Failure], set[str]] = {}
+    for axis, row in rows_of(tested):
+        outcomes = {tested[cell].outcome for cell in row}
+        for failure in filter(None, outcomes):
+            if len(outcomes) > 1:
+                suspect.add((axis, failure.signature))
+            elif axis in context.job.axes_of(failure.stage):
+                steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)
+    messages = {
+        r.outcome: error_line(f.signature, f.message) for r in tested.values() if (f := r.fault)
+    }
+    return [
+        f"{axis} is not the cause: every tested value ({', '.join(map(short, ordered))}) "
+        f"fails alike at {failure.stage}: {messages[failure]}"
+        for (axis, failure), values in sorted(steady.items())
+        for ordered in [sorted(values, key=context.axes[axis].position.__getitem__)]
+        if (axis, failure.signature) not in suspect
+    ]

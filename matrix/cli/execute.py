@@ -1,0 +1,110 @@
+"""What the commands that run jobs share: print a job's plan, or carry it out and print that."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from matrix.bisection.metric_search import check_metric
+from matrix.bisection.run import Interrupted, JobRun, RunSummary
+from matrix.cache import written
+from matrix.config.job import Job
+from matrix.config.options import Options
+from matrix.db.database import open_database
+from matrix.errors import InfrastructureError
+from matrix.formatting import count
+from matrix.progress import Progress
+from matrix.report import terminal
+from matrix.report.documents import empty_document, summary_document
+from matrix.report.plan import plan_report
+from matrix.runner.cells import distinct_attempts
+from matrix.runner.estimate import estimate
+from matrix.runner.setup import set_up
+
+if TYPE_CHECKING:
+    from matrix.nightly.webhook import Webhook
+
+
+def carry_out(
+    job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str] = ()
+) -> None:
+    check_metric(job, options.metric or "")
+    with faults_as_json(options):
+        if options.dry_run:
+            print_plan(job, options, frozen)
+        else:
+            _carry_out(job, options, act, frozen)
+
+
+@contextmanager
+def faults_as_json(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except InfrastructureError as error:
+        if options.json:
+            print(json.dumps(empty_document(str(error))))
+        raise
+
+
+def carry_out_nights(
+    jobs: Sequence[Options], budget: float | None, webhook: "Webhook | None"
+) -> NoReturn:
+    from matrix.nightly import summary
+    from matrix.nightly.jobs import open_nightly
+
+    as_json = jobs[0].json
+    with open_nightly(jobs[0].db) as shift:
+        for done in shift.work(jobs, budget):
+            if not done.night:
+                print("error:", *done.document["notes"], file=sys.stderr)
+            elif not as_json:
+                terminal.show([*done.lines(), ""])
+        code = summary.exit_code(shift.entries)
+        problems = shift.notify(webhook) if webhook else []
+        for problem in problems:
+            print(problem, file=sys.stderr)
+        if as_json and code != 2:
+            print(json.dumps(summary.document(shift.entries, problems)), flush=True)
+        shift.complete()
+    raise typer.Exit(code)
+
+
+def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
+    setup = set_up(job, options.db.resolve(), Progress().notice, frozen)
+    planned = distinct_attempts(job, setup.cells)
+    attempts = {stage: len(values) for stage, values in planned.items()}
+    likely = estimate(setup, planned, options.db.resolve(), rerun=options.rerun)
+    if options.json:
+        cells = [{"target": cell.target, "axes": dict(cell.axes)} for cell in setup.cells]
+        counts = {"attempts": sum(attempts.values()), "stages": attempts}
+        print(json.dumps({"cells": cells, **counts, "estimate": likely.document()}))
+    else:
+        terminal.show(plan_report(job, setup.cells, attempts, likely))
+
+
+def _carry_out(
+    job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str]
+) -> None:
+    progress, path = Progress(), options.db.resolve()
+    setup = set_up(job, path, progress.notice, frozen)
+    try:
+        with open_database(path, create=True) as db:
+            try:
+                summary = act(JobRun(setup, options, db, progress))
+            except Interrupted as interruption:
+                summary = interruption.summary
+            if options.json:
+                print(
+                    json.dumps(summary_document(db, summary.run, summary.executed, summary.reused))
+                )
+            else:
+                counted = (
+                    f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."
+                )
+                terminal.show([*terminal.run_report(db, summary.run), counted])
+    finally:
+        written.remember(setup.cache, [path])
+    raise typer.Exit(summary.exit_code)

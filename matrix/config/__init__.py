@@ -1,0 +1,1 @@
+"""Job files, flags and environment files in; one validated `Job` out."""

@@ -1,0 +1,149 @@
+"""Writes the flags into the tables of a job, so that one validation serves files and flags."""
+
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from matrix.config import steps
+from matrix.config.axis_parse import find_label
+from matrix.config.job import find_axis
+from matrix.config.options import Options
+from matrix.config.requirements import path_from
+from matrix.errors import InputError, suggestion
+
+Raw = dict[str, Any]
+
+
+def apply_flags(job: Raw, options: Options) -> None:
+    for text in options.axes or ():
+        # `onnx==1.15` and `onnx>=1.14` mean what `onnx=1.15` and `onnx=">=1.14"` do.
+        match = re.fullmatch(r"\s*([^<>=!~\s]+)\s*(?:==(?!.*\*)|=(?!=\d))?(.+)", text)
+        if not match or not re.search(r"[<>=]", text):
+            raise InputError(f'--axis "{text}": write NAME=VALUES, such as onnx=1.15.0,1.16.0.')
+        replace_axis(job, match[1], match[2])
+    for text in options.parameters or ():
+        name, values = _assignment("--param", text, "NAME=A,B")
+        axes = job.setdefault("axes", {})
+        axes[find_axis(name, axes) or name] = {"values": _split(values)}
+    if options.python and (axis := find_axis("python", job.get("axes", {}))):
+        job["axes"][axis] = [options.python]
+    job.update(_given(python=options.python, as_of=options.as_of))
+    for stage in job["stages"]:
+        _apply_to_stage(stage, options)
+    _refuse_idle_devices(job["stages"], options)
+    _apply_step_options(job["stages"], options)
+    for text in options.settings or ():
+        _apply_setting(job["stages"], text)
+
+
+def replace_axis(job: Raw, name: str, values: str) -> None:
+    """Add an axis, or give one of the job's other values while it keeps its kind and package."""
+    axes = job.setdefault("axes", {})
+    key = axis_key(axes, name)
+    table = axes.get(key)
+    if not isinstance(table, dict):
+        axes[key] = values
+    elif listed := next((kind for kind in ("values", "requirements") if kind in table), None):
+        table[listed] = _split(values)
+    elif listed := next((kind for kind in ("folders", "images") if kind in table), None):
+        known = table[listed] if isinstance(table[listed], dict) else {}
+        labels = (
+            find_label(value, list(known or table[listed])) or value for value in _split(values)
+        )
+        table[listed] = {label: known.get(label, label) for label in labels}
+    else:
+        table["revisions" if "git" in table else "versions"] = values
+
+
+def axis_key(axes: Raw, name: str) -> str:
+    """The key of the axis of this name or on this package; failing that, of a new one."""
+    renamed = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
+    return find_axis(name, axes) or renamed.get(find_axis(name, renamed)) or name
+
+
+def _apply_to_stage(stage: Raw, options: Options) -> None:
+    stage.update(
+        _given(timeout=options.timeout, fail_if_log=options.fail_if_log, image=options.image)
+    )
+    variables = dict(_assignment("--env", text, "NAME=VALUE") for text in options.env or ())
+    stage["env"] = stage.get("env", {}) | variables
+    if options.network:
+        stage["network"] = True
+    if "run" in stage:
+        stage.update(_given(files=options.files))
+        devices = _given(gpu=options.gpu, device=options.device)
+        stage["resources"] = stage.get("resources", {}) | devices
+
+
+def _refuse_idle_devices(stages: list[Raw], options: Options) -> None:
+    """A step would run on the CPU all the same, and its pass be taken for the GPU's."""
+    if (options.gpu or options.device) and not any("run" in stage for stage in stages):
+        choosers = ((s["name"], steps.declaration(s["uses"])) for s in stages)
+        ways = [
+            f"--set {name}.{step.chooser}=cuda" for name, step in choosers if "cuda" in step.devices
+        ]
+        advice = f"For a step on a GPU: {' '.join(ways)}" if ways else "Leave them out"
+        raise InputError(f"--gpu and --device go with a command, and this job has none. {advice}.")
+
+
+def _apply_step_options(stages: list[Raw], options: Options) -> None:
+    given = _given(
+        inputs=options.inputs, reference=options.reference, rtol=options.rtol, atol=options.atol
+    )
+    for name, value in given.items():
+        takers = [s for s in stages if "uses" in s and name in steps.declaration(s["uses"]).options]
+        if not takers:
+            raise InputError(f"--{name}: no step of this job takes it. Leave it out.")
+        if isinstance(value, str):
+            _check_archive(f"--{name}", path_from(Path(), value))
+        for stage in takers:
+            _set(stage, name, value)
+
+
+def _check_archive(flag: str, path: Path) -> None:
+    """A path that is not there may hold an `{axis}`, and is checked once that is filled in."""
+    if os.access(path, os.F_OK) and not zipfile.is_zipfile(path):
+        raise InputError(f"{flag}: {path} is no .npz file. Write one with numpy.savez.")
+
+
+def _apply_setting(stages: list[Raw], text: str) -> None:
+    key, value = _assignment("--set", text, "STAGE.OPTION=VALUE")
+    name, _, option = key.partition(".")
+    by_name = {stage["name"]: stage for stage in stages}
+    if name not in by_name:
+        raise InputError(f'--set "{text}": there is no stage "{name}". {suggestion(name, by_name)}')
+    stage = by_name[name]
+    known = steps.declaration(stage["uses"]).options if "uses" in stage else stage.get("with", {})
+    if option not in known:
+        raise InputError(
+            f'--set "{text}": {name} has no option "{option}". {suggestion(option, known)}'
+        )
+    _set(stage, option, value)
+
+
+def _set(stage: Raw, option: str, value: Any) -> None:
+    """A path on the command line starts from the current folder, not from the job's."""
+    if "uses" in stage:
+        is_path = steps.declaration(stage["uses"]).options[option].kind is Path
+    else:
+        is_path = bool(re.search(r"[./]", value)) and path_from(Path(), value).exists()
+    if is_path and value:
+        value = str(path_from(Path.cwd(), value))
+    stage["with"] = stage.get("with", {}) | {option: value}
+
+
+def _assignment(flag: str, text: str, form: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise InputError(f'{flag} "{text}": write {form}.')
+    return name.strip(), value
+
+
+def _split(values: str) -> list[str]:
+    return [value.strip() for value in values.split(",") if value.strip()]
+
+
+def _given(**values: object) -> Raw:
+    return {name: value for name, value in values.items() if value is not None}

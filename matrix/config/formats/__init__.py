@@ -1,0 +1,1 @@
+"""Readers of environment files: locks, requirement files and package lists."""

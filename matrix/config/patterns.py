@@ -1,0 +1,73 @@
+"""`[[exclude]]` and `[[expect]]`: which cells an entry means."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from matrix.config.job import AxisSpec, Kind, Pattern, find_axis
+from matrix.errors import InputError, suggestion
+
+OPERATORS = tuple("<>=!~")
+SERIES = (Kind.PACKAGE, Kind.PYTHON)
+
+
+def pattern(
+    table: Mapping[str, list[str]],
+    axes: Mapping[str, AxisSpec],
+    place: str,
+    *,
+    expects: bool = False,
+) -> Pattern:
+    keys = dict(table)
+    signature, reason = (
+        "|".join(keys.pop(k, ())) if expects else "" for k in ("signature", "reason")
+    )
+    try:
+        re.compile(signature)
+    except re.error as error:
+        raise InputError(f'{place}: "{signature}" is not a regular expression: {error}.') from None
+    if not (keys or signature):
+        raise InputError(f"{place}: it names no axis, and so would match every cell. Name one.")
+    chosen = {}
+    for key, values in keys.items():
+        if not (axis := find_axis(key, axes)):
+            raise InputError(f'{place}: there is no axis "{key}". {suggestion(key, axes)}')
+        chosen[axis] = tuple(_term(value.strip(), axes[axis], place) for value in values)
+    return Pattern(chosen, signature, reason)
+
+
+def matches(entry: Pattern, values: Mapping[str, str]) -> bool:
+    return all(
+        axis in values and any(_fits(values[axis], term) for term in terms)
+        for axis, terms in entry.axes.items()
+    )
+
+
+def _term(value: str, axis: AxisSpec, place: str) -> str:
+    """A release such as `2.15` stands for its whole series."""
+    if axis.kind in SERIES and re.fullmatch(r"\d+(\.\d+)?(\.\*)?", value):
+        return f"=={value.removesuffix('.*')}.*"
+    if value.startswith(OPERATORS):
+        try:
+            SpecifierSet(_dotted(value))
+        except InvalidSpecifier:
+            raise InputError(f'{place}: "{value}" is no range. Write one like ">=1,<2".') from None
+    return value
+
+
+@cache
+def _fits(value: str, term: str) -> bool:
+    if not term.startswith(OPERATORS):
+        return value == term
+    try:
+        return SpecifierSet(_dotted(term)).contains(Version(_dotted(value)), prereleases=True)
+    except InvalidVersion:
+        return False
+
+
+def _dotted(text: str) -> str:
+    """Dates compare as versions do."""
+    return re.sub(r"(\d{4})-(\d\d)-(\d\d)", r"\1.\2.\3", text)

@@ -1,0 +1,245 @@
+"""Which stages each stage needs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from matrix import host
+from matrix.config import steps
+from matrix.config.axis_parse import EDGETPU_COMPILER, LIBEDGETPU
+from matrix.config.formats.read import read_entry
+from matrix.config.job import AxisSpec, Kind, Stage, find_axis, mentioned
+from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from matrix.config.requirements import RequirementsReader
+from matrix.config.schema import StageTable
+from matrix.errors import InputError, suggestion
+from matrix.sandbox.images import is_ours
+from matrix.steps._step import Package
+
+Needs = Mapping[str, Sequence[str]]
+
+
+def ancestry(tables: Sequence[StageTable], place: str) -> dict[str, tuple[str, ...]]:
+    """Each stage's ancestors, nearest first, with the stages in an order in which they can run."""
+    needs = _direct_needs(tables, place)
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise InputError(f'{place}: a cycle of stages, {cycle}. Drop a "needs".') from None
+    found = {name: _ancestors(name, needs) for name in needs}
+    return dict(sorted(found.items(), key=lambda item: len(item[1])))
+
+
+def _direct_needs(tables: Sequence[StageTable], place: str) -> Needs:
+    names = [table.name for table in tables]
+    needs: dict[str, list[str]] = {}
+    for index, table in enumerate(tables):
+        stage = f'{place}, stage "{table.name}"'
+        if table.name in needs:
+            raise InputError(f"{stage}: two stages have this name. Rename one.")
+        needs[table.name] = names[:index][-1:] if table.needs is None else table.needs
+        for need in needs[table.name]:
+            if need not in names:
+                raise InputError(f'{stage}: it needs "{need}", no stage. {suggestion(need, names)}')
+    return needs
+
+
+def _ancestors(name: str, needs: Needs) -> tuple[str, ...]:
+    """No stage comes after one that it needs."""
+    found = list(needs[name])
+    for ancestor in found:
+        found.extend(need for need in needs[ancestor] if need not in found)
+    order = TopologicalSorter({stage: needs[stage] for stage in reversed(found)}).static_order()
+    return tuple(reversed(list(order)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageBinder:
+    tables: Sequence[StageTable]
+    axes: Mapping[str, AxisSpec]
+    folder: Path
+    place: str
+    reader: RequirementsReader
+    further: tuple[str, ...]
+    """Requirements for every stage."""
+    constraints: tuple[str, ...]
+    """Constraints for every stage."""
+    memory: int | None
+    uses_every_axis: bool
+
+    def stages(self) -> dict[str, Stage]:
+        tables = {table.name: table for table in self.tables}
+        bound = {
+            name: self._bind(tables[name], ancestors)
+            for name, ancestors in ancestry(self.tables, self.place).items()
+        }
+        for axis in self.axes:
+            if not any(axis in stage.axes for stage in bound.values()):
+                advice = self._how_to_use(axis)
+                raise InputError(f'{self.place}, axis "{axis}": no stage uses it. {advice}')
+        return bound
+
+    def _how_to_use(self, axis: str) -> str:
+        declared = {t.name: steps.declaration(t.uses) for t in self.tables if t.uses}
+        for name, step in declared.items():
+            if axis in step.options:
+                return f"To vary that option: --param {axis}=A,B --set {name}.{axis}={{{axis}}}."
+        tools = {n for step in declared.values() for p in step.packages for n in p.names}
+        if self.axes[axis].kind.installs and len(declared) == len(self.tables):
+            return f"No step here installs it. {suggestion(axis, tools)}"
+        return f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
+
+    def _bind(self, table: StageTable, ancestors: tuple[str, ...]) -> Stage:
+        place = f'{self.place}, stage "{table.name}"'
+        known = len(self.reader.constraints)
+        named, fixed = self._packages(table, place)
+        constraints = dict.fromkeys((*self.constraints, *self.reader.constraints[known:]))
+        images = [name for name in named if self.axes[name].kind is Kind.IMAGES]
+        image = table.image or next((f"{{{name}}}" for name in images), None)
+        if table.uses:
+            self._fill_places(table, image, named, fixed, place)
+        installs = {name: extras for name, extras in named.items() if self.axes[name].kind.installs}
+        self._refuse_rivals(installs, place)
+        varied = {package: name for name in installs for package in self.axes[name].packages}
+        requirements = (*fixed, *self.further)
+        resources = table.resources.model_dump(exclude_none=True)
+        device = resources.pop("device", "")
+        texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values()])
+        texts |= mentioned([image, device])
+        implied = {"date", *(() if table.python else ("python",))}
+        return Stage(
+            name=table.name,
+            step=table.uses,
+            command=tuple(table.run or ()),
+            options=table.options,
+            ancestors=ancestors,
+            axes=tuple(
+                name
+                for name in self.axes
+                if self.uses_every_axis
+                or name in {*named, *implied}
+                or canonicalize_name(name) in texts
+            ),
+            installs=installs,
+            requirements=tuple(
+                line
+                for line in requirements
+                if not (line in self.reader.locked and self._yields_to_axis(line, varied))
+            ),
+            constraints=tuple(c for c in constraints if not self._yields_to_axis(c, varied)),
+            tools=tuple(name for name in named if self.axes[name].kind is Kind.FOLDERS),
+            files=None if table.files is None else tuple(table.files),
+            python=table.python,
+            image=image,
+            env=table.env,
+            pass_env=tuple(table.pass_env),
+            network=table.network,
+            resources=resources,
+            device=device,
+            timeout=table.timeout or DEFAULT_TIMEOUT,
+            memory=self.memory or resources.get("memory", DEFAULT_MEMORY),
+            fail_if_log=table.fail_if_log,
+        )
+
+    def _yields_to_axis(self, line: str, varied: Mapping[str, str]) -> bool:
+        """Whether an axis varies the package of a lock's pin or a constraint. The user is told."""
+        if axis := varied.get(Requirement(line).name):
+            self.reader.notes.append(host.redact(f'The axis "{axis}" takes the place of {line}.'))
+        return bool(axis)
+
+    def _packages(
+        self, table: StageTable, place: str
+    ) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+        """The axes that a stage takes, with their extras, and its other requirements."""
+        named: dict[str, tuple[str, ...]] = {
+            name: () for name, axis in self.axes.items() if self._is_default(axis, table)
+        }
+        fixed = []
+        for entry in table.packages or ():
+            for line in read_entry(entry, self.folder, place, self.reader):
+                requirement = Requirement(line)
+                plain = not (requirement.specifier or requirement.url)
+                if plain and (axis := self._axis_for([requirement.name], place)):
+                    named[axis] = tuple(sorted(requirement.extras))
+                else:
+                    fixed.append(line)
+        return named, fixed
+
+    def _is_default(self, axis: AxisSpec, table: StageTable) -> bool:
+        takes_all = table.run is not None and table.packages is None
+        if axis.kind.installs:
+            return takes_all
+        if axis.kind not in (Kind.FOLDERS, Kind.IMAGES) or self._is_claimed(axis):
+            return False
+        if axis.name == LIBEDGETPU:
+            return takes_all or table.uses == "edgetpu-run"
+        if axis.kind is Kind.FOLDERS or axis.name == EDGETPU_COMPILER:
+            return takes_all or table.uses == "edgetpu"
+        return table.image is None
+
+    def _is_claimed(self, axis: AxisSpec) -> bool:
+        """Whether some stage names this axis, so that it does not fall to the others."""
+        return any(
+            find_axis(axis.name, [*(table.packages or ()), *mentioned([table.image])])
+            for table in self.tables
+        )
+
+    def _fill_places(
+        self,
+        table: StageTable,
+        image: str | None,
+        named: dict[str, tuple[str, ...]],
+        fixed: list[str],
+        place: str,
+    ) -> None:
+        """Give the step whatever it needs that its `packages` did not name."""
+        places = steps.declaration(table.uses or "", place).packages
+        present = {name for axis in named for name in self._names(axis)}
+        present |= {Requirement(line).name for line in fixed}
+        further = {Requirement(line).name for line in self.further}
+        # A user's own image brings its own build of the tool.
+        brought = places[0] if places and self._is_users(image) else None
+        for package in places:
+            if present & _canonical(package):
+                continue
+            if (axis := self._axis_for(package.names, place)) and self.axes[axis].kind.installs:
+                named[axis] = ()
+            elif not (package.optional or further & _canonical(package) or package is brought):
+                fixed.append(package.names[0])
+
+    def _is_users(self, image: str | None) -> bool:
+        axis = find_axis((image or "").strip("{}"), self.axes)
+        images = self.axes[axis].targets.values() if axis else [image or "cpu"]
+        return not all(map(is_ours, images))
+
+    def _names(self, axis: str) -> set[str]:
+        return {canonicalize_name(axis), *self.axes[axis].packages}
+
+    def _axis_for(self, names: Iterable[str], place: str) -> str | None:
+        """The axis that goes by one of these names or, failing that, installs one of them."""
+        wanted = {canonicalize_name(name) for name in names}
+        found = [axis for axis in self.axes if canonicalize_name(axis) in wanted] or [
+            axis for axis in self.axes if wanted & self._names(axis)
+        ]
+        if len(found) > 1:
+            raise InputError(f'{place}: both {" and ".join(found)} fit. Name one in "packages".')
+        return found[0] if found else None
+
+    def _refuse_rivals(self, installs: Iterable[str], place: str) -> None:
+        owners: dict[str, str] = {}
+        for axis in installs:
+            for package in self.axes[axis].packages:
+                if owners.setdefault(package, axis) != axis:
+                    raise InputError(
+                        f"{place}: the axes {owners[package]} and {axis} both give it {package}. "
+                        'Name only one of them in its "packages".'
+                    )
+
+
+def _canonical(package: Package) -> set[str]:
+    return {canonicalize_name(name) for name in package.names}

@@ -1,0 +1,1 @@
+"""What follows a finding. Each part runs its probes through a `CellRunner`."""

@@ -1,0 +1,190 @@
+"""What is said of a reduction, on the terminal and as JSON."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from matrix.bisection.algorithms.transitions import passes_needed
+from matrix.cache.directory import Cache
+from matrix.config.options import SandboxKind
+from matrix.db import reductions
+from matrix.db.database import Database
+from matrix.db.read import Row
+from matrix.db.store import Store
+from matrix.diagnosis.reduce.models import FORMATS
+from matrix.diagnosis.reduce.oracle import ProbeSide
+from matrix.diagnosis.reduce.output import OutputFiles
+from matrix.diagnosis.reduce.reduction import ReducedModel, Reduction
+from matrix.diagnosis.reduce.stages import ReductionStages
+from matrix.envs.releases import ReleaseIndex
+from matrix.errors import InputError
+from matrix.failures.status import VARYING, Status
+from matrix.formatting import count, error_line, printable
+from matrix.progress import Progress
+from matrix.repro.case import Case, Side
+from matrix.repro.replay import TaskLoader, indexes_of
+from matrix.repro.user_files import UserFiles
+from matrix.runner.attempts import AttemptRunner
+from matrix.runner.locks import LockResolver
+from matrix.runner.session import open_executor
+from matrix.steps._step import BASELINE
+
+LISTED = 12
+
+
+@dataclass(frozen=True)
+class ReductionSummary:
+    case: Case
+    anonymized: bool
+    reduction: Reduction
+    smallest: ReducedModel
+    files: list[Path]
+
+    def document(self) -> Row:
+        """Its fields are public: add to them, and never change one."""
+        attempts, smallest = self.reduction.tools.attempts, self.smallest
+        fault = smallest.verdict.bad and smallest.verdict.bad.fault
+        return {
+            "run": attempts.store.run,
+            "executed": attempts.executed,
+            "reused": len(attempts.history.reused),
+            "candidates": self.reduction.candidates,
+            "nodes_before": smallest.nodes_before,
+            "nodes": [{"operator": operator, "name": name} for operator, name in smallest.nodes],
+            "signature": fault and fault.signature,
+            "anonymized": self.anonymized,
+            "files": list(map(str, self.files)),
+            "notes": self.reduction.notes,
+        }
+
+    def lines(self) -> Iterator[str]:
+        facts, case, nodes = self.document(), self.case, self.smallest.nodes
+        yield printable(
+            f"Reduced {self.smallest.source} from {count(facts['nodes_before'], 'node')} "
+            f"to {len(nodes):,}, in {count(facts['candidates'], 'candidate')}:"
+        )
+        yield from (
+            printable(f"  {operator}  {name}".rstrip()) for operator, name in nodes[:LISTED]
+        )
+        if len(nodes) > LISTED:
+            yield f"  and {len(nodes) - LISTED:,} more"
+        cell = case.bad.cell["cell"]
+        if case.finding:
+            yield printable(f"It passes with {case.good.label}, and fails with {case.bad.label}:")
+        else:
+            yield f"It fails as cell {cell} does:"
+        if fault := self.smallest.verdict.bad and self.smallest.verdict.bad.fault:
+            yield f"  {error_line(fault.signature, fault.message)}"
+        yield from map(printable, facts["notes"])
+        yield printable(f"Wrote {', '.join(facts['files'])}.")
+        if self.anonymized:
+            yield "Weights, inputs, names and metadata were replaced, and the fault survived."
+        else:
+            yield "They hold names and values of the original. --anonymize replaces those."
+        subject = case.name if case.finding else f"--cell {cell}"
+        yield f"Next: matrix repro {subject}"
+        executed = count(facts["executed"], "attempt")
+        yield f"Run {facts['run']}: {executed} executed, {facts['reused']:,} reused."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceOptions:
+    output: Path | None
+    anonymize: bool
+    most_candidates: int
+    sandbox: SandboxKind
+    address: str | None
+
+
+def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary:
+    _check(case)
+    cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
+    default = f"reduced-{case.name}"
+    for path in [request.output] if request.output else [default + end for end in FORMATS]:
+        OutputFiles(cache, Path(path)).check()
+    wanted = FORMATS.get(Path(request.output or "").suffix)
+    indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
+    kind = (
+        SandboxKind(earlier["sandbox"]) if request.sandbox is SandboxKind.AUTO else request.sandbox
+    )
+    with open_executor(cache, indexes, progress, kind=kind, address=request.address) as (
+        uv,
+        executor,
+    ):
+        store = Store(db)
+        store.begin_reduction(earlier["id"], started=now, sandbox=uv.sandbox.kind)
+        attempts = AttemptRunner(executor=executor, store=store, progress=progress, rerun=False)
+        index, user_files = ReleaseIndex(indexes), UserFiles(cache, case.job)
+        tools = ReductionStages(
+            db=db,
+            attempts=attempts,
+            locks=LockResolver(
+                uv=uv, index=index, executor=executor, store=store, progress=progress, now=now
+            ),
+            loader=TaskLoader(uv=uv, executor=executor, user_files=user_files, progress=progress),
+            as_of=earlier["started_at"],
+        )
+        reduction = _reduction(tools, case, request.most_candidates)
+        try:
+            with progress.live():
+                smallest = asyncio.run(reduction.run(wanted, anonymize=request.anonymize))
+        finally:
+            store.finish([], reduction.notes)
+    output = request.output or Path(default + smallest.source.format.suffix)
+    files = OutputFiles(cache, output).write(smallest.files)
+    bad, good = (
+        store.id_of(result.cell) if result else None
+        for result in (smallest.verdict.bad, smallest.verdict.good)
+    )
+    assert bad, "a candidate that counts has failed"
+    reduced = reductions.StoredReduction(
+        run=store.run,
+        subject=case.subject,
+        bad_cell=bad,
+        good_cell=good,
+        files=[str(file.resolve()) for file in files],
+        is_private=smallest.is_private,
+    )
+    reductions.save(db, reduced)
+    return ReductionSummary(case, request.anonymize, reduction, smallest, files)
+
+
+def _check(case: Case) -> None:
+    finding, cell = case.finding or {}, case.bad.cell
+    if finding.get("kind") == "metric":
+        raise InputError(
+            f"finding {case.name} is a step in a metric. Only a failure can be reduced."
+        )
+    if finding.get("kind") == "change":
+        raise InputError(
+            f"neither side of finding {case.name} passes. Reduce one of its failures alone: "
+            f"--cell {finding['before_cell']} or --cell {finding['after_cell']}."
+        )
+    if VARYING.signature in finding.get("notes", ()):
+        raise InputError(f"finding {case.name} fails differently each time, so none can match it.")
+    if cell["status"] == Status.PASS and not case.bad.failures:
+        raise InputError(f"cell {cell['cell']} passes. Only a failure can be reduced.")
+    if not (case.bad.failures and Status(case.bad.failures[0]["status"]).is_failure):
+        raise case.bad.untested()
+    for side in case.sides:
+        side.task()
+
+
+def _reduction(tools: ReductionStages, case: Case, most_candidates: int) -> Reduction:
+    def party(name: str, side: Side) -> ProbeSide:
+        return ProbeSide(name, tools.loader.of(side.task()), tuple(side.cell["axes"].items()))
+
+    bad, failure = party("bad", case.bad), case.bad.failures[0]
+    good = party("good", case.good) if case.finding else None
+    if not good and failure["status"] == Status.MISMATCH and BASELINE in bad.task.inputs:
+        good = ProbeSide("good", bad.task.inputs[BASELINE])
+    return Reduction(
+        tools=tools,
+        bad=bad,
+        good=good,
+        failure=failure,
+        tries=passes_needed((case.finding or {}).get("rate") or case.bad.cell["rate"]),
+        most_candidates=most_candidates,
+    )

@@ -1,0 +1,129 @@
+"""Makes the works of a reduction's own stages, and reads what they answer."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from matrix.cache.files import File, snapshot
+from matrix.config import steps
+from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from matrix.db import read
+from matrix.db.database import Database
+from matrix.envs.lock import Recipe
+from matrix.errors import InfrastructureError, MatrixError
+from matrix.executor.task import Chain, Task, TaskSpec
+from matrix.failures.status import Status
+from matrix.formatting import error_line
+from matrix.records import Cell, Result
+from matrix.repro.replay import TaskLoader
+from matrix.runner.attempts import AttemptRunner
+from matrix.runner.cell_runner import CellRunner
+from matrix.runner.locks import LockResolver
+from matrix.sandbox.launch import LOG_LIMIT
+from matrix.steps.reducing.tool import ANSWER
+
+PREFIX = "reduce-"
+"""Of these stages' names."""
+
+
+class Irreducible(MatrixError):
+    """Why there is no smaller model to give."""
+
+    exit_code = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReductionStages:
+    db: Database
+    attempts: AttemptRunner
+    locks: LockResolver
+    loader: TaskLoader
+    as_of: str
+    """For a tool that no stage has: the time of the run that is being reduced."""
+    chains: dict[Cell, Chain] = field(default_factory=dict)
+    """The tasks of each probe, which no job plans."""
+
+    @cached_property
+    def runner(self) -> CellRunner:
+        """Runs the cells of `chains`."""
+
+        async def plan(cell: Cell) -> Chain:
+            return self.chains[cell]
+
+        return CellRunner(self.attempts, plan)
+
+    async def host(self, packages: Sequence[str], among: Sequence[Task], like: Task) -> TaskSpec:
+        """The first of these works' environments with one of the packages, or else a new one."""
+        for task in among:
+            if not task.spec.lock.packages.keys().isdisjoint(packages):
+                return task.spec
+        python, wanted = like.spec.lock.python, (packages[0],)
+        recipe = Recipe(python=python, requirements=wanted, image="cpu", as_of=self.as_of)
+        return replace(like.spec, lock=await self.locks.lock(recipe), image="cpu")
+
+    def task(
+        self,
+        module: str,
+        verb: str,
+        host: TaskSpec,
+        inputs: Mapping[str, Task],
+        files: Sequence[File] = (),
+        **options: object,
+    ) -> Task:
+        """One of `steps/reducing`, which looks through its inputs in the order given."""
+        name, given = f"{steps.PACKAGE}.reducing.{module}", json.dumps({"verb": verb, **options})
+        spec = TaskSpec(
+            command=("python", "-m", name, given),
+            lock=host.lock,
+            image=host.image,
+            files=tuple(sorted({*files, *self._sources})),
+            tools=(),
+            variables={"MATRIX_NEEDS": " ".join(inputs)},
+            network=False,
+            timeout=DEFAULT_TIMEOUT,
+            memory=max(host.memory, DEFAULT_MEMORY),
+            resources={"cpu": 1.0},
+        )
+        return self.loader.task(PREFIX + verb, spec, inputs)
+
+    async def run(self, task: Task, purpose: str) -> Result:
+        """It must pass."""
+        cell = Cell(task.stage, (), candidate=task.key)
+        self.chains[cell] = Chain((task,))
+        result = require_result(await self.runner.run(cell))
+        if result.fault:
+            raise Irreducible(f"cannot {purpose}: {self.described(result)}")
+        return result
+
+    async def ask(self, task: Task, purpose: str) -> dict[str, Any]:
+        return self.answer(await self.run(task, purpose), task.stage)
+
+    def answer(self, result: Result, stage: str) -> dict[str, Any]:
+        facts: dict[str, Any] = json.loads(
+            re.findall(f"(?m)^{ANSWER}(.*)", self.log(result.attempts[stage].uid))[-1]
+        )
+        return facts
+
+    def log(self, uid: str) -> str:
+        return read.attempt_log(self.db, uid, 2 * LOG_LIMIT)
+
+    def described(self, result: Result) -> str:
+        fault = result.fault
+        how = error_line(fault.signature, fault.message) if fault else "it passes"
+        return f"{how} (matrix show --cell {self.attempts.store.id_of(result.cell)})"
+
+    @cached_property
+    def _sources(self) -> tuple[File, ...]:
+        paths = [*steps.sources("onnxruntime").values(), *steps.FOLDER.glob("reducing/*.py")]
+        named = {f"{steps.PACKAGE}/{path.relative_to(steps.FOLDER)}": path for path in paths}
+        return snapshot(self.locks.uv.cache, named)
+
+
+def require_result(result: Result) -> Result:
+    """A fault of the machine says nothing about a candidate, and must not steer the search."""
+    if result.fault and result.status in (Status.ERROR, Status.UNPLACEABLE):
+        raise InfrastructureError(f"{result.stage} has no result: {result.fault.message}")
+    return result

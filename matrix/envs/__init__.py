@@ -1,0 +1,1 @@
+"""Package indexes, resolving, locks, interpreters and installs."""

@@ -1,0 +1,138 @@
+"""The CUDA libraries that a release was built for, and the GPUs that can run a lock."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from matrix.envs.lock import is_url
+from matrix.errors import Unresolvable
+
+
+@dataclass(frozen=True)
+class Era:
+    """The releases of a tool that need the same libraries: those after the era before it."""
+
+    before: str | None
+    wheels: tuple[str, ...] = ()
+    extras: str = ""
+    """The extras in which the release names its libraries itself."""
+    lacking: str = ""
+    """What it was built for, if NVIDIA has no wheels of that."""
+
+
+def _wheels(suffix: str, parts: str) -> tuple[str, ...]:
+    return tuple(f"nvidia-{part}{suffix}" for part in parts.split())
+
+
+_COMMON = "cuda-runtime cuda-nvrtc cublas cufft curand"
+_TENSORFLOW = f"{_COMMON} cusolver cusparse cuda-cupti cuda-nvcc nccl"
+_CUDNN_11 = "nvidia-cudnn-cu11~=8.5"
+_TOOLKIT_13 = "cuda-toolkit[cublas,cudart,cufft,curand,nvrtc]~=13.0"
+_TENSORFLOW_ERAS = [
+    Era("2.4.dev0", lacking="CUDA 10 or older"),
+    # The one release of CUDA 11 whose cuSOLVER is libcusolver.so.10.
+    Era("2.5.dev0", lacking="CUDA 11.0"),
+    # 2.14 and 2.15.0 have the extra, but it asks for a TensorRT that has no wheels on PyPI.
+    Era("2.15.dev0", (*_wheels("-cu11", _TENSORFLOW), _CUDNN_11)),
+    Era("2.15.0.post1", (*_wheels("-cu12", _TENSORFLOW), "nvidia-cudnn-cu12~=8.9")),
+    Era(None, extras="and-cuda"),
+]
+ERAS = {
+    "onnxruntime-gpu": [
+        Era("1.7.dev0", lacking="CUDA 10 or older"),
+        Era("1.19.dev0", (*_wheels("-cu11", _COMMON), _CUDNN_11)),
+        Era("1.21.dev0", (*_wheels("-cu12", _COMMON), "nvidia-cudnn-cu12~=9.0")),
+        Era("1.27.dev0", extras="cuda,cudnn"),
+        # The extras of 1.27 name packages that hold no libraries.
+        Era("1.28.dev0", (_TOOLKIT_13, "nvidia-cudnn-cu13~=9.0")),
+        Era(None, extras="cuda,cudnn"),
+    ],
+    # Its metadata names no generation. Should it move on, its step finds the library missing.
+    "apache-tvm": [
+        Era("0.25.dev0"),
+        Era(None, ("cuda-bindings~=13.0", "cuda-toolkit[cccl,crt,cudart,nvrtc]~=13.0")),
+    ],
+    **dict.fromkeys(["tensorflow", "tensorflow-gpu", "tf-nightly"], _TENSORFLOW_ERAS),
+}
+LATE = _wheels("-cu11", f"{_TENSORFLOW} cudnn")
+"""CUDA 11's wheels. They came years after its first users, so no date may hide them."""
+
+GENERATIONS = {11: ("450.80.02", "3.5"), 12: ("525.60.13", "5.0"), 13: ("580", "7.5")}
+"""The oldest driver and the lowest compute capability of each."""
+
+
+def libraries(packages: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """For each tool in a lock that does not bring its CUDA along, the requirements that do.
+
+    A tool from a URL gets none: its version does not tell what it was built with.
+    """
+    tools = {name: v for name, v in packages.items() if name in ERAS and not is_url(v)}
+    return {name: lines for name, v in tools.items() if (lines := _requirements(name, v))}
+
+
+def is_library(package: str) -> bool:
+    return package.startswith(("nvidia-", "cuda-"))
+
+
+def gpu_build(requirement: str) -> str:
+    """What a step's default package stands for on a GPU."""
+    return "onnxruntime-gpu" if requirement == "onnxruntime" else requirement
+
+
+def unsuited(packages: Mapping[str, str], driver: str, capability: str) -> str | None:
+    """Why a lock cannot run on a GPU. An unknown driver or capability is "", and no obstacle."""
+    for name, oldest, lowest in _minimums(packages):
+        if driver and _numbers(driver) < _numbers(oldest):
+            return f"{name} needs driver {oldest} or newer, not {driver}"
+        if capability and _numbers(capability) < _numbers(lowest):
+            return f"{name} needs compute capability {lowest} or higher, not {capability}"
+    for major, minor in _releases(packages, "cuda-runtime"):
+        if (major, minor) < (12, 8) and _numbers(capability) >= (10,):
+            return f"CUDA {major}.{minor} is older than GPUs of compute capability {capability}"
+    return None
+
+
+def _requirements(tool: str, version: str) -> tuple[str, ...]:
+    era = next(e for e in ERAS[tool] if e.before is None or Version(version) < Version(e.before))
+    if era.lacking:
+        raise Unresolvable(
+            f"{tool} {version} was built for {era.lacking}, of which NVIDIA publishes no wheels. "
+            "To run it on a GPU, give the stage an image of your own that has it."
+        )
+    return (f"{tool}[{era.extras}]=={version}",) if era.extras else era.wheels
+
+
+def _minimums(packages: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """What in a lock makes demands, with its oldest driver and lowest compute capability."""
+    for major, _ in _releases(packages, "cuda-runtime"):
+        # A generation that is not listed yet needs no less than the last one that is.
+        if known := [generation for generation in GENERATIONS if generation <= major]:
+            yield f"CUDA {major}", *GENERATIONS[known[-1]]
+    for major, minor in _releases(packages, "cudnn"):
+        if (major, minor) >= (9, 11):
+            yield f"cuDNN {major}.{minor}", "", "7.5"
+    if not {"iree-base-runtime", "iree-runtime"}.isdisjoint(packages):
+        # Its kernels are PTX 7.6 for sm_60, which the driver must compile.
+        yield "IREE", "510", "6.0"
+
+
+def _releases(packages: Mapping[str, str], part: str) -> list[tuple[int, int]]:
+    """The releases of one of NVIDIA's libraries in a lock, which may hold several generations."""
+    versions = [
+        Version(version)
+        for name, version in packages.items()
+        if re.fullmatch(rf"nvidia-{part}(-cu\d+)?", name) and not is_url(version)
+    ]
+    return sorted(((version.major, version.minor) for version in versions), reverse=True)
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def library_path(environment: Path) -> list[Path]:
+    """The folders that the dynamic loader must search: it does not look in site-packages."""
+    return sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))

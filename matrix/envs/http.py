@@ -1,0 +1,193 @@
+"""HTTP requests to the indexes, with the user's logins, certificates and proxies."""
+
+import ssl
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from http.client import responses
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter, Retry
+
+from matrix import host
+from matrix.envs import index_settings
+from matrix.envs.index_settings import IndexSettings
+from matrix.errors import InfrastructureError, InputError
+
+TIMEOUT = 60
+RETRY = Retry(
+    total=3, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
+)
+REFUSALS = (401, 403)
+LATER = "Try again later, or give another --index-url."
+Login = tuple[str, str]
+
+
+class IndexClient:
+    """Sends requests, and turns each way in which they fail into one plain sentence."""
+
+    def __init__(self, indexes: IndexSettings) -> None:
+        self._indexes = indexes
+        self._insecure = index_settings.insecure_hosts()
+        self._proxy = index_settings.pip_proxy()
+        default, extra = index_settings.configured_indexes()
+        self._with_logins = [
+            *(registry.url_with_login for registry in indexes.registries),
+            *(registry.dates_from for registry in indexes.registries),
+            *(*indexes.extra, indexes.default, *indexes.pages, default or "", *extra),
+        ]
+
+    def login(self, url: str) -> Login | None:
+        """The URL's own, or that of the nearest index on its server, or the one in ~/.netrc."""
+        known = [u for u in self._with_logins if "@" in u and server(u) == server(url)]
+        known.sort(key=lambda index: not host.redact(url).startswith(host.redact(index)))
+        for parts in map(urlsplit, (url, *known)):
+            if parts.username or parts.password:
+                return unquote(parts.username or ""), unquote(parts.password or "")
+        return index_settings.netrc_login(urlsplit(url).hostname or "")
+
+    @contextmanager
+    def request(
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        method: str = "GET",
+        anonymous: bool = False,
+    ) -> Iterator[requests.Response]:
+        """The response, whatever its status. Its body is read within the block."""
+        parts = urlsplit(url)
+        verify = self._insecure.isdisjoint({"*", parts.hostname, parts.netloc.rpartition("@")[2]})
+        login = None if anonymous else self.login(url)
+        try:
+            with self._session.request(
+                method,
+                host.redact(url),
+                headers=headers,
+                auth=tuple(map(str.encode, login)) if login else _unchanged,  # type: ignore[arg-type]
+                proxies={"all": self._proxy, parts.scheme: self._proxy} if self._proxy else None,
+                verify=verify,
+                timeout=TIMEOUT,
+                stream=True,
+            ) as response:
+                yield response
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise index_error(url, _what_happened(error)) from error
+
+    def check(self, url: str, response: requests.Response) -> None:
+        """Raise unless the status is one of success."""
+        if response.ok:
+            return
+        way_out = LATER
+        if response.status_code in REFUSALS:
+            names = (r.token_env for r in self._indexes.registries if server(r.url) == server(url))
+            if variable := next(filter(None, names), None):
+                way_out = f"Check ${variable}."
+            elif self.login(url):
+                way_out = "Check the login that it is given."
+            else:
+                way_out = "If it needs a login, put that in its URL or in ~/.netrc."
+        status = f"{response.status_code} {responses.get(response.status_code, '')}".strip()
+        raise index_error(url, f"answered {status}. {way_out}")
+
+    @cached_property
+    def _session(self) -> requests.Session:
+        if self._insecure:
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        session, adapter = requests.Session(), Adapter(max_retries=RETRY, pool_maxsize=64)
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, adapter)
+        return session
+
+
+class Adapter(HTTPAdapter):
+    """Trusts every authority that the system, uv or pip does. Requests takes only one bundle."""
+
+    def build_connection_pool_key_attributes(
+        self, request: requests.PreparedRequest, verify: Any, cert: Any = None
+    ) -> Any:
+        """The hook that Requests offers for a TLS context of one's own."""
+        address, pool = super().build_connection_pool_key_attributes(request, bool(verify), cert)
+        if address["scheme"] == "https":
+            pool["ssl_context"] = self._checking if verify else self._trusting
+        return address, pool
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """The context has it all. Requests would load its bundle again for each connection."""
+
+    @cached_property
+    def _checking(self) -> ssl.SSLContext:
+        context = _context()
+        context.load_default_certs()
+        for path in map(
+            Path, (requests.utils.DEFAULT_CA_BUNDLE_PATH, *index_settings.authorities())
+        ):
+            # uv reads every file of a folder; OpenSSL only those that are named by their hash.
+            if path.is_dir() and any(path.glob("*.0")):
+                context.load_verify_locations(capath=path)
+                continue
+            for file in path.iterdir() if path.is_dir() else [path]:
+                try:
+                    context.load_verify_locations(file)
+                except OSError:
+                    continue  # If it was needed, the failed connection says what to set.
+        return context
+
+    @cached_property
+    def _trusting(self) -> ssl.SSLContext:
+        context = _context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
+def index_error(url: str, what: str) -> InfrastructureError:
+    """The error that says what the index did at this URL, without its login or signature."""
+    return InfrastructureError(f"the index at {host.redact(url).partition('?')[0]} {what}")
+
+
+def server(url: str) -> tuple[str, str]:
+    """The scheme, and the host with its port."""
+    parts = urlsplit(url)
+    address = parts.netloc.rpartition("@")[2].lower()
+    return parts.scheme, address.removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
+def _context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if certificate := index_settings.client_certificate():
+        try:
+            context.load_cert_chain(Path(certificate).expanduser(), password="")
+        except OSError as error:
+            raise InputError(
+                f"the client certificate {certificate} cannot be read. "
+                "Give one PEM file with the certificate and its key."
+            ) from error
+    return context
+
+
+def _unchanged(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """No login. Given None, Requests would look for one itself."""
+    return request
+
+
+def _what_happened(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, requests.exceptions.ProxyError):
+        return "cannot be reached through the proxy. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return "has a certificate that is not trusted. Set SSL_CERT_FILE to that of its authority."
+    if isinstance(error, requests.exceptions.SSLError):
+        return "refused a secure connection. If it wants a certificate, set SSL_CLIENT_CERT."
+    reasons = {
+        "NameResolutionError": "its name is not known",
+        "Connection refused": "it refuses connections",
+        "timed out": f"it gave no answer in {TIMEOUT} s",
+        "redirects": "it redirects without end",
+    }
+    reason = next((said for sign, said in reasons.items() if sign in text), "the connection failed")
+    return f"cannot be reached: {reason}. Check the address and the network, or try again later."

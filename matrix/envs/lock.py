@@ -1,0 +1,118 @@
+"""What an environment is asked to hold, before anything is resolved."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from packaging.requirements import Requirement
+
+from matrix.digest import digest
+
+Versions = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    python: str
+    requirements: tuple[str, ...]
+    image: str
+    """Where a package that has no wheel is built."""
+    as_of: str | None
+    """`now`, a UTC time, or None for the layered rule."""
+    exact: bool = False
+    """Install the pins even where they conflict, as `pip freeze` found them."""
+    keep: Versions = ()
+    """Versions to stay at, where the requirements allow it."""
+    otherwise: Versions = ()
+    """Versions for the packages that cannot stay."""
+    without: tuple[str, ...] = ()
+    cuda: bool = False
+    """Add NVIDIA's wheels of the CUDA libraries that the tools were built for."""
+    constraints: tuple[str, ...] = ()
+    """Limits on the versions of packages, which add none to the environment."""
+    yanked: bool = False
+    """Take releases that have been yanked since, as an install before the yank did."""
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """What names its stored lock, in an order that must stay. A new field goes at the end."""
+        return (
+            *(self.python, self.requirements, self.image, self.as_of, self.exact, self.keep),
+            *(self.otherwise, self.without, self.cuda, self.constraints, self.yanked),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lock:
+    python: str
+    """As it was asked for: a version or a path."""
+    interpreter: str
+    packages: dict[str, str]
+    """Each package's version, or its URL if it comes from no index."""
+    origins: list[str]
+    """The indexes, and the digests of the local files among the packages."""
+    from_source: list[str]
+    as_of: str
+    hashes: dict[str, dict[str, str]] | None = None
+    """For each package that is downloaded, its file's name and SHA-256. Formats 1 to 3 had none."""
+    known_as: str = ""
+    """The digest under which a database from before hashes has attempts with these very files."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Its name in keys and in the database."""
+        return self.known_as or self.content_digest
+
+    @cached_property
+    def content_digest(self) -> str:
+        """The contents alone: two dates or two mirrors that give the same files are one."""
+        if self.hashes is None:
+            return self.address_digest
+        return digest(self.interpreter, self.packages, self.hashes)
+
+    @property
+    def address_digest(self) -> str:
+        """Its name before locks had hashes, when the indexes' addresses stood in for them."""
+        return digest(self.interpreter, self.packages, self.origins)
+
+    def dumps(self) -> str:
+        return json.dumps(
+            {
+                "python": self.python,
+                "interpreter": self.interpreter,
+                "packages": self.packages,
+                "origins": self.origins,
+                "from_source": self.from_source,
+                "as_of": self.as_of,
+                "hashes": self.hashes,
+                "known_as": self.known_as,
+            }
+        )
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        stored = json.loads(text)
+        return cls(
+            python=stored["python"],
+            interpreter=stored["interpreter"],
+            packages=stored["packages"],
+            origins=stored["origins"],
+            from_source=stored["from_source"],
+            as_of=stored["as_of"],
+            hashes=stored.get("hashes"),
+            known_as=stored.get("known_as", ""),
+        )
+
+
+def is_url(version: str) -> bool:
+    return ":" in version
+
+
+def pin(package: str, version: str) -> str:
+    return f"{package} @ {version}" if is_url(version) else f"{package}=={version}"
+
+
+def pinned_version(requirement: Requirement) -> str | None:
+    exact = (s.version for s in requirement.specifier if s.operator == "==")
+    return next((version for version in exact if "*" not in version), None)

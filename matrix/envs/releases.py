@@ -1,0 +1,225 @@
+"""What the indexes hold of a package, read afresh once in each run."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime
+from functools import cache, cached_property
+from pathlib import Path
+
+from packaging import tags
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from pypi_simple import DistributionPackage, Link
+
+from matrix.digest import digest
+from matrix.envs.index_settings import IndexSettings
+from matrix.envs.pages import is_of, pages_of
+from matrix.errors import InputError
+
+OLD_NAMES = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
+IMAGE_PLATFORMS = (
+    *(
+        f"{name}_x86_64"
+        for glibc in range(36, 4, -1)
+        for name in (f"manylinux_2_{glibc}", *OLD_NAMES.get(glibc, ()))
+    ),
+    "linux_x86_64",
+)
+"""What `Uv.platform` stands for under Docker, best first."""
+
+
+@dataclass(frozen=True)
+class Release:
+    version: Version
+    files: tuple[DistributionPackage, ...]
+
+    @property
+    def is_yanked(self) -> bool:
+        return all(file.is_yanked for file in self.files)
+
+    @property
+    def uploaded(self) -> datetime | None:
+        return min((file.upload_time for file in self.files if file.upload_time), default=None)
+
+    @cached_property
+    def is_source_only(self) -> bool:
+        """Whether users of Python 3 on Linux had to build it, whatever their minor version."""
+        return not any(
+            tag.interpreter[2:3] == "3" and re.fullmatch(r"any|.*linux.*x86_64", tag.platform)
+            for file in self.files
+            for tag in _wheel_tags(file)
+        )
+
+    @property
+    def serves_linux(self) -> bool:
+        return not self.is_source_only or any(f.package_type == "sdist" for f in self.files)
+
+    def file_for(self, python: str) -> DistributionPackage | None:
+        """The file that this Python would install. Beside wheels for others, an sdist is no use."""
+        files = [file for file in self.files if _allows(file.requires_python, python)]
+        if self.is_source_only:
+            return next((file for file in files if file.package_type == "sdist"), None)
+        ranks = _tag_ranks(Version(python).release[:2])
+        ranked = [(ranks[t], i) for i, f in enumerate(files) for t in _wheel_tags(f) if t in ranks]
+        return files[min(ranked)[1]] if ranked else None
+
+    def best_wheel(
+        self, python: str, *, contained: bool, until: datetime | None, yanked: bool
+    ) -> DistributionPackage | None:
+        """The wheel that an installer prefers: by its tags, and then by its build number.
+
+        Wheels that came after `until`, or unless `yanked` were yanked, are the last resort.
+        """
+        ranks = _tag_ranks(Version(python).release[:2], IMAGE_PLATFORMS if contained else None)
+
+        def merit(file: DistributionPackage) -> tuple[bool, bool, int, object]:
+            is_there = not (until and file.upload_time and file.upload_time > until)
+            rank = min(ranks[tag] for tag in _wheel_tags(file) if tag in ranks)
+            build = parse_wheel_filename(file.filename)[2]
+            return is_there, yanked or not file.is_yanked, -rank, build
+
+        fitting = [f for f in self.files if not ranks.keys().isdisjoint(_wheel_tags(f))]
+        allowed = [file for file in fitting if _allows(file.requires_python, python)]
+        return max(allowed or fitting, key=merit, default=None)
+
+
+class ReleaseIndex:
+    def __init__(self, indexes: IndexSettings, notice: Callable[[str], None] | None = None) -> None:
+        self.indexes = indexes
+        self._pages = pages_of(indexes)
+        self._pages.notice = notice or self._pages.notice
+        self._known: dict[str, dict[Version, Release]] = {}
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def releases(self, package: str) -> dict[Version, Release]:
+        """Oldest first, and empty if no index has the package."""
+        with self._locks[package]:
+            if package not in self._known:
+                self._known[package] = _by_version(self._files(package))
+        return self._known[package]
+
+    def read(self, packages: Iterable[str]) -> None:
+        """Fetch the pages of these packages side by side."""
+        if new := [name for name in packages if name not in self._known]:
+            with ThreadPoolExecutor(16) as threads:
+                list(threads.map(self.releases, new))
+
+    def state(self, package: str, until: datetime, *, yanks: bool) -> str | None:
+        """A digest of all that a resolver can have seen of the package by that time.
+
+        It is None if a file could have changed without a sign of it on the page.
+        """
+
+        def state() -> str | None:
+            files = [
+                file
+                for release in self.releases(package).values()
+                for file in release.files
+                if (file.upload_time or until) <= until
+            ]
+            facts = (
+                f"{f.filename} {f.digests.get('sha256') or f.digests} {f.upload_time} "
+                f"{f.requires_python} {yanks and f.is_yanked}"
+                for f in files
+            )
+            return digest(sorted(facts)) if all(file.digests for file in files) else None
+
+        return self._pages.once(("state", package, until, yanks), state)
+
+    def local_files(self, package: str, version: str) -> list[Path]:
+        """The files of this release in the `--find-links` folders."""
+        release = _by_version(f for f in self._local if is_of(f, package)).get(Version(version))
+        return [Path(file.url) for file in release.files] if release else []
+
+    @cached_property
+    def _local(self) -> list[DistributionPackage]:
+        links = (Link(path.name, str(path), {}) for path in self.indexes.local_files)
+        return [DistributionPackage.from_link(link) for link in links]
+
+    def _files(self, package: str) -> list[DistributionPackage]:
+        linked = [*(f for f in self._local if is_of(f, package)), *self._pages.of_links(package)]
+        if linked and (registry := self.indexes.tied.get(package)):
+            raise InputError(
+                f"{package} is tied to {registry.url}, but --find-links has {linked[0].filename}. "
+                "Leave one of them out."
+            )
+        indexed = self._pages.of_indexes(package)
+        if indexed and not any(file.upload_time for file in (*linked, *indexed)):
+            self._pages.notice(
+                f"{package} has no upload times, so it resolves undated. "
+                "dates_from in [[indexes]] can lend them."
+            )
+        return [*linked, *indexed]
+
+
+def _by_version(files: Iterable[DistributionPackage]) -> dict[Version, Release]:
+    grouped = defaultdict(list)
+    for file in files:
+        if file.package_type in ("wheel", "sdist"):
+            with suppress(InvalidVersion):
+                grouped[Version(file.version or "")].append(file)
+    return {version: Release(version, tuple(grouped[version])) for version in sorted(grouped)}
+
+
+def _wheel_tags(file: DistributionPackage) -> frozenset[tags.Tag]:
+    with suppress(InvalidWheelFilename):
+        return parse_wheel_filename(file.filename)[3]
+    return frozenset()
+
+
+@cache
+def _allows(requires_python: str | None, python: str) -> bool:
+    with suppress(InvalidSpecifier):
+        # A bare minor version stands for its late patch releases, which conda-forge installs.
+        full = python if python.count(".") > 1 else f"{python}.99"
+        return SpecifierSet(requires_python or "").contains(full, prereleases=True)
+    return True
+
+
+@cache
+def _tag_ranks(
+    python: tuple[int, ...], platforms: tuple[str, ...] | None = None
+) -> dict[tags.Tag, int]:
+    name = "cp" + "".join(map(str, python))
+    abis = [name + "m" * (python < (3, 8))]
+    supported = [
+        *tags.cpython_tags(python, abis, platforms),
+        *tags.compatible_tags(python, name, platforms),
+    ]
+    return {tag: rank for rank, tag in enumerate(supported)}
+
+
+def default_python(minors: Sequence[str], requirements: Iterable[str], index: ReleaseIndex) -> str:
+    """The newest of the Pythons that can meet the most of these requirements."""
+    offers = _offers(requirements, index)
+    return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in offers))
+
+
+def established(minors: Sequence[str], day: date) -> Sequence[str]:
+    """Those that had wheels by then. Python 3.N comes in October of 2011 + N, and they by April."""
+    return [m for m in minors if date(2012 + int(m.split(".")[1]), 4, 1) <= day] or minors[:1]
+
+
+def meets_all(python: str, requirements: Iterable[str], index: ReleaseIndex) -> bool:
+    return all(_can_meet(python, offer) for offer in _offers(requirements, index))
+
+
+def _offers(requirements: Iterable[str], index: ReleaseIndex) -> list[list[Release]]:
+    """For each requirement, the releases that fit it, newest first."""
+    wanted = [r for r in map(Requirement, set(requirements)) if not r.url]
+    return [
+        [releases[version] for version in reversed(list(r.specifier.filter(releases)))]
+        for r in wanted
+        for releases in [index.releases(r.name)]
+    ]
+
+
+def _can_meet(python: str, offer: Iterable[Release]) -> bool:
+    return any(release.file_for(python) for release in offer)

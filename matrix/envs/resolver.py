@@ -1,0 +1,351 @@
+"""Locks an environment as it was in its own time.
+
+Pins are resolved in layers, oldest first, each as of a week after its upload and with the layer
+before it as preferences. That is what a user who upgraded one thing at a time would have got.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pypi_simple import DistributionPackage
+
+from matrix.cache.files import snapshot
+from matrix.digest import digest
+from matrix.envs import cuda, sources
+from matrix.envs.interpreters import Interpreter, interpreter
+from matrix.envs.lock import Lock, Recipe, is_url, pin, pinned_version
+from matrix.envs.proxy import ProxySession
+from matrix.envs.releases import ReleaseIndex
+from matrix.envs.uv import Uv
+from matrix.errors import InfrastructureError, Unresolvable
+
+SETTLING = timedelta(days=7)
+LATER = [timedelta(days=days) for days in (30, 90, 180, 365, 730)]
+FEW_PINS = 8
+"""Up to so many, every layer is resolved."""
+Packages = dict[str, str]
+
+
+def resolve(recipe: Recipe, uv: Uv, index: ReleaseIndex, now: datetime) -> Lock:
+    """The lock of a recipe, with the hash of each file."""
+    return Resolution(recipe, uv, index, now, interpreter(uv.cache, recipe.python)).lock()
+
+
+@dataclass
+class Resolution:
+    """The resolving of one recipe."""
+
+    recipe: Recipe
+    uv: Uv
+    index: ReleaseIndex
+    now: datetime
+    python: Interpreter
+    from_source: set[str] = field(default_factory=set)
+    undated: set[str] = field(default_factory=set)
+    urls: dict[str, str] = field(default_factory=dict)
+    """The source that each built wheel stands for."""
+    overrides: list[str] = field(default_factory=list)
+    """Requirements that win over what any package asks for."""
+    asked: set[str] = field(default_factory=set)
+    """The packages on whose pages the answer rests."""
+
+    def lock(self) -> Lock:
+        """Resolve the recipe."""
+        wanted = [r for r in map(Requirement, self.recipe.requirements) if self._applies(r)]
+        dates = {self._line(r): self._date(r) for r in wanted}
+        if self.recipe.as_of:
+            fixed = (
+                self.now
+                if self.recipe.as_of == "now"
+                else datetime.fromisoformat(self.recipe.as_of)
+            )
+            when = min(fixed, self.now)
+            packages = self._at_one_date(list(dates), when)
+        else:
+            packages, when = self._in_layers(dates)
+        without = set(self.recipe.without)
+        if self.recipe.cuda:
+            packages = self._with_libraries(list(dates), packages, when)
+            # A tool that lost a library might pass on the CPU, and the library take the blame.
+            without = {name for name in without if not cuda.is_library(name)}
+        packages = {
+            name: self.urls.get(name, version)
+            for name, version in sorted(packages.items())
+            if name not in without
+        }
+        return Lock(
+            python=self.recipe.python,
+            interpreter=self.python.identity,
+            packages=packages,
+            origins=[*self.uv.indexes.identity, *self._local_contents(packages)],
+            from_source=sorted(self.from_source & set(packages)),
+            as_of=when.isoformat(),
+            hashes=self.hashes(packages, self.from_source, when),
+        )
+
+    def hashes(
+        self, packages: Packages, from_source: Collection[str], when: datetime
+    ) -> dict[str, dict[str, str]]:
+        """The name and hash of the file to install, for each package that is downloaded."""
+        self.index.read(name for name, version in packages.items() if not is_url(version))
+        sha256 = partial(self.uv.pages.sha256, cache=self.uv.cache)
+        return {
+            name: {"": sha256(version)}
+            if is_url(version)
+            else {
+                file.filename: sha256(file.url, digests=file.digests)
+                for file in self._files(name, version, name in from_source, when)
+            }
+            for name, version in packages.items()
+            if not sources.is_source(version)
+        }
+
+    def _files(
+        self, name: str, version: str, is_built: bool, when: datetime
+    ) -> list[DistributionPackage]:
+        """The one file to install; or all that uv may choose from, where only it can tell."""
+        if not (release := self.index.releases(name).get(Version(version))):
+            raise InfrastructureError(f"the index no longer has {name} {version}. Run again.")
+        wheel = release.best_wheel(
+            self.python.version,
+            contained=bool(self.uv.platform),
+            until=when if self.recipe.as_of and not self.recipe.keep else None,
+            yanked=self.recipe.yanked,
+        )
+        if wheel and not is_built and _is_usual(self.python):
+            return [wheel]
+        return [file for file in release.files if (file.package_type == "sdist") == is_built]
+
+    def _in_layers(self, dates: Mapping[str, datetime | None]) -> tuple[Packages, datetime]:
+        pins = sorted((when, line) for line, when in dates.items() if when)
+        packages = self._preferences(pins, len(pins) - (len(pins) == len(dates)), list(dates))
+        when = pins[-1][0] if pins else self.now
+        try:
+            return self._solve_whole(dates, when, packages), when
+        except Unresolvable:
+            if when == self.now:
+                raise
+        latest = self._solve_whole(dates, self.now, packages, lasting=True)
+        for later in (when + step for step in LATER if when + step < self.now):
+            with suppress(Unresolvable):
+                return self._solve_whole(dates, later, packages), later
+        return latest, self.now
+
+    def _preferences(
+        self, pins: list[tuple[datetime, str]], layers: int, lines: list[str]
+    ) -> Packages:
+        """The lock after so many layers. Layers matter only to the packages that have no pin."""
+        names = [canonicalize_name(Requirement(line).name) for _, line in pins]
+
+        def layer(count: int, prefer: Packages) -> Packages | None:
+            with suppress(Unresolvable):
+                return self._solve([line for _, line in pins[:count]], pins[count - 1][0], prefer)
+            return None
+
+        def unpinned(packages: Packages, count: int) -> Packages:
+            pinned = set(names[:count])
+            return {name: version for name, version in packages.items() if name not in pinned}
+
+        has_many = len(pins) > FEW_PINS
+        if has_many:
+            exact = {
+                canonicalize_name(r.name) for r in map(Requirement, lines) if pinned_version(r)
+            }
+            with suppress(Unresolvable):
+                if self._solve(lines, pins[-1][0], {}).keys() <= exact.union(names):
+                    return {}
+        packages: Packages = {}
+        done, step = 0, 1
+        while done < layers:
+            # Several layers are taken at once if together they change nothing but their pins.
+            count = min(done + step, layers)
+            found = layer(count, packages)
+            is_quiet = found is not None and unpinned(found, count) == unpinned(packages, count)
+            if is_quiet or count == done + 1:
+                step = (count - done) * 2 if is_quiet and has_many else 1
+                packages, done = found or packages, count
+            else:
+                step = (count - done) // 2
+        return packages
+
+    def _at_one_date(self, lines: list[str], when: datetime) -> Packages:
+        keep, otherwise = dict(self.recipe.keep), dict(self.recipe.otherwise)
+        packages = self._solve_whole(lines, when, otherwise | keep)
+        # What had to move should move to the other side's version, not to a third.
+        strays = [n for n in otherwise if packages.get(n) not in (None, keep.get(n), otherwise[n])]
+        if strays:
+            with suppress(Unresolvable):
+                pins = [pin(name, otherwise[name]) for name in strays if name not in self.urls]
+                return self._solve_whole([*lines, *pins], when, otherwise | keep)
+        return packages
+
+    def _with_libraries(self, lines: list[str], packages: Packages, when: datetime) -> Packages:
+        """Add each tool's CUDA as a layer of the tool's own date. The user's pins win."""
+        needs = cuda.libraries({n: v for n, v in packages.items() if n not in self.recipe.without})
+        if not needs:
+            return packages
+        self.undated.update(cuda.LATE)
+        self.overrides = [
+            str(r)
+            for r in map(Requirement, lines)
+            if cuda.is_library(r.name) and (r.specifier or r.url)
+        ]
+        prefer = dict(self.recipe.otherwise) | dict(self.recipe.keep)
+        for tool, libraries in needs.items():
+            released = Requirement(pin(tool, packages[tool]))
+            lines = [*lines, str(released), *libraries]
+            if not self.recipe.as_of:
+                with suppress(Unresolvable):
+                    prefer |= self._solve(list(libraries), self._date(released) or when, {})
+        return self._solve_whole(lines, when, prefer | packages)
+
+    def _solve_whole(
+        self, lines: Iterable[str], when: datetime, prefer: Packages, *, lasting: bool = False
+    ) -> Packages:
+        """Add setuptools, which old packages import without asking for it."""
+        lines = list(lines)
+        if Version(self.python.minor) < Version("3.12"):
+            self.asked.add("setuptools")
+            releases = self.index.releases("setuptools").values()
+            if any(
+                (r.uploaded or when) <= when and r.file_for(self.python.version) for r in releases
+            ):
+                lines.append("setuptools")
+        try:
+            return self._solve(lines, when, prefer)
+        except Unresolvable as error:
+            error.lasting &= lasting or when < self.now
+            raise
+
+    def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        while True:
+            try:
+                return self._compiled_once(lines, when, prefer) if lines else {}
+            except Unresolvable as error:
+                if not self._allow_builds(str(error), when):
+                    raise
+
+    def _allow_builds(self, reason: str, when: datetime) -> bool:
+        """Whether uv's reason shows anew that a package must be built from source."""
+        before = len(self.from_source)
+        for name in re.findall(r"Wheels are required for `(\S+)`", reason):
+            past = [r for r in self.index.releases(name).values() if (r.uploaded or when) <= when]
+            named = re.findall(rf"(?<![\w-]){re.escape(name)}[=<>]=([\w.!+]*\w)", reason)
+            asked = [*past[-1:], *(r for r in past if str(r.version) in named)]
+            if any(release.is_source_only for release in asked):
+                self.from_source.add(name)
+        return len(self.from_source) > before
+
+    def _compiled_once(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
+        """The recipes of a sweep share every layer that is older than the pin that varies."""
+
+        def compiled() -> tuple[Packages, set[str]]:
+            call = ProxySession(self.uv.pages, yanked=self.recipe.yanked)
+            try:
+                return self._compile(lines, when, prefer, call), call.asked
+            finally:
+                self.asked |= call.asked
+
+        given = (lines, prefer, sorted(self.from_source), sorted(self.undated), self.overrides)
+        key = (replace(self.recipe, requirements=()), when, digest(given))
+        packages, asked = self.uv.pages.once(key, compiled)
+        self.asked |= asked
+        return packages
+
+    def _compile(
+        self, lines: list[str], when: datetime, prefer: Packages, call: ProxySession
+    ) -> Packages:
+        with self.uv.cache.scratch() as scratch:
+            wanted, locked = scratch / "wanted.in", scratch / "locked.txt"
+            wanted.write_text("\n".join(lines))
+            locked.write_text(
+                "\n".join(pin(*item) for item in prefer.items() if ":" not in item[1])
+            )
+            pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
+            overrides = [*pins * self.recipe.exact, *self.overrides]
+            (scratch / "overrides.txt").write_text("\n".join(overrides))
+            (scratch / "constraints.txt").write_text("\n".join(self.recipe.constraints))
+            command = [
+                *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
+                *("--no-annotate", f"--python={self.python.executable}", *self.uv.platform),
+                *(f"--exclude-newer={when.isoformat()}", "--only-binary=:all:"),
+                *(f"--no-binary={name}" for name in self.from_source),
+                *(f"--exclude-newer-package={name}=false" for name in self.undated),
+                *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
+                *[f"--constraints={scratch / 'constraints.txt'}"] * bool(self.recipe.constraints),
+                *self.uv.refresh,
+                *(f"--refresh-package={name}" for name in self._downloads(lines)),
+            ]
+            if self.from_source:
+                self.uv.in_sandbox(
+                    *command,
+                    scratch=scratch,
+                    python=self.python,
+                    image=self.recipe.image,
+                    call=call,
+                )
+            else:
+                self.uv.on_host(*command, call=call)
+            found = map(Requirement, filter(None, locked.read_text().splitlines()))
+            return {r.name: r.url or pinned_version(r) or "" for r in found}
+
+    def _downloads(self, lines: list[str]) -> list[str]:
+        """The packages that are required by a URL, behind which another file may be by now."""
+        direct = [Requirement(line) for line in lines if "@ http" in line]
+        for requirement in direct:
+            self.uv.pages.sha256(requirement.url or "", self.uv.cache)
+        return [requirement.name for requirement in direct]
+
+    def _applies(self, requirement: Requirement) -> bool:
+        version = self.python.version
+        facts = {"python_version": self.python.minor, "python_full_version": version}
+        return requirement.marker is None or requirement.marker.evaluate(facts)
+
+    def _line(self, requirement: Requirement) -> str:
+        """The requirement as uv is given it: a source is replaced by the wheel built from it."""
+        if not (requirement.url and sources.is_source(requirement.url)):
+            return str(requirement)
+        wheel = sources.wheel(self.uv, requirement.url, self.python, self.recipe.image)
+        name = canonicalize_name(wheel.name.partition("-")[0])
+        self.urls[name] = requirement.url
+        return f"{name}[{','.join(sorted(requirement.extras))}] @ {wheel.as_uri()}"
+
+    def _date(self, requirement: Requirement) -> datetime | None:
+        """A pin's own date. It is unresolvable at once if it has no file for this Python."""
+        uploaded = None
+        if requirement.url:
+            uploaded = sources.date(self.uv.cache, requirement.url)
+        elif version := pinned_version(requirement):
+            self.asked.add(name := canonicalize_name(requirement.name))
+            if release := self.index.releases(name).get(Version(version)):
+                if not (file := release.file_for(self.python.version)):
+                    raise Unresolvable(
+                        f"{name} {version} has no wheel for Python {self.python.minor}."
+                    )
+                if release.is_source_only:
+                    self.from_source.add(name)
+                if not (uploaded := file.upload_time):
+                    self.undated.add(name)
+        return min(uploaded.astimezone(UTC) + SETTLING, self.now) if uploaded else None
+
+    def _local_contents(self, packages: Packages) -> list[str]:
+        paths = [
+            path
+            for name, version in packages.items()
+            if ":" not in version
+            for path in self.index.local_files(name, version)
+        ]
+        return [file.content for file in snapshot(self.uv.cache, {p.name: p for p in paths})]
+
+
+def _is_usual(python: Interpreter) -> bool:
+    """Whether it is CPython with the usual ABI, and so takes the wheels that its version does."""
+    is_free_threaded = (python.prefix / "lib" / f"python{python.minor}t").is_dir()
+    return python.identity.startswith("cpython") and not is_free_threaded

@@ -1,0 +1,83 @@
+"""Packages that come from no index: a git commit, or a local project or wheel. Each becomes a
+wheel once, so that everything after it deals in wheels alone."""
+
+import shutil
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from matrix.cache import git
+from matrix.cache.directory import Cache
+from matrix.cache.files import File, lay_out
+from matrix.digest import digest
+from matrix.envs.interpreters import Interpreter
+from matrix.envs.uv import Uv
+from matrix.errors import Unresolvable
+
+LOCAL = "local:"
+
+
+def is_source(url: str | None) -> bool:
+    return url is not None and url.startswith(("git+", LOCAL))
+
+
+def keep_local(cache: Cache, files: tuple[File, ...], tree: git.WorkingTree | None = None) -> str:
+    """The URL of a local project or wheel, which names its contents and its place in git."""
+
+    def keep(target: Path) -> None:
+        lay_out(cache, files, target)
+        if tree:
+            tree.keep_history(target / ".git")
+
+    place = [tree.prefix, tree.description] if tree else []
+    name = digest([(file.path, file.content) for file in files], *place)
+    cache.once("sources", name, keep)
+    return LOCAL + name
+
+
+def folder(cache: Cache, url: str) -> Path:
+    return cache.root / "sources" / url.removeprefix(LOCAL)
+
+
+def date(cache: Cache, url: str) -> datetime | None:
+    match = git.GIT_URL.fullmatch(url)
+    return git.repository(cache, match["url"]).date(match["revision"]) if match else None
+
+
+def wheel(uv: Uv, url: str, python: Interpreter, image: str) -> Path:
+    name = digest(url, python.identity, uv.sandbox.identify(image))
+    built = uv.cache.once("wheels", name, lambda target: _build(uv, url, python, image, target))
+    return next(built.glob("*.whl"))
+
+
+def _build(uv: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
+    with uv.cache.scratch() as scratch:
+        project = _fetch(uv.cache, url, scratch / "work")
+        built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"
+
+        def build(*options: str) -> None:
+            command = ("build", "--wheel", "--python", python.executable, "--out-dir", built)
+            uv.in_sandbox(*command, *options, project, scratch=scratch, python=python, image=image)
+
+        # The build tools of its own day are the likeliest to work.
+        if when := date(uv.cache, url):
+            with suppress(Unresolvable):
+                build(f"--exclude-newer={when.isoformat()}")
+        if not any(built.glob("*.whl")):
+            build()
+        target.mkdir()
+        for file in built.glob("*.whl"):
+            if not file.is_symlink():
+                shutil.copyfile(file, target / file.name)
+
+
+def _fetch(cache: Cache, url: str, target: Path) -> Path:
+    if match := git.GIT_URL.fullmatch(url):
+        git.repository(cache, match["url"]).check_out(match["revision"], target)
+        return target / parse_qs((match["fragment"] or "#")[1:]).get("subdirectory", [""])[0]
+    kept = folder(cache, url)
+    if (kept / ".git").exists():
+        target = git.restore_history(kept / ".git", target)
+    history = shutil.ignore_patterns(".git")
+    return Path(shutil.copytree(kept, target, ignore=history, dirs_exist_ok=True))

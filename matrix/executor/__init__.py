@@ -1,0 +1,1 @@
+"""Runs attempts on nodes: placement, devices and transfers. The only importer of Ray."""

@@ -1,0 +1,221 @@
+"""A device, and what a stage asks of a node."""
+
+import csv
+import json
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from matrix import host
+from matrix.formatting import format_bytes
+from matrix.steps import _vulkan
+
+DEVICE_KINDS = ("gpu", "vulkan", "edgetpu")
+NVIDIA_FIELDS = "index,uuid,name,memory.total,driver_version,compute_cap"
+CORAL_USB_IDS = {"1a6e:089a", "18d1:9302"}
+"""Before and after it has loaded its firmware."""
+USB = "/dev/bus/usb"
+LAVAPIPE = "llvmpipe"
+
+
+class Hardware(NamedTuple):
+    """What must be equal for the results of two devices to be compared."""
+
+    model: str
+    driver: str
+
+    def __str__(self) -> str:
+        return self.model + f", driver {self.driver}" * bool(self.driver)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    name: str
+    """Unique on its node, such as `gpu-0`."""
+    kinds: tuple[str, ...]
+    """An NVIDIA card can be both `gpu` and `vulkan`, and is then still one device."""
+    model: str
+    driver: str = ""
+    memory: int = 0
+    capability: str = ""
+    uuid: str = ""
+    path: str = ""
+    is_software: bool = False
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.model, self.driver)
+
+    def __str__(self) -> str:
+        facts = [str(self.hardware)]
+        facts += [format_bytes(self.memory)] * bool(self.memory)
+        facts += [f"compute capability {self.capability}"] * bool(self.capability)
+        return ", ".join(facts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceDemand:
+    cpu: float = 1
+    memory: float = 0
+    kind: str = ""
+    """Of device; empty for a stage that needs none."""
+    amount: float = 0
+    """A fraction of one device, or a number of whole ones."""
+    model: str = ""
+    device_memory: float = 0
+    hardware: str = ""
+    """Set by the planner, so that every cell meets the same model and driver."""
+    nodes: frozenset[str] = frozenset()
+    """If any of these is alive and suits it, one of them."""
+
+    @classmethod
+    def of(cls, resources: Mapping[str, float], hardware: str = "") -> Self:
+        """The demand of a stage that once held these."""
+        kind = next((kind for kind in DEVICE_KINDS if kind in resources), "")
+        cpu, memory, amount = (resources.get(name, 0) for name in ("cpu", "memory", kind))
+        return cls(cpu=cpu, memory=memory, kind=kind, amount=amount, hardware=hardware)
+
+    @property
+    def count(self) -> int:
+        return ceil(self.amount)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        amounts = {"cpu": self.cpu, "memory": self.memory, self.kind: self.amount}
+        return {name: float(amount) for name, amount in amounts.items() if amount}
+
+    def accepts(self, device: Device) -> bool:
+        # By whole words: an A10 is no A100.
+        model = rf"(?<![a-z0-9]){re.escape(self.model)}(?![a-z0-9])" if self.model else ""
+        return (
+            self.kind in device.kinds
+            and self.hardware in ("", str(device.hardware))
+            and self.device_memory <= device.memory
+            and bool(re.search(model, device.model, re.IGNORECASE))
+        )
+
+    def share_of(self, device: Device) -> float:
+        """A fraction grows to cover the memory that was asked for."""
+        for_memory = self.device_memory / device.memory if self.device_memory else 0
+        return ceil(round(100 * max(min(self.amount, 1), for_memory), 6)) / 100
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.cpu:g} cpu",
+            *[f"{format_bytes(self.memory)} of memory"] * bool(self.memory),
+        ]
+        if self.kind:
+            parts.append(
+                f"{self.amount:g} {self.kind}"
+                + f' of the model "{self.model}"' * bool(self.model)
+                + f" with {format_bytes(self.device_memory)}" * bool(self.device_memory)
+            )
+        return " and ".join(parts)
+
+
+def discover(declared: Mapping[str, int], *, contained: bool) -> tuple[Device, ...]:
+    """`declared` overrides how many there are of a kind."""
+    devices = [*_with_vulkan(nvidia_gpus(), contained=contained), *edge_tpus()]
+    for kind in DEVICE_KINDS:
+        if kind in declared:
+            found = [device for device in devices if kind in device.kinds]
+            devices = [_without(kind, d) if d in found[declared[kind] :] else d for d in devices]
+            devices += [
+                Device(name=f"{kind}-{number}", kinds=(kind,), model=f"declared {kind}")
+                for number in range(len(found), declared[kind])
+            ]
+    return tuple(device for device in devices if device.kinds)
+
+
+def nvidia_gpus() -> list[Device]:
+    """Those that CUDA_VISIBLE_DEVICES leaves to us, if it is set."""
+    visible = host.VARIABLES.get("CUDA_VISIBLE_DEVICES")
+    chosen = [name.strip() for name in (visible or "").split(",") if name.strip()]
+    return [
+        Device(
+            name=f"gpu-{index}",
+            kinds=("gpu",),
+            model=model,
+            driver=driver,
+            memory=int(megabytes) << 20 if megabytes.isdigit() else 0,
+            capability="".join(capability),
+            uuid=uuid,
+        )
+        # Drivers before 510 refuse the question about compute capability.
+        for index, uuid, model, megabytes, driver, *capability in _nvidia_smi(NVIDIA_FIELDS)
+        or _nvidia_smi(NVIDIA_FIELDS.removesuffix(",compute_cap"))
+        if visible is None or index in chosen or any(map(uuid.startswith, chosen))
+    ]
+
+
+def edge_tpus(root: Path = Path("/")) -> list[Device]:
+    driver = _text(root / "sys/module/apex/version")
+    devices = [
+        Device(
+            name=f"edgetpu-{path.name.removeprefix('apex_')}",
+            kinds=("edgetpu",),
+            model="Edge TPU (PCIe)",
+            driver=driver,
+            path=str(path),
+        )
+        for path in sorted(root.glob("dev/apex_[0-9]*"))
+    ]
+    ports = root.glob("sys/bus/usb/devices/*")
+    if CORAL_USB_IDS & {f"{_text(p / 'idVendor')}:{_text(p / 'idProduct')}" for p in ports}:
+        # One changes its address when it starts, so several cannot be told apart and count as one.
+        devices += [
+            Device(name="edgetpu-usb", kinds=("edgetpu",), model="Edge TPU (USB)", path=USB)
+        ]
+    return devices
+
+
+def _without(kind: str, device: Device) -> Device:
+    return replace(device, kinds=tuple(other for other in device.kinds if other != kind))
+
+
+def _nvidia_smi(fields: str) -> list[list[str]]:
+    if not (program := shutil.which("nvidia-smi", path=host.VARIABLES.get("PATH"))):
+        return []
+    done = host.call([program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"])
+    rows = csv.reader([] if done.returncode else done.stdout.splitlines(), skipinitialspace=True)
+    return [row for row in rows if len(row) == len(fields.split(","))]
+
+
+def _with_vulkan(gpus: list[Device], *, contained: bool) -> list[Device]:
+    # In a process of its own, since a broken driver can crash whoever loads it.
+    done = host.call([sys.executable, "-I", "-S", _vulkan.__file__])
+    rows = [] if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    listed = {found.uuid: found for found in map(_vulkan.Device._make, rows)}
+    devices = [
+        replace(gpu, kinds=("gpu", "vulkan")) if gpu.uuid.removeprefix("GPU-") in listed else gpu
+        for gpu in gpus
+    ]
+    devices += [
+        Device(
+            name=f"vulkan-{number}",
+            kinds=("vulkan",),
+            model=found.name,
+            driver=found.driver,
+            memory=0 if found.is_software else found.memory,
+            uuid=found.uuid,
+            path=found.render_node,
+            is_software=found.is_software,
+        )
+        for number, found in enumerate(listed.values())
+        if found.vendor != _vulkan.NVIDIA and not (contained and found.is_software)
+    ]
+    # In a container the software device is the image's, whatever the host has.
+    image = Device(name="vulkan-software", kinds=("vulkan",), model=LAVAPIPE, is_software=True)
+    return devices + [image] * contained
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,144 @@
+"""Reaches a cluster's head, with a clear message where Ray would wait for minutes or abort."""
+
+import logging
+import os
+import re
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread
+from typing import Any, Self
+
+from matrix.errors import InfrastructureError, InputError
+from matrix.executor import ray_process
+from matrix.executor.ray_daemon import LABEL
+
+DEFAULT_PORT = 6379
+PATIENCE_SECONDS = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayNode:
+    """A node, as Ray knows it."""
+
+    id: str
+    host: str
+    ip: str
+    is_alive: bool
+    is_head: bool
+    is_ours: bool
+    resources: dict[str, float]
+    home: str
+    socket: str
+
+
+@dataclass(frozen=True)
+class RayHead:
+    address: str
+    own_ip: str
+    """This machine's, on the way to the head."""
+    token: str | None
+    client: Any
+
+    @classmethod
+    def reach(cls, given: str) -> Self:
+        address, own_ip = _locate(given)
+        token = ray_process.cluster_token()
+        os.environ.update(ray_process.ray_variables(token))
+        from ray._raylet import GcsClient
+        from ray.exceptions import AuthenticationError
+
+        try:
+            head = cls(address, own_ip, token, GcsClient(address=address))
+            head.client.get_all_node_info(timeout=PATIENCE_SECONDS)
+        except AuthenticationError:
+            raise InputError(
+                f"the cluster at {given} {'refuses this' if token else 'wants a'} token. Copy the "
+                f"head's {ray_process.token_file().name} to {ray_process.token_file()}, "
+                "or set RAY_AUTH_TOKEN."
+            ) from None
+        except Exception as error:  # Ray's errors of connection share no base class.
+            raise InfrastructureError(f"no Ray head answers at {given}: {error}") from error
+        return head
+
+    def members(self) -> list[RayNode]:
+        try:
+            infos = self.client.get_all_node_info(timeout=PATIENCE_SECONDS).values()
+        except Exception as error:
+            raise InfrastructureError(f"the head at {self.address} is silent: {error}") from error
+        found = [
+            RayNode(
+                id=info.node_id.hex(),
+                host=info.node_manager_hostname,
+                ip=info.node_manager_address,
+                is_alive=info.state == info.ALIVE,
+                is_head=info.is_head_node,
+                is_ours=LABEL in info.labels,
+                resources=dict(info.resources_total),
+                home=info.temp_dir,
+                socket=info.raylet_socket_name,
+            )
+            for info in infos
+        ]
+        return sorted(found, key=lambda member: (not member.is_head, member.host, member.ip))
+
+    def home_here(self) -> str | None:
+        """That of a node on this machine. Ray lets a driver in through no other."""
+        from ray._private.services import find_node_ids
+
+        ids = find_node_ids()
+        here = (member for member in self.members() if member.is_alive and member.id in ids)
+        return next((member.home for member in here if os.access(member.socket, os.W_OK)), None)
+
+
+def attach(address: str, home: str | Path) -> None:
+    """Become a driver, through the node that has this home."""
+    import ray
+    from ray._private import utils, worker
+    from ray.job_config import JobConfig
+
+    # Ray would store and log our command line, with any index's credentials.
+    utils.get_entrypoint_name = lambda: "matrix"
+    # It would also print its remarks on lost nodes to stdout, amid our JSON.
+    worker.print_to_stdstream = lambda *_, **__: None
+    try:
+        ray.init(
+            address,
+            # Or Ray puts the current folder on its workers' path, where a file could shadow us.
+            job_config=JobConfig(_client_job=True),
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(home),
+        )
+    except Exception as error:
+        raise InfrastructureError(f"cannot join Ray at {address}: {error}") from error
+
+
+def detach() -> None:
+    import ray
+
+    # With the head gone, it would never return.
+    leaving = Thread(target=ray.shutdown, daemon=True)
+    leaving.start()
+    leaving.join(PATIENCE_SECONDS / 3)
+
+
+def _locate(given: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", given)
+    if not match or int(match[2] or 0) > 65535:
+        raise InputError(
+            f'--address "{given}": write the head\'s HOST:PORT, such as 10.0.0.5:6379.'
+        )
+    port = int(match[2] or DEFAULT_PORT)
+    reason = "it is no host name"
+    with suppress(UnicodeError), socket.socket() as probe:
+        probe.settimeout(PATIENCE_SECONDS)
+        try:
+            probe.connect((match[1], port))
+            return f"{probe.getpeername()[0]}:{port}", probe.getsockname()[0]
+        except OSError as error:
+            reason = error.strerror or str(error)
+    raise InfrastructureError(
+        f"no Ray head answers at {given}: {reason}. `matrix cluster start --head` starts one."
+    )

@@ -1,0 +1,90 @@
+"""Temporary."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from matrix.cache.files import File
+from matrix.digest import digest
+from matrix.envs.lock import Lock
+from matrix.executor.devices import ResourceDemand
+from matrix.failures.judge import Fault
+from matrix.failures.status import Status
+from matrix.sandbox.launch import DISK_LIMIT
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    """All that a stage sees, but for its inputs."""
+
+    command: tuple[str, ...]
+    lock: Lock
+    image: str
+    files: tuple[File, ...]
+    tools: tuple[tuple[File, ...], ...]
+    """Folders to put on PATH."""
+    variables: Mapping[str, str]
+    network: bool
+    timeout: float
+    memory: int
+    resources: Mapping[str, float]
+    """What it holds while it runs: `cpu`, and perhaps `memory` and a kind of device."""
+    hardware: str = ""
+    """The model and driver of its devices."""
+    disk: int = DISK_LIMIT
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    stage: str
+    label: str
+    """How progress names it."""
+    spec: TaskSpec
+    demand: ResourceDemand
+    system: tuple[str, str]
+    """The kind of sandbox, and the image's recipe or id."""
+    is_step: bool
+    fail_if_log: str | None
+    inputs: Mapping[str, "Task"]
+    """What it reads, by the name of each subfolder of MATRIX_IN."""
+
+    @cached_property
+    def key(self) -> str:
+        spec = self.spec
+        return digest(
+            (spec.command, _digest_of(spec.files), [_digest_of(files) for files in spec.tools]),
+            (spec.lock.digest, self.system, spec.variables, spec.network),
+            (spec.timeout, spec.memory, spec.resources, self.is_step, self.fail_if_log),
+            (spec.hardware, spec.disk),
+            {name: task.key for name, task in self.inputs.items()},
+        )
+
+    @cached_property
+    def upstream(self) -> dict[str, "Task"]:
+        """Everything that must pass first, by key, each after what it reads."""
+        found: dict[str, Task] = {}
+        for task in self.inputs.values():
+            found |= task.upstream | {task.key: task}
+        return found
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """Why a stage of a cell could not be tried."""
+
+    stage: str
+    status: Status
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A cell's stages in order, up to the first that cannot be tried."""
+
+    tasks: tuple[Task, ...]
+    blocker: Blocker | None = None
+
+
+@cache
+def _digest_of(files: tuple[File, ...]) -> str:
+    return digest([(file.path, file.content) for file in files])

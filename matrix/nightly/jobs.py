@@ -1,0 +1,120 @@
+"""The jobs of one `matrix nightly`, each on its own: one that is broken stops no other."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from matrix.bisection.run import JobRun
+from matrix.cache import written
+from matrix.cache.directory import Cache
+from matrix.config.job import Job
+from matrix.config.load import build, draft
+from matrix.config.options import Options
+from matrix.db import nights, read
+from matrix.db.database import open_database
+from matrix.digest import digest
+from matrix.errors import InfrastructureError, InputError, MatrixError
+from matrix.nightly.night import run_night
+from matrix.nightly.summary import NightSummary
+from matrix.nightly.webhook import Webhook
+from matrix.progress import Progress
+from matrix.report.documents import empty_document, summary_document
+from matrix.runner.setup import set_up
+
+
+def load_nightly(options: Options) -> Job:
+    raw, file = draft(options)
+    return build({"as_of": "now"} | raw, file, options)
+
+
+@dataclass
+class NightlyJobs:
+    db: Path
+    held: ExitStack
+    """Keeps each job to this process until its night is recorded."""
+    entries: list[NightSummary] = field(default_factory=list)
+    _is_undelivered: bool = False
+
+    def work(self, jobs: Sequence[Options], budget: float | None) -> Iterator[NightSummary]:
+        """Each job may use an equal share of what is left of the budget."""
+        end = budget and time.monotonic() + budget
+        for done, options in enumerate(jobs):
+            now = time.monotonic()
+            self.entries.append(self._entry(options, end and now + (end - now) / len(jobs[done:])))
+            yield self.entries[-1]
+
+    def notify(self, webhook: Webhook) -> list[str]:
+        """Post what earlier nights could not, then tonight's summary. Returns what went wrong."""
+        try:
+            self._post_overdue(webhook)
+            webhook.post([entry.text() for entry in self.entries])
+        except InfrastructureError as error:
+            self._is_undelivered = True
+            return [f"Not notified: {error} Any news is posted with the next night's."]
+        return []
+
+    def complete(self) -> None:
+        """The very last step: until then, an interruption leaves every alarm to be raised again."""
+        for entry in self.entries:
+            if night := entry.completed:
+                unsent = entry.text() if self._is_undelivered and entry.has_news else None
+                with open_database(self.db) as db:
+                    run = night.summary.run
+                    nights.complete(
+                        db, run, searched=night.searched, raised=night.raised, unsent=unsent
+                    )
+
+    def _entry(self, options: Options, deadline: float | None) -> NightSummary:
+        name = options.job or "nightly"
+        try:
+            job = load_nightly(options)
+            name = job.name
+            self._claim(job)
+            return self._run(job, options, deadline)
+        except (MatrixError, OSError) as error:
+            code = error.exit_code if isinstance(error, MatrixError) else 3
+            return NightSummary(job=name, exit_code=code, document=empty_document(str(error)))
+
+    def _claim(self, job: Job) -> None:
+        if any(entry.job == job.name for entry in self.entries):
+            raise InputError(f'{job.place}: two jobs are named "{job.name}". Give one a name.')
+        # Not beside the database, where a stage would find it among its files.
+        path = Cache.default().folder("nights") / digest(str(self.db), job.name)
+        try:
+            self.held.enter_context(FileLock(path, blocking=False))
+        except Timeout:
+            raise InfrastructureError(
+                f"another nightly of {job.name} is still running. Wait for it, or give a --budget."
+            ) from None
+
+    def _run(self, job: Job, options: Options, deadline: float | None) -> NightSummary:
+        progress = Progress()
+        setup = set_up(job, self.db, progress.notice)
+        with open_database(self.db, create=True) as db:
+            night = run_night(JobRun(setup, options, db, progress), deadline)
+            summary = night.summary
+            return NightSummary(
+                job=job.name,
+                exit_code=night.summary.exit_code,
+                document=summary_document(db, summary.run, summary.executed, summary.reused),
+                night=night,
+                findings=read.of_runs(db, "findings", [night.summary.run]),
+            )
+
+    def _post_overdue(self, webhook: Webhook) -> None:
+        if jobs := [entry.job for entry in self.entries if entry.night]:
+            with open_database(self.db) as db:
+                for run, text in nights.unsent(db, jobs).items():
+                    webhook.post([f"From an earlier night:\n{text}"])
+                    nights.mark_sent(db, run)
+
+
+@contextmanager
+def open_nightly(db: Path) -> Iterator[NightlyJobs]:
+    with ExitStack() as held:
+        held.callback(written.remember, Cache.default(), [db.resolve()])
+        yield NightlyJobs(db.resolve(), held)

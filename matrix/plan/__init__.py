@@ -1,1 +1,0 @@
-"""Pure: a job and its locks in; cells and the keys of their attempts out."""

@@ -1,1 +1,0 @@
-"""Cuts a failing model down to the few nodes that matter."""

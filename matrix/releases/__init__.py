@@ -1,1 +1,0 @@
-"""The ordered values of an axis, and the dated lock of each environment."""

@@ -1,0 +1,107 @@
+"""Text in Markdown, set as code so that no markup, link or @mention in it takes effect."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from matrix.formatting import clip, count, describe, error_of, printable, short
+from matrix.report.contents import ReportContents
+from matrix.report.finding import finding_text
+from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
+
+MOST_CHARACTERS = 65_000
+"""GitHub refuses a comment of more than 65,536."""
+WIDEST = 500
+CUT_SHORT = "The rest is too long for a comment: `matrix report` writes it all as a page."
+
+
+def code(text: str) -> str:
+    line = " ".join(printable(text).split()) or " "
+    fence, space = _fence(line, 1), " " * ("`" in line)
+    return f"{fence}{space}{line}{space}{fence}"
+
+
+def block(text: str, language: str = "text") -> str:
+    lines = printable(text).rstrip()
+    return f"{_fence(lines, 3)}{language}\n{lines}\n{_fence(lines, 3)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+# A run for a pull request or a job summary.
+#
+# Users' text is always code, where no markup, link or @mention takes effect.
+
+
+def markdown(contents: ReportContents) -> str:
+    kept, room = [], MOST_CHARACTERS
+    for block in _blocks(contents):
+        room -= len(block) + 2
+        kept.append(block if room > 0 else CUT_SHORT)
+        if room <= 0:
+            break
+    return "\n\n".join(kept) + "\n"
+
+
+def _blocks(contents: ReportContents) -> Iterator[str]:
+    run = contents.run
+    unfinished = "" if run["finished_at"] else " **It has not finished.**"
+    yield f"## matrix: {_code(run['job'])}"
+    yield f"Run {run['id']} of {run['started_at'][:10]}: {contents.summary}.{unfinished}"
+    yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))
+    newest = [
+        f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
+        for cell in contents.newest_passing
+    ]
+    yield from _section("Notes", _list(map(_code, [*run["notes"], *newest])))
+    if comparison := contents.comparison:
+        changes = (
+            f"**{kind}**, {count(len(cells), 'cell')}: {_code(story)}"
+            for (kind, story), cells in comparison.groups.items()
+        )
+        summary = f"{comparison.summary.capitalize()}."
+        yield from _section(f"Since run {comparison.before}", [summary, *_list(changes)])
+    for grid in lay_out(contents.swept, contents.axes):
+        held = [_code(describe(grid.held))] if grid.held else []
+        yield from _section(f"Cells of {_code(grid.target)}", [*held, _table(grid, contents.marks)])
+    yield from _list(
+        f"[{number}] at {_code(stage)}: {_code(error_of(cell))}"
+        + (f" (expected: {_code(cell['expected'])})" if cell["expected"] else "")
+        for (stage, _), (number, cell) in contents.marks.items()
+        if cell["origin"] == "sweep"
+    )
+
+
+def _section(title: str, blocks: Iterable[str]) -> list[str]:
+    body = list(blocks)
+    return [f"### {title}", *body] if body else []
+
+
+def _list(items: Iterable[str]) -> list[str]:
+    lines = [f"- {item}" for item in items]
+    more = [f"- and {len(lines) - MOST_MARKS:,} more"] if lines[MOST_MARKS:] else []
+    return ["\n".join(lines[:MOST_MARKS] + more)] if lines else []
+
+
+def _table(grid: Grid, marks: Marks) -> str:
+    if len(grid.rows) > MOST_ROWS:
+        return tally_marks(grid, marks)
+    titles = [_code(f"{grid.across} {short(v)}") if grid.across else "status" for v in grid.columns]
+    header = [*map(_code, grid.down), *titles]
+    rows = [header, ["---"] * len(header)]
+    for key, cells in grid.rows.items():
+        texts = (mark(cell, marks) if cell else "" for cell in cells)
+        shown = (text if text in ("", "pass") else f"**{text}**" for text in texts)
+        rows.append([*(_code(short(value)) for value in key), *shown])
+    # A pipe ends a column even inside code.
+    escaped = ([text.replace("|", "\\|") for text in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in escaped)
+
+
+def _code(text: str) -> str:
+    return code(clip(" ".join(text.split()), WIDEST))
+
+
+def _block(text: str) -> str:
+    return block("\n".join(clip(line, WIDEST) for line in text.splitlines()))

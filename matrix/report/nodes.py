@@ -1,0 +1,52 @@
+"""Machines for the terminal: a cluster's nodes, what each can run, and what its cache holds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from matrix.cache.gc import GcResult
+from matrix.db.read import Row
+from matrix.formatting import count, format_bytes, printable
+
+if TYPE_CHECKING:
+    from matrix.executor.doctor import Check
+    from matrix.executor.ray_head import RayNode
+
+COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
+
+
+def node_rows(members: Sequence["RayNode"]) -> list[Row]:
+    """A driver's own passing node, which has no cores, is of no interest once it has gone."""
+    return [
+        {"host": m.host, "ip": m.ip, "head": m.is_head, "alive": m.is_alive, "cpu": cpu}
+        for m in members
+        if (cpu := m.resources.get("CPU", 0)) or m.is_alive
+    ]
+
+
+def cluster_report(address: str, nodes: Sequence[Row]) -> Iterator[RenderableType]:
+    table = Table("host", "address", "cores", "state", box=None)
+    for node in nodes:
+        state = ("alive" if node["alive"] else "dead") + ", head" * node["head"]
+        table.add_row(Text(node["host"]), node["ip"], f"{node['cpu']:g}", state)
+    yield table
+    alive = [node["cpu"] for node in nodes if node["alive"]]
+    yield f"{address}: {count(len(alive), 'node')} alive, with {count(int(sum(alive)), 'core')}."
+
+
+def doctor_report(nodes: Mapping[str, Sequence["Check"]]) -> Iterator[RenderableType]:
+    for name, checks in nodes.items():
+        yield Text(name, "bold")
+        for check in checks:
+            health = (f"  {check.health:<9}", COLOURS[check.health])
+            yield Text.assemble(health, f"{check.name:<18}", printable(check.detail))
+
+
+def gc_report(nodes: Mapping[str, GcResult], limit: int) -> Iterator[RenderableType]:
+    for name, done in nodes.items():
+        kept = " A run is using the rest." * (done.after > limit and done.is_in_use)
+        freed = format_bytes(done.before - done.after)
+        yield f"{name}: freed {freed}; the cache holds {format_bytes(done.after)}.{kept}"

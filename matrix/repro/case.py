@@ -1,0 +1,133 @@
+"""What is handed on: one cell, or the two cells of a finding, read back from the database."""
+
+from dataclasses import dataclass
+
+from matrix.db import read, tasks
+from matrix.db.database import Database
+from matrix.db.read import Row
+from matrix.db.tasks import StoredTask
+from matrix.errors import InputError, suggestion
+from matrix.formatting import describe, error_of, short
+
+SIDE_NAMES = {"break": ("good", "bad"), "fix": ("bad", "good")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    name: str
+    """`good` or `bad`; `before` or `after` where neither simply passes; `cell` for one alone."""
+    label: str
+    cell: Row
+    tasks: dict[str, StoredTask]
+    attempts: dict[str, str]
+    """The uid of the telling attempt of each stage that was reached."""
+    stage: str
+    """The stage at which it shows what is claimed."""
+    failures: list[Row]
+    """Attempts of that stage that ended alike; none if the claim is that it passes."""
+
+    def task(self, stage: str | None = None) -> StoredTask:
+        stage, place = stage or self.stage, f"cell {self.cell['cell']}"
+        if stage in self.tasks:
+            return self.tasks[stage]
+        if self.cell["stages"] and not self.tasks:
+            raise InputError(
+                f"{place} is from an older matrix, which did not store its commands. "
+                "Run its job again: stored attempts are reused."
+            )
+        if stage == self.cell["stage"]:
+            raise self.untested()
+        raise InputError(f'{place} has no stage "{stage}". {suggestion(stage, self.tasks)}')
+
+    def untested(self) -> InputError:
+        cell = self.cell
+        return InputError(
+            f"cell {cell['cell']} was not tested ({cell['status']} at {cell['stage']}): "
+            f"{error_of(cell).rstrip('.')}. Choose another: `matrix results --json`."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    """For a folder: `3` for a finding, `cell-31` for a cell."""
+    job: Row
+    finding: Row | None
+    sides: tuple[Side, ...]
+    """In the axis's order."""
+
+    @property
+    def good(self) -> Side:
+        """The side that works, or else the earlier."""
+        return next((side for side in self.sides if side.name == "good"), self.sides[0])
+
+    @property
+    def bad(self) -> Side:
+        """The side that fails, or else the later."""
+        return next((side for side in self.sides if side.name == "bad"), self.sides[-1])
+
+    @property
+    def subject(self) -> str:
+        """Equal for a finding and its repeats in later runs."""
+        return " ".join(
+            side.tasks[side.stage].key for side in self.sides if side.stage in side.tasks
+        )
+
+    @property
+    def tasks(self) -> list[StoredTask]:
+        lasts = (task for side in self.sides for task in side.tasks.values())
+        return list({key: task for last in lasts for key, task in last.route.items()}.values())
+
+
+def load(db: Database, finding: int | None, cell: int | None) -> Case:
+    if finding is not None and cell is None:
+        return _of_finding(db, read.finding(db, finding))
+    if cell is not None and finding is None:
+        return _of_cell(db, read.cell(db, cell))
+    raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
+
+
+def _of_cell(db: Database, cell: Row) -> Case:
+    attempts = tasks.attempts_of_cell(db, cell["cell"])
+    failed = None if cell["signature"] is None else attempts.get(cell["stage"])
+    side = Side(
+        name="cell",
+        label=describe(cell["axes"]) or cell["target"],
+        cell=cell,
+        tasks=tasks.tasks_of_cell(db, cell["cell"]),
+        attempts=attempts,
+        stage=cell["stage"],
+        failures=tasks.attempts_like(db, failed) if failed else [],
+    )
+    job = tasks.job_of_run(db, cell["run"])
+    return Case(name=f"cell-{cell['cell']}", job=job, finding=None, sides=(side,))
+
+
+def _of_finding(db: Database, finding: Row) -> Case:
+    names = SIDE_NAMES.get(finding["kind"], ("before", "after"))
+    sides = (_side(db, finding, *ends) for ends in zip(("before", "after"), names, strict=True))
+    job = tasks.job_of_run(db, finding["run"])
+    return Case(name=str(finding["id"]), job=job, finding=finding, sides=tuple(sides))
+
+
+def _side(db: Database, finding: Row, end: str, name: str) -> Side:
+    cell = read.cell(db, finding[f"{end}_cell"])
+    stage, attempts = finding["stage"], tasks.attempts_of_cell(db, cell["cell"])
+    if name in ("bad", "after") and (failed := tasks.attempt_of_finding(db, finding["id"])):
+        attempts[stage] = failed
+    elif finding["kind"] == "change":
+        stage = cell["stage"]
+        failed = attempts.get(stage)
+    else:
+        # A metric is measured on outputs that mismatch, too.
+        mismatches = finding["metric"] and (cell["stage"], cell["status"]) == (stage, "mismatch")
+        failed = attempts[stage] if mismatches else None
+    return Side(
+        name=name,
+        label=f"{finding['axis']} {short(finding[end])}",
+        cell=cell,
+        tasks=tasks.tasks_of_cell(db, cell["cell"]),
+        attempts=attempts,
+        stage=stage,
+        failures=tasks.attempts_like(db, failed) if failed else [],
+    )

@@ -1,0 +1,42 @@
+"""Writes the artefacts and the locks of a cell: the model to ship, and what it is known to need."""
+
+import shutil
+from pathlib import Path
+
+from matrix.cache import artefacts
+from matrix.repro.case import Side
+from matrix.repro.output import copy_for_user, new_folder
+from matrix.repro.privacy import SECRET_FILE
+from matrix.repro.replay import Replay
+from matrix.repro.requirements import requirements
+from matrix.repro.user_files import UserFiles
+
+
+def export(replay: Replay, side: Side, path: Path) -> None:
+    """A subfolder with the outputs of each stage that passed, and a lock for every stage."""
+    user_files = UserFiles(replay.cache, replay.case.job)
+    side.task(next(iter(side.tasks), None))  # Refuses a cell of which no stage could be tried.
+    passed = [stage["stage"] for stage in side.cell["stages"] if stage["status"] == "pass"]
+    with new_folder(replay.cache, path) as folder:
+        for stage, task in side.tasks.items():
+            lock = requirements(task.spec.lock, user_files)
+            lock.write(folder, stage)
+            for file in lock.files:
+                if not SECRET_FILE.fullmatch(Path(file.path).name):
+                    copy_for_user(user_files.stored(file), folder / file.path)
+        wanted = {key: task for stage in passed for key, task in side.tasks[stage].route.items()}
+        lineage = replay.artefacts(wanted, side.attempts.values())
+        for stage in passed:
+            _copy_artefact(replay, lineage[side.tasks[stage].key], folder / stage)
+
+
+def _copy_artefact(replay: Replay, uid: str, target: Path) -> None:
+    with replay.cache.scratch() as scratch:
+        artefacts.lend(replay.cache, uid, lent := scratch / "lent")
+        if any(lent.iterdir()):
+            shutil.copytree(
+                lent, target, symlinks=True, copy_function=copy_for_user, dirs_exist_ok=True
+            )
+    for folder in (target, *target.rglob("*")):
+        if folder.is_dir() and not folder.is_symlink():
+            folder.chmod(0o755)

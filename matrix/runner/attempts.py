@@ -1,0 +1,224 @@
+"""A limit on the time in which work may start. What is under way is never cut off."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from matrix.credentials import masked
+from matrix.db.store import Store, timestamp
+from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
+from matrix.executor.executor import AttemptRequest, Executor, Placement, retried
+from matrix.executor.task import Chain, Task
+from matrix.failures.judge import Fault, fault_for, status_of, untested_fault
+from matrix.failures.status import Status
+from matrix.progress import Progress
+from matrix.records import USAGE, Attempt
+from matrix.runner.history import AttemptHistory
+from matrix.runner.planner import status_for
+from matrix.sandbox.launch import Ending
+
+MAX_RESTARTS = 4
+"""How often a chain begins again because an output went missing, as it does with its node."""
+Lineage = Mapping[str, str]
+
+
+class OutOfTime(Exception):
+    """A cell needs an attempt, and the budget is spent."""
+
+
+class Budget:
+    def __init__(self, *, deadline: float, width: int, has_progressed: Callable[[], bool]) -> None:
+        """Until a run `has_progressed` nothing is refused, or a small budget would never end."""
+        self.deadline = deadline
+        """On the monotonic clock."""
+        self.width = width
+        self._has_progressed = has_progressed
+        # Work waits here and not in Ray's queue, from which it could not be held back.
+        self._turns = asyncio.Semaphore(width)
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        async with self._turns:
+            if time.monotonic() >= self.deadline and self._has_progressed():
+                raise OutOfTime
+            yield
+
+    async def settle(self) -> None:
+        """Wait for the work that is under way."""
+        async with AsyncExitStack() as stack:
+            for _ in range(self.width):
+                await stack.enter_async_context(self._turns)
+
+
+@dataclass(eq=False)
+class RunningAttempt:
+    """An attempt under way. It has no uid yet: a try that was lost may have left outputs."""
+
+    order: AttemptRequest
+    task: asyncio.Task[Attempt]
+    takers: list[set[str]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class AttemptRunner:
+    executor: Executor
+    store: Store
+    progress: Progress
+    rerun: bool
+    alone: bool = False
+    """Whether every attempt has the machine to itself."""
+    budget: Budget | None = None
+    executed: int = 0
+    _running: dict[str, list[RunningAttempt]] = field(default_factory=dict)
+
+    @cached_property
+    def history(self) -> AttemptHistory:
+        return AttemptHistory(self.store, rerun=self.rerun)
+
+    async def walk(
+        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
+    ) -> None:
+        """Go through the chain until a stage does not pass.
+
+        A `fresh` stage gets an attempt that is not in `taken`, and adds it there.
+        """
+        async with self.budget.turn() if self.budget else nullcontext():
+            for _ in range(MAX_RESTARTS):
+                with suppress(InputsLost):
+                    await self._walk(chain, fresh, taken, alone or self.alone)
+                    break
+
+    async def _walk(
+        self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool
+    ) -> None:
+        tasks = {
+            key: w for task in chain.tasks for key, w in (task.upstream | {task.key: task}).items()
+        }
+        own = {task.key for task in chain.tasks if task.stage in fresh}
+        chosen: dict[str, str] = {}
+        for key, task in tasks.items():
+            lineage = {upstream: chosen[upstream] for upstream in task.upstream}
+            spoken_for = taken if key in own else set()
+            is_read = task is not chain.tasks[-1]
+            attempt = self._stored(task, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
+            if not attempt:
+                order = self._order(task, lineage, len(tasks) - len(chosen), alone)
+                for later in chain.tasks[1:]:
+                    if not self.history.of(later.key):
+                        self.executor.anticipate(later)
+                attempt = await self._start(order, spoken_for)
+            spoken_for.add(attempt.uid)
+            if attempt.status is not Status.PASS:
+                return
+            chosen[key] = attempt.uid
+
+    def _order(self, task: Task, lineage: Lineage, rank: int, alone: bool) -> AttemptRequest:
+        failed_on = frozenset(a.node for a in self.history.of(task.key) if a.status.is_failure)
+        passed_on = frozenset(self.history.passed_on[task.stage] if failed_on else ())
+        return AttemptRequest(
+            task=task,
+            lineage=lineage,
+            rank=rank,
+            alone=alone,
+            failed_on=failed_on,
+            passed_on=passed_on,
+        )
+
+    def _stored(
+        self, task: Task, lineage: Lineage, taken: set[str], *, is_read: bool, is_fresh: bool
+    ) -> Attempt | None:
+        free = [
+            attempt
+            for attempt in self.history.of(task.key)
+            if attempt.uid not in taken and (attempt.run == self.store.run or not self.rerun)
+        ]
+        passed = [attempt for attempt in free if attempt.status is Status.PASS]
+        if not passed and not is_fresh:
+            return next(iter(free), None)
+        usable = (a for a in passed if not is_read or self.executor.holds(a.uid))
+        return next((attempt for attempt in usable if attempt.lineage == lineage), None)
+
+    def _start(self, order: AttemptRequest, taken: set[str]) -> asyncio.Task[Attempt]:
+        """Join an attempt that is under way, or begin one."""
+        running = self._running.setdefault(order.task.key, [])
+        alike = (making for making in running if making.order.lineage == order.lineage)
+        making = next((m for m in alike if not any(taker is taken for taker in m.takers)), None)
+        if not making:
+            running.append(making := RunningAttempt(order, asyncio.create_task(self._make(order))))
+        making.takers.append(taken)
+        return making.task
+
+    async def _make(self, order: AttemptRequest) -> Attempt:
+        task, faults = order.task, []
+
+        async def execute() -> Attempt:
+            at = Placement()
+            try:
+                return await self._execute(order, at)
+            except (Unresolvable, InfrastructureError) as error:
+                faults.append(self._save_fault(order, error, at))
+                raise
+
+        try:
+            with self.progress.doing(task.label):
+                attempt = await retried(execute)
+        except InputsLost:
+            raise
+        except (Unresolvable, InfrastructureError):
+            attempt = faults[-1]
+        finally:
+            making = next(m for m in self._running[task.key] if m.order is order)
+            self._running[task.key].remove(making)
+        for taken in making.takers:
+            taken.add(attempt.uid)
+        self.history.add(attempt)
+        self.progress.attempt(task.label, attempt.status, attempt.metrics.get("seconds", 0))
+        return attempt
+
+    async def _execute(self, order: AttemptRequest, at: Placement) -> Attempt:
+        task, uid = order.task, _new_uid()
+        outcome = await self.executor.run(order, uid, at)
+        ending = replace(outcome.ending, log=masked(outcome.ending.log, task.spec.variables))
+        status = status_of(ending, is_step=task.is_step, fail_if_log=task.fail_if_log)
+        attempt = replace(
+            self._blank(order, status, fault_for(status, ending, task.fail_if_log), at),
+            uid=uid,
+            metrics={name: getattr(ending, name) for name in USAGE} | outcome.metrics,
+            started_at=timestamp(outcome.started),
+            finished_at=timestamp(outcome.finished),
+            device=task.spec.hardware or None,
+            held=at.held,
+        )
+        self.store.save_attempt(attempt, task, ending)
+        self.executed += 1
+        return attempt
+
+    def _save_fault(self, order: AttemptRequest, error: MatrixError, at: Placement) -> Attempt:
+        """It is stored for the record, whether or not a later try succeeds. It is never reused."""
+        attempt = self._blank(order, status_for(error), untested_fault(str(error)), at)
+        self.store.save_attempt(attempt, order.task, Ending(log=str(error)))
+        return attempt
+
+    def _blank(
+        self, order: AttemptRequest, status: Status, fault: Fault | None, at: Placement
+    ) -> Attempt:
+        return Attempt(
+            uid=_new_uid(),
+            key=order.task.key,
+            run=self.store.run,
+            lineage=order.lineage,
+            status=status,
+            fault=fault,
+            metrics={},
+            alone=order.alone,
+            node=at.node,
+            started_at=timestamp(),
+        )
+
+
+def _new_uid() -> str:
+    return secrets.token_hex(8)

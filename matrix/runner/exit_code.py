@@ -1,0 +1,103 @@
+"""What a finished run has to own up to: its exit code, and the reasons for it."""
+
+from matrix.config.options import FailOn
+from matrix.db.read import Row
+from matrix.failures.status import Outcome, Status
+from matrix.formatting import count, describe
+from matrix.records import Cell, Result
+from matrix.runner.baseline import Baseline, EarlierCells
+from matrix.runner.planner import compares
+from matrix.runner.session import Session
+from matrix.steps._step import BASELINE
+
+
+def exit_code_for(*, is_faulty: bool, has_failed: bool) -> int:
+    return 3 if is_faulty else 1 if has_failed else 0
+
+
+def fault_notes(session: Session, baseline: Baseline) -> list[str]:
+    """The reasons to exit 3."""
+    swept = session.swept_results()
+    errors = [r for r in session.runner.results.values() if r.status is Status.ERROR and r.fault]
+    lost = [
+        result
+        for result in swept
+        if result.status is Status.UNPLACEABLE
+        and any(_was_placed(session, row, result.stage) for row in baseline.latest.of(result.cell))
+    ]
+    found = []
+    if errors and errors[0].fault:
+        found.append(
+            f"A fault left {count(len(errors), 'cell')} without a result: {errors[0].fault.message}"
+        )
+    if lost and lost[0].fault:
+        found.append(
+            f"{count(len(lost), 'cell')} that could be placed last time no longer can: "
+            f"{lost[0].fault.message}"
+        )
+    if not any(result.status.is_evidence for result in swept):
+        found.append("No cell could be tested.")
+    return found
+
+
+def failure_notes(session: Session, baseline: Baseline, rule: FailOn | None) -> list[str]:
+    """The reasons to exit 1."""
+    failed = new_failures(session, baseline) if rule is FailOn.NEW else unexpected_failures(session)
+    if not (rule and failed):
+        return []
+    kind = "new failure" if rule is FailOn.NEW else "failure"
+    return [f"{count(len(failed), kind)}, such as {cell_name(failed[0])}."]
+
+
+def unexpected_failures(session: Session) -> list[Result]:
+    return [r for r in session.swept_results() if r.status.is_failure and not r.expected]
+
+
+def new_failures(session: Session, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
+    """`in_doubt` is whether a failure that has nothing to be compared with is new."""
+    swept = {r.cell: r.outcome for r in session.swept_results() if r.status.is_evidence}
+    beside = EarlierCells(session.axes, swept)
+
+    def precedents(cell: Cell) -> list[Outcome]:
+        """This run's cells come last, or those of one bad release would excuse each other."""
+        return baseline.outcomes(cell) or [swept[other] for other in beside.neighbours(cell)]
+
+    return [
+        result
+        for result in unexpected_failures(session)
+        for outcomes in [precedents(result.cell)]
+        if (outcomes or in_doubt) and result.outcome not in outcomes
+    ]
+
+
+def unexpected_passes(session: Session) -> list[str]:
+    return [
+        f"Expected to fail ({result.expected}), but passes: {cell_name(result)}"
+        for result in session.swept_results()
+        if result.status is Status.PASS and result.expected
+    ]
+
+
+def uncompared_passes(session: Session) -> list[str]:
+    tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
+    references = {task.inputs[BASELINE].key for task in tasks if BASELINE in task.inputs}
+    stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
+    return [
+        f"Compared with nothing, for want of a reference: {cell_name(r)}"
+        + stands_in * (r.chain.tasks[-1].key in references)
+        for r in session.swept_results()
+        if r.status is Status.PASS
+        and compares(session.job.stages[r.stage])
+        and f"{r.stage}.max_error" not in r.metrics
+    ]
+
+
+def cell_name(result: Result) -> str:
+    return f"{result.cell.target} {describe(result.cell.values)}".strip()
+
+
+def _was_placed(session: Session, earlier: Row, stage: str) -> bool:
+    """A cell that ended before the stage says nothing of whether there was a node for it."""
+    stages = list(session.job.stages)
+    beyond = stages[stages.index(stage) + (earlier["status"] == Status.UNPLACEABLE) :]
+    return earlier["stage"] in beyond

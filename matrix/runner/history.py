@@ -1,0 +1,188 @@
+"""Every attempt of each key, stored or new, and what they add up to for a cell."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from matrix.db.store import Store
+from matrix.executor.task import Chain
+from matrix.failures.status import Failure, Outcome, Status
+from matrix.records import Attempt, Cell, Origin, Result
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One way through a cell's stages, by the attempt at which it ended."""
+
+    stage: str
+    attempt: Attempt
+    own: frozenset[str]
+    """The uids of its attempts that no other trial of the cell may count."""
+    run: int | None
+    """The run that executed all of those, if one did."""
+    path: Mapping[str, Attempt]
+    """Its attempt of each of the stages that are counted."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return Failure(self.stage, self.attempt.fault.signature) if self.attempt.fault else None
+
+
+@dataclass(frozen=True)
+class Reversal:
+    """A key whose attempts of later runs all end otherwise than its earlier ones."""
+
+    earlier: list[Attempt]
+    later: list[Attempt]
+
+    @property
+    def signature(self) -> str | None:
+        """How it ends now. None is a pass."""
+        return _signature(self.later[-1])
+
+
+class AttemptHistory:
+    def __init__(self, store: Store, *, rerun: bool) -> None:
+        self.rerun = rerun
+        self._renewed: set[str] = set()
+        """The keys to whose stored attempts this run has added."""
+        self._store = store
+        self._attempts: dict[str, list[Attempt]] = {}
+        self.reused: set[str] = set()
+        self.added = 0
+        self.passed_on: defaultdict[str, set[str | None]] = defaultdict(set)
+        """The nodes on which each stage has been seen to pass."""
+
+    def of(self, key: str) -> list[Attempt]:
+        """The attempts that count, oldest first."""
+        if key not in self._attempts:
+            self._attempts[key] = [a for a in self._store.attempts(key) if a.status.is_reusable]
+        attempts = self._attempts[key]
+        if len(attempts) < 2:
+            return attempts
+        # A limit that was hit in a crowd is void once the stage has done otherwise alone.
+        alone = {a.status for a in attempts if a.alone and a.status.is_evidence}
+        return [
+            a
+            for a in attempts
+            if a.alone or not (a.status.is_limit and alone and a.status not in alone)
+        ]
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts[attempt.key].append(attempt)
+        self.added += 1
+        if self._attempts[attempt.key][0].run != attempt.run:
+            self._renewed.add(attempt.key)
+
+    def reversals(self) -> Iterator[Reversal]:
+        """The keys that this run has tried again, and that no longer end as they used to."""
+        for key in sorted(self._renewed):
+            attempts = [attempt for attempt in self.of(key) if attempt.status.is_evidence]
+            for at in range(1, len(attempts)):
+                was, now = ({*map(_signature, part)} for part in (attempts[:at], attempts[at:]))
+                is_clear = was.isdisjoint(now) and (len(now) == 1 or was == {None})
+                if is_clear and attempts[at - 1].run != attempts[at].run:
+                    yield Reversal(attempts[:at], attempts[at:])
+                    break
+
+    def intermittent_signatures(self) -> set[str | None]:
+        """The failures that have come and gone on one key within one run."""
+        seen = defaultdict(set)
+        for key in self._attempts:
+            for attempt in self.of(key):
+                if attempt.status.is_evidence:
+                    seen[key, attempt.run].add(_signature(attempt))
+        return {signature for found in seen.values() if None in found for signature in found} - {
+            None
+        }
+
+    def outdate(self, attempts: Iterable[Attempt]) -> None:
+        """Stop counting these attempts, and all that read their outputs, in later runs too."""
+        gone = set(self._store.outdate([attempt.uid for attempt in attempts]))
+        self.reused -= gone
+        self.added += 1
+        for key, known in self._attempts.items():
+            self._attempts[key] = [attempt for attempt in known if attempt.uid not in gone]
+
+    def has_passed(self, key: str) -> bool:
+        return any(attempt.status is Status.PASS for attempt in self.of(key))
+
+    def trials(self, chain: Chain, fresh: Collection[str]) -> list[Trial]:
+        """Runs of the cell that share no attempt of the `fresh` stages."""
+        stages = {task.key: task.stage for task in chain.tasks if task.stage in fresh}
+        endings = [
+            (task, attempt)
+            for task in chain.tasks
+            for attempt in self.of(task.key)
+            if attempt.status is not Status.PASS or (task is chain.tasks[-1] and not chain.blocker)
+        ]
+        trials: list[Trial] = []
+        counted: set[str] = set()
+        by_uid = {attempt.uid: attempt for key in stages for attempt in self.of(key)}
+        for task, attempt in sorted(endings, key=lambda ending: ending[1].started_at):
+            path = {**attempt.lineage, task.key: attempt.uid}
+            own = frozenset(uid for key, uid in path.items() if key in stages)
+            # The stray failure of a stage that every side shares says nothing about any of them.
+            is_stray = not own and attempt.fault and self.has_passed(task.key)
+            if not is_stray and counted.isdisjoint(own):
+                counted |= own
+                steps = {stages[by_uid[uid].key]: by_uid[uid] for uid in own if uid in by_uid}
+                is_whole = all(step.run == attempt.run for step in steps.values())
+                run = attempt.run if is_whole else None
+                trials.append(Trial(task.stage, attempt, own, run, steps))
+        return trials
+
+    def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
+        """None while a stage that the cell reaches has no attempt."""
+        telling: dict[str, Attempt] = {}
+        for task in chain.tasks:
+            if not (attempts := self.of(task.key)):
+                return None
+            self.reused.update(a.uid for a in attempts if a.run != self._store.run)
+            attempt, rate = _verdict(self._unless_rerun_in_vain(attempts))
+            telling[task.stage] = attempt
+            if not attempt.fault:
+                self.passed_on[task.stage].add(attempt.node)
+            if attempt.fault:
+                status = attempt.status if rate is None else Status.FLAKY
+                return Result(
+                    cell=cell,
+                    origin=origin,
+                    status=status,
+                    stage=task.stage,
+                    fault=attempt.fault,
+                    attempts=telling,
+                    rate=rate,
+                    chain=chain,
+                )
+        stop = chain.blocker
+        return Result(
+            cell=cell,
+            origin=origin,
+            status=stop.status if stop else Status.PASS,
+            stage=stop.stage if stop else cell.target,
+            fault=stop.fault if stop else None,
+            attempts=telling,
+            chain=chain,
+        )
+
+    def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Whoever asked for a new attempt and met a fault must not be given the old verdict."""
+        own = [attempt for attempt in attempts if self.rerun and attempt.run == self._store.run]
+        return own if own and not any(attempt.status.is_reusable for attempt in own) else attempts
+
+
+def _signature(attempt: Attempt) -> str | None:
+    return attempt.fault.signature if attempt.fault else None
+
+
+def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:
+    """The latest attempt with the usual failure, or else the latest; and the rate, if flaky."""
+    if len(attempts) == 1:
+        return attempts[0], None
+    evidence = [attempt for attempt in attempts if attempt.status.is_evidence] or attempts
+    failed = [(a.fault.signature, a) for a in evidence if a.fault and a.status.is_failure]
+    if not failed:
+        return evidence[-1], None
+    usual = Counter(signature for signature, _ in failed).most_common(1)[0][0]
+    return dict(failed)[usual], len(failed) / len(evidence) if len(failed) < len(evidence) else None

@@ -1,0 +1,246 @@
+"""A stage with a cell's values filled in: its command, files, variables, image and requirements."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from matrix import host
+from matrix.cache import git
+from matrix.cache.files import File, snapshot
+from matrix.config import steps
+from matrix.config.axis_values import Axis
+from matrix.config.job import Job, Kind, Scalar, Stage, fill
+from matrix.config.requirements import Project, path_from
+from matrix.envs import cuda, sources
+from matrix.envs.lock import Recipe
+from matrix.errors import InputError
+from matrix.executor import outside_paths
+from matrix.executor.devices import DEVICE_KINDS, ResourceDemand
+from matrix.runner.workspace import Files, Workspace, own_package
+from matrix.sandbox.images import is_ours
+
+Values = Mapping[str, str]
+IMAGES = {"vulkan": "vulkan"}
+"""For a command that asks for this kind of device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageLayout:
+    command: tuple[str, ...]
+    files: tuple[File, ...]
+    image: str
+    demand: ResourceDemand
+
+
+@dataclass
+class StageLayouts:
+    """Reads the user's files once, so that every cell of a run sees the same ones."""
+
+    job: Job
+    axes: Mapping[str, Axis]
+    workspace: Workspace
+    varied: Collection[str] = ()
+    """The packages in which two freeze files differ."""
+    pythons: dict[str, str] = field(default_factory=dict)
+    """The interpreter of each stage that has no python axis."""
+    _layouts: dict[object, StageLayout] = field(default_factory=dict)
+    _snapshots: dict[object, tuple[File, ...]] = field(default_factory=dict)
+    fixed_lines: dict[str, str] = field(default_factory=dict)
+    """What `fixed` gives for each requirement so far."""
+
+    def layout(self, stage: Stage, values: Values) -> StageLayout:
+        # A value that is a path may reach the stage by its MATRIX_AXIS_ variable alone.
+        used = {
+            name: values[name]
+            for name in stage.axes
+            if stage.mentions(name) or values.get(name, "").startswith(("/", "../", "~/"))
+        }
+        key = (stage.name, *used.items())
+        if key not in self._layouts:
+            lay_out = self._step if stage.step else self._command
+            self._layouts[key] = lay_out(stage, used, f'{self.job.place}, stage "{stage.name}"')
+        return self._layouts[key]
+
+    def recipe(self, stage: Stage, values: Values) -> Recipe:
+        as_of = self.job.as_of
+        if "date" in values:
+            as_of = f"{values['date']}T23:59:59.999999+00:00"
+        layout, requirements = self.layout(stage, values), self.requirements(stage, values)
+        on_gpu = layout.demand.kind == "gpu"
+        if on_gpu and stage.step:
+            requirements = tuple(sorted(map(cuda.gpu_build, requirements)))
+        return Recipe(
+            python=self.pythons.get(stage.name) or values["python"],
+            requirements=requirements,
+            image=layout.image,
+            as_of=as_of,
+            cuda=on_gpu and is_ours(layout.image),  # A user's image brings its own.
+            constraints=stage.constraints,
+        )
+
+    def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
+        pins = (self.axes[name].requirement(values[name], x) for name, x in stage.installs.items())
+        return tuple(sorted({self.fixed(line) for line in (*pins, *stage.requirements)}))
+
+    def fixed(self, line: str) -> str:
+        """The requirement with a branch as its commit, and a local path as its contents."""
+        if line not in self.fixed_lines:
+            requirement = Requirement(line)
+            requirement.name = canonicalize_name(requirement.name)
+            if requirement.url:
+                requirement.url = self._fixed_url(requirement.url)
+            self.fixed_lines[line] = str(requirement)
+        return self.fixed_lines[line]
+
+    def folder(self, axis: str, value: str) -> tuple[File, ...]:
+        """The files that a value of a `folders` axis puts on PATH."""
+        path = Path(self.job.axes[axis].targets[value])
+        if path not in self._snapshots:
+            self._snapshots[path] = snapshot(self.workspace.cache, self.workspace.tree(path))
+        return self._snapshots[path]
+
+    def variables(self, stage: Stage, values: Values) -> dict[str, str]:
+        # A date reaches a stage only through its lock, so two dates with one lock share attempts.
+        used = {n: values[n] for n in stage.axes if n != "date" or stage.mentions(n)}
+        return {
+            **{name: host.VARIABLES[name] for name in stage.pass_env if name in host.VARIABLES},
+            **{name: fill(value, used) for name, value in stage.env.items()},
+            **{"MATRIX_AXIS_" + re.sub(r"\W", "_", n).upper(): value for n, value in used.items()},
+            "MATRIX_NEEDS": " ".join(stage.ancestors),
+        }
+
+    def _step(self, stage: Stage, used: Values, place: str) -> StageLayout:
+        name = stage.step or ""
+        step = steps.declaration(name)
+        options = steps.complete(name, _filled(stage.options, used), place)
+        files = self.workspace.matching(stage.files or (), place) | steps.sources(name)
+        for option, value in options.items():
+            if value and step.options[option].kind is Path:
+                options[option] = self._bring(str(value), files, f'{place}, option "{option}"')
+        files |= self._named_outside(stage, used, ())
+        choice = step.choice(options)
+        return StageLayout(
+            command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
+            files=self._snapshot(stage, files),
+            image=self._image(stage, used) or step.images.get(choice, "cpu"),
+            demand=_demand(stage, used, step.devices.get(choice, {}), place),
+        )
+
+    def _command(self, stage: Stage, used: Values, place: str) -> StageLayout:
+        files = dict(self.workspace.default if stage.files is None else {})
+        files |= self.workspace.matching(stage.files or (), place)
+        options = _filled(stage.options, used)
+        for option, value in options.items():
+            if re.search(r"[./]", str(value)) and (self.job.folder / str(value)).exists():
+                options[option] = self._bring(str(value), files, place)
+        command = [fill(word, {**used, **options}) for word in stage.command]
+        if (at := _script(command)) is not None:
+            command[at] = "./" * (at == 0) + self._bring(command[at], files, place)
+        if stage.files is None or "." in stage.files:
+            paths = outside_paths.paths_in([*command, *(fill(v, used) for v in stage.env.values())])
+            files |= self.workspace.named_inside(paths)
+            self.workspace.mention_ignored(files, paths)
+        files |= self._named_outside(stage, used, command)
+        demand = _demand(stage, used, {}, place)
+        return StageLayout(
+            command=tuple(command),
+            files=self._snapshot(stage, files),
+            image=self._image(stage, used) or IMAGES.get(demand.kind, "cpu"),
+            demand=demand,
+        )
+
+    def _named_outside(self, stage: Stage, used: Values, command: Sequence[str]) -> Files:
+        """Copies of what the command and its variables name outside the working folder."""
+        unmentioned = (value for name, value in used.items() if not stage.mentions(name))
+        variables = (fill(value, used) for value in stage.env.values())
+        paths = outside_paths.paths_in([*command, *variables, *unmentioned])
+        if (image := self._image(stage, used)) and not is_ours(image):
+            paths = [path for path in paths if not path.startswith("/")]  # They are the image's.
+        return self.workspace.named_outside(paths)
+
+    def _bring(self, given: str, files: Files, place: str) -> str:
+        """Add a file or folder to a stage's files, and return the name that it has there."""
+        path = path_from(self.job.folder, given)
+        if not path.exists():
+            raise InputError(
+                f'{place}: there is no file "{given}". Paths start from {self.job.folder}.'
+            )
+        name = self.workspace.name_of(path)
+        if name in files and not files[name].samefile(path):
+            name = f"outside-{len(files)}/{name}"
+        files |= self.workspace.tree(path, name)
+        return name
+
+    def _snapshot(self, stage: Stage, files: Files) -> tuple[File, ...]:
+        packages = {p for name in stage.installs for p in (name, *self.job.axes[name].packages)}
+        key = (stage.name, *files.items())
+        if key not in self._snapshots:
+            packages |= {*self.varied}
+            packages |= {*own_package(self.job.folder, stage, files, packages)}
+            seen = self.workspace.without_shadows(files, sorted(packages))
+            self._snapshots[key] = snapshot(self.workspace.cache, seen)
+        return self._snapshots[key]
+
+    def _image(self, stage: Stage, used: Values) -> str | None:
+        axes = self.job.axes
+        images = {n: axes[n].targets[v] for n, v in used.items() if axes[n].kind is Kind.IMAGES}
+        return stage.image and fill(stage.image, {**used, **images})
+
+    def _fixed_url(self, url: str) -> str:
+        cache = self.workspace.cache
+        if match := git.GIT_URL.fullmatch(url):
+            repository, commit = git.repository(cache, match["url"]), match["revision"] or "HEAD"
+            if not re.fullmatch(r"[0-9a-f]{40}", commit):
+                commit = repository.commit(commit)
+            return f"git+{host.redact(match['url'])}@{commit}{match['fragment'] or ''}"
+        if host.redact(url) != url:
+            raise InputError(
+                f"{host.redact(url)}: its credentials would be written into locks. "
+                "Put them in ~/.netrc, or give its page as --find-links."
+            )
+        if not url.startswith("file:"):
+            return url
+        return keep_local(self.workspace, Path(unquote(urlsplit(url).path)))
+
+
+def keep_local(workspace: Workspace, path: Path) -> str:
+    """The URL of a wheel or project as it is now. A build may take its version from git."""
+    cache = workspace.cache
+    if path.is_file() and path.suffix == ".whl":
+        return sources.keep_local(cache, snapshot(cache, {path.name: path}))
+    if not any((path / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        raise InputError(f"{path} is no wheel, and no folder with a pyproject.toml or setup.py.")
+    tree = None if Project.at(path).states_version else git.working_tree(path)
+    return sources.keep_local(cache, snapshot(cache, workspace.project(path)), tree)
+
+
+def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:
+    return {name: fill(v, used) if isinstance(v, str) else v for name, v in options.items()}
+
+
+def _demand(stage: Stage, used: Values, usual: Mapping[str, float], place: str) -> ResourceDemand:
+    """`usual` are the devices of a step, for a stage that does not say how many it wants."""
+    given, model = stage.resources, fill(stage.device, used)
+    plain = ResourceDemand(cpu=float(given.get("cpu", 1)), memory=int(given.get("memory", 0)))
+    amounts = {kind: given[kind] for kind in DEVICE_KINDS if kind in given} or usual
+    kind = next((kind for kind in amounts if amounts[kind]), None)
+    if not (amounts or stage.step) and (model or "device_memory" in given):
+        raise InputError(f"{place}: it describes a device, but asks for none. Add gpu = 1.")
+    if not kind or model.lower() == "cpu":
+        return plain
+    memory = int(given.get("device_memory", 0))
+    return replace(plain, kind=kind, amount=float(amounts[kind]), model=model, device_memory=memory)
+
+
+def _script(command: list[str]) -> int | None:
+    """Which word names the user's own script, if it is plain to see."""
+    if command[0].startswith("./"):
+        return 0
+    runs_file = len(command) > 1 and re.fullmatch(r"python[\d.]*|(ba)?sh", command[0])
+    return 1 if runs_file and command[1].endswith((".py", ".sh")) else None

@@ -1,0 +1,145 @@
+"""The lock of each recipe, resolved once and stored."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import TypeVar
+
+from packaging.version import Version
+
+from matrix.db.locks import LockRows, PageStates
+from matrix.db.store import Store
+from matrix.digest import digest
+from matrix.envs import interpreters
+from matrix.envs.lock import Lock, Recipe, is_url
+from matrix.envs.releases import ReleaseIndex
+from matrix.envs.resolver import Resolution
+from matrix.envs.uv import Uv
+from matrix.errors import InfrastructureError, Unresolvable
+from matrix.executor.executor import Executor, retried
+from matrix.progress import Progress
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class LockResolver:
+    """Gives each recipe its lock: the stored one, while the indexes list what they did then."""
+
+    uv: Uv
+    index: ReleaseIndex
+    executor: Executor
+    store: Store
+    progress: Progress
+    now: datetime
+    _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
+
+    async def lock(self, recipe: Recipe) -> Lock:
+        if (locking := self.begin(recipe)).done():
+            return locking.result()
+        with self.progress.waiting("Getting interpreters and resolving locks."):
+            return await locking
+
+    def begin(self, recipe: Recipe) -> asyncio.Task[Lock]:
+        if recipe not in self._locks:
+            self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
+            # It is no fault if a stage before it has an obstacle, and nobody asks how it ended.
+            self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._locks[recipe]
+
+    def is_familiar(self, recipe: Recipe) -> bool:
+        """Whether some run has resolved it."""
+        is_installed = interpreters.is_installed(self.uv.cache, recipe.python)
+        return is_installed and self._was_resolved(recipe)
+
+    async def in_thread(self, task: Callable[[], T]) -> T:
+        """Do blocking work, such as reading the index, but never beside a timed attempt."""
+        return await self.executor.in_thread(task)
+
+    def python_version(self, request: str) -> str:
+        return interpreters.interpreter(self.uv.cache, request).version
+
+    @cached_property
+    def _rows(self) -> LockRows:
+        return LockRows(self.store.db)
+
+    async def _resolve(self, recipe: Recipe) -> Lock:
+        in_thread = self.executor.in_thread
+        python = await in_thread(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
+        resolution = Resolution(recipe, self.uv, self.index, self.now, python)
+        name = self._name(recipe)
+        stored, pages = self.store.resolution(name), self._rows.pages(name)
+        if stored and pages:
+            holds = await in_thread(lambda: self._still_holds(resolution, stored, pages))
+            if holds and isinstance(stored, Unresolvable):
+                raise stored
+            if holds and isinstance(stored, Lock):
+                return stored
+        if not self._was_resolved(recipe):
+            self.executor.start_nodes()  # A new recipe all but surely means a new attempt.
+        answer: Lock | Unresolvable
+        try:
+            answer = self._identified(await in_thread(resolution.lock))
+            until = datetime.fromisoformat(answer.as_of)
+            lasting = until < self.now
+        except Unresolvable as error:
+            answer, until, lasting = error, self.now, error.lasting
+        lasting &= not self.uv.indexes.folders  # No page tells when a local file changes.
+        asked = sorted(resolution.asked) if lasting else []
+        states = await in_thread(lambda: self._states(asked, until, answer))
+        self._rows.forget_pages(name)
+        self.store.save_resolution(name, answer, lasting=lasting and all(states.values()))
+        self._rows.save_pages(name, PageStates(until, states))
+        if isinstance(answer, Unresolvable):
+            raise answer
+        return answer
+
+    def _still_holds(
+        self, resolution: Resolution, answer: Lock | Unresolvable, pages: PageStates
+    ) -> bool:
+        if self._states(list(pages.states), pages.until, answer) != pages.states:
+            return False
+        if isinstance(answer, Unresolvable):
+            # What came since may end a conflict, unless the recipe has a date of its own.
+            later = self._states(list(pages.states), self.now, answer)
+            return bool(resolution.recipe.as_of) or later == pages.states
+        with suppress(InfrastructureError):  # Resolving will tell a deleted file from an outage.
+            hashes = resolution.hashes(answer.packages, answer.from_source, pages.until)
+            return hashes == answer.hashes
+        return False
+
+    def _states(
+        self, packages: list[str], until: datetime, answer: Lock | Unresolvable
+    ) -> dict[str, str | None]:
+        """A later yank does not change what a lock's day had, but it may explain a conflict."""
+        self.index.read(packages)
+        yanks = isinstance(answer, Unresolvable)
+        return {name: self.index.state(name, until, yanks=yanks) for name in packages}
+
+    def _identified(self, lock: Lock) -> Lock:
+        """The lock under the name that its attempts have, if they are from before hashes."""
+        uploads = [
+            file.upload_time
+            for name, version in lock.packages.items()
+            if not is_url(version)
+            for file in self.index.releases(name)[Version(version)].files
+            if file.upload_time and file.filename in (lock.hashes or {})[name]
+        ]
+        return replace(lock, known_as=self._rows.known_as(lock, max(uploads, default=None)))
+
+    def _was_resolved(self, recipe: Recipe) -> bool:
+        if self.store.was_resolved(self._name(recipe)):
+            return True
+        python = interpreters.interpreter(self.uv.cache, recipe.python)
+        indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
+        first = recipe.parts[:9]  # What a recipe had in formats 1 to 3.
+        return self.store.was_resolved(digest(first, python.identity, indexes, self.uv.platform))
+
+    def _name(self, recipe: Recipe) -> str:
+        """No index's address is in it: the pages that are stored with an answer stand for that."""
+        python = interpreters.interpreter(self.uv.cache, recipe.python)
+        folders = list(map(str, self.uv.indexes.folders))
+        return digest(recipe.parts, python.identity, self.uv.platform, folders)

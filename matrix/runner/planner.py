@@ -1,0 +1,138 @@
+"""From a cell to its chain of keyed work."""
+
+import asyncio
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from matrix.config import steps
+from matrix.config.job import Stage
+from matrix.envs import cuda
+from matrix.envs.lock import Lock, Recipe
+from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
+from matrix.executor.devices import Device
+from matrix.executor.executor import Executor, retried
+from matrix.executor.task import Blocker, Chain, Task, TaskSpec
+from matrix.failures.judge import untested_fault
+from matrix.failures.status import Status
+from matrix.formatting import describe
+from matrix.records import Cell
+from matrix.runner.layout import StageLayouts
+from matrix.runner.locks import LockResolver
+from matrix.sandbox.launch import DISK_LIMIT
+from matrix.steps._step import BASELINE
+
+
+def status_for(error: MatrixError) -> Status:
+    if isinstance(error, Unresolvable):
+        return Status.UNRESOLVABLE
+    return Status.UNPLACEABLE if isinstance(error, Unplaceable) else Status.ERROR
+
+
+def compares(stage: Stage) -> bool:
+    return bool(stage.step and "rtol" in steps.declaration(stage.step).options)
+
+
+def _check_driver(lock: Lock, gpu: Device) -> None:
+    if reason := cuda.unsuited(lock.packages, gpu.driver, gpu.capability):
+        raise Unplaceable(f"{reason}. The GPU that suits it best is {gpu}.")
+
+
+@dataclass(kw_only=True)
+class Planner:
+    layouts: StageLayouts
+    locks: LockResolver
+    executor: Executor
+    _tasks: dict[Hashable, Task | Blocker] = field(default_factory=dict)
+    _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
+
+    async def chain(self, cell: Cell, baseline: Task | None = None) -> Chain:
+        """`baseline` is the work whose outputs stand in for a missing reference."""
+        stages = self.chains[cell.target]
+        names = [self._name_of(stage, cell, baseline) for stage in stages]
+        new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._tasks]
+        for stage in new[1:]:  # So that they resolve side by side.
+            with suppress(InfrastructureError):
+                self.executor.hardware(self.layouts.layout(stage, cell.values).demand)
+                self.locks.begin(self.recipe(stage, cell))
+        tasks: dict[str, Task] = {}
+        for stage, name in zip(stages, names, strict=True):
+            if name not in self._tasks:
+                inputs = {ancestor: tasks[ancestor] for ancestor in stage.ancestors}
+                inputs |= {BASELINE: baseline} if baseline and compares(stage) else {}
+                self._tasks.setdefault(name, await self._task(stage, cell, inputs))
+            if isinstance(task := self._tasks[name], Blocker):
+                return Chain(tuple(tasks.values()), task)
+            tasks[stage.name] = task
+        return Chain(tuple(tasks.values()))
+
+    def recipe(self, stage: Stage, cell: Cell) -> Recipe:
+        return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
+
+    def is_familiar(self, cell: Cell) -> bool:
+        """Whether some run has locked this cell before, and so may have left attempts."""
+        recipes = [self.recipe(stage, cell) for stage in self.layouts.job.chain(cell.target)]
+        return all(map(self.locks.is_familiar, recipes))
+
+    @cached_property
+    def chains(self) -> dict[str, list[Stage]]:
+        return {name: self.layouts.job.chain(name) for name in self.layouts.job.stages}
+
+    @cached_property
+    def _unused(self) -> dict[str, set[str]]:
+        job = self.layouts.job
+        return {name: set(job.axes).difference(job.axes_of(name)) for name in job.stages}
+
+    def _name_of(self, stage: Stage, cell: Cell, baseline: Task | None) -> Hashable:
+        """Equal for all the cells that share this stage's work."""
+        return stage.name, self._used(stage, cell), cell.overrides, baseline
+
+    def _used(self, stage: Stage, cell: Cell) -> tuple[tuple[str, str], ...]:
+        unused = self._unused[stage.name]
+        return tuple(axis for axis in cell.axes if axis[0] not in unused) if unused else cell.axes
+
+    async def _task(self, stage: Stage, cell: Cell, inputs: dict[str, Task]) -> Task | Blocker:
+        layout = self.layouts.layout(stage, cell.values)
+        try:
+            device = self.executor.hardware(layout.demand)
+            system = await self._system(layout.image)
+            lock = await self.locks.lock(self.recipe(stage, cell))
+            if device and layout.demand.kind == "gpu":
+                _check_driver(lock, device)
+        except (Unresolvable, InfrastructureError) as error:
+            return Blocker(stage.name, status_for(error), untested_fault(str(error)))
+        demand = replace(layout.demand, hardware=str(device.hardware)) if device else layout.demand
+        spec = TaskSpec(
+            command=layout.command,
+            lock=lock,
+            image=layout.image,
+            files=layout.files,
+            tools=tuple(self.layouts.folder(name, cell.values[name]) for name in stage.tools),
+            variables=self.layouts.variables(stage, cell.values),
+            network=stage.network,
+            timeout=stage.timeout,
+            memory=stage.memory,
+            resources=demand.resources,
+            hardware=demand.hardware,
+            disk=int(stage.resources.get("disk", DISK_LIMIT)),
+        )
+        values = describe(dict(self._used(stage, cell)))
+        return Task(
+            stage=stage.name,
+            label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
+            spec=spec,
+            demand=demand,
+            system=(self.locks.uv.sandbox.kind, system),
+            is_step=stage.step is not None,
+            fail_if_log=stage.fail_if_log,
+            inputs=inputs,
+        )
+
+    async def _system(self, image: str) -> str:
+        if image not in self._systems:
+            asking = retried(
+                lambda: self.executor.in_thread(lambda: self.locks.uv.sandbox.identify(image))
+            )
+            self._systems[image] = asyncio.create_task(asking)
+        return await self._systems[image]

@@ -1,0 +1,231 @@
+"""What a run owns, from the sandbox and the nodes to the cell runner, opened and closed once."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
+
+from matrix import host
+from matrix.cache.directory import Cache
+from matrix.config import steps
+from matrix.config.job import Kind
+from matrix.config.options import Options, SandboxKind
+from matrix.config.patterns import matches
+from matrix.db.database import Database
+from matrix.db.store import Store
+from matrix.envs.index_settings import IndexSettings
+from matrix.envs.uv import Uv
+from matrix.executor.cluster import open_cluster
+from matrix.executor.executor import Executor
+from matrix.executor.nodes import LocalNode, LocalRay, NodeGroup
+from matrix.executor.task import Chain, Task
+from matrix.failures.status import Status
+from matrix.progress import Progress
+from matrix.records import Cell, Origin, Result
+from matrix.runner.attempts import AttemptRunner, OutOfTime
+from matrix.runner.cell_runner import CellRunner
+from matrix.runner.cells import widest_first
+from matrix.runner.locks import LockResolver
+from matrix.runner.outside_changes import OutsideChanges
+from matrix.runner.planner import Planner, compares
+from matrix.runner.setup import Setup
+from matrix.sandbox.kinds import open_sandbox
+
+CELLS_AT_ONCE, CELLS_FOR_EACH_CORE = 256, 8
+
+
+class Session:
+    """One run of a job: its row in the database, its planner and runner, and its sweep."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        options: Options,
+        db: Database,
+        progress: Progress,
+        verb: str,
+        uv: Uv,
+        executor: Executor,
+    ) -> None:
+        self.job, self.axes, self.progress, self.executor = (
+            setup.job,
+            setup.axes,
+            progress,
+            executor,
+        )
+        self.store = store = Store(db)
+        store.begin(
+            setup.job,
+            verb=verb,
+            started=setup.now,
+            sandbox=uv.sandbox.kind,
+            python=setup.default_python,
+            axes={name: axis.swept for name, axis in setup.axes.items()},
+            files=setup.files,
+        )
+        locks = LockResolver(
+            uv=uv,
+            index=setup.index,
+            executor=executor,
+            store=store,
+            progress=progress,
+            now=setup.now,
+        )
+        self.planner = Planner(layouts=setup.layouts, locks=locks, executor=executor)
+        self.attempts = AttemptRunner(
+            executor=executor,
+            store=store,
+            progress=progress,
+            rerun=options.rerun,
+            alone=options.metric is not None,
+        )
+        self.runner = CellRunner(
+            self.attempts,
+            self._plan,
+            may_be_stored=self.planner.is_familiar,
+            expected=self._expected,
+        )
+        self.outside = OutsideChanges(self.runner, self.attempts, self.refresh)
+        self._swept: Sequence[Cell] = ()
+        self._refreshed = 0
+
+    async def sweep(self, cells: Sequence[Cell]) -> None:
+        """Run the cells. Under a budget the newest go first, and some may get no result."""
+        self._swept = cells
+        self.progress.cells(0, len(cells))
+        done = count(1)
+
+        async def take(cell: Cell) -> None:
+            with suppress(OutOfTime):
+                await self.runner.run(cell, swept=True)
+            self.progress.cells(next(done), len(cells))
+
+        budget = self.attempts.budget
+        await self._for_each(
+            sorted(cells, key=self._age) if budget else widest_first(self.job, cells), take
+        )
+
+    def swept_results(self) -> list[Result]:
+        """The results of the swept cells, in the sweep's order."""
+        known = self.runner.results
+        results = filter(None, map(known.get, dict.fromkeys([*self._swept, *known])))
+        return [result for result in results if result.origin is Origin.SWEEP]
+
+    @property
+    def left(self) -> int:
+        """How many cells of the sweep the budget did not reach."""
+        return len(set(self._swept)) - len(self.swept_results())
+
+    async def refresh(self) -> None:
+        """Bring every result up to date with the attempts made for other cells since."""
+        if self._refreshed != (attempts := self.attempts.history.added):
+            await self._for_each(list(self.runner.results), self.runner.run)
+            self._refreshed = attempts
+
+    async def _plan(self, cell: Cell) -> Chain:
+        return await self.planner.chain(cell, await self._baseline(cell))
+
+    async def _for_each(
+        self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]
+    ) -> None:
+        waiting = iter(cells)
+
+        async def work() -> None:
+            for cell in waiting:
+                await do(cell)
+
+        budget = self.attempts.budget
+        width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.executor.cores)
+        await asyncio.gather(*(work() for _ in range(budget.width if budget else width)))
+
+    def _age(self, cell: Cell) -> int:
+        """How many swept values are newer than the cell's, over all axes that have an order."""
+        return sum(
+            self.axes[name].swept[::-1].index(value)
+            for name, value in cell.axes
+            if self.axes[name].spec.kind is not Kind.PARAMETER
+        )
+
+    async def _baseline(self, cell: Cell) -> Task | None:
+        """For a model that comes with no reference, the oldest passing cell's last stage."""
+        root = self.planner.chains[cell.target][0]
+        step = root.step and steps.declaration(root.step)
+        if not step or "reference" not in step.options or step.makes_reference:
+            return None
+        if root.options.get("reference") or not any(map(compares, self.job.chain(cell.target))):
+            return None
+        # A script may build another model in another environment; a file is the same in all.
+        is_built = str(root.options.get("model")).endswith(".py")
+        same_model = {n: cell.values[n] for n in root.axes if is_built or root.mentions(n)}
+        for other in self._swept:
+            if compares(self.job.stages[other.target]) and self.job.chain(other.target)[0] is root:
+                if (candidate := other.at(same_model)) == cell:
+                    return None
+                known = self.runner.results.get(candidate)
+                result = known or await self.runner.run(candidate, swept=candidate == other)
+                if result.status is Status.PASS:
+                    return result.chain.tasks[-1]
+        return None
+
+    def _expected(self, result: Result) -> str | None:
+        for entry in self.job.expects:
+            if result.status.is_evidence and matches(entry, result.cell.values):
+                texts = (result.fault.signature, result.fault.message) if result.fault else ()
+                # An entry with a signature alone does not say where the failure is due.
+                is_due = not texts and entry.axes
+                if is_due or any(re.search(entry.signature, text) for text in texts):
+                    return entry.reason or "expected"
+        return None
+
+
+@contextmanager
+def open_session(
+    setup: Setup, options: Options, db: Database, progress: Progress, verb: str
+) -> Iterator[Session]:
+    """A session, whose nodes and containers end with the block."""
+    with open_executor(
+        setup.cache,
+        setup.job.indexes,
+        progress,
+        kind=options.sandbox,
+        address=options.address,
+        is_pinned=options.metric is not None,
+    ) as (uv, executor):
+        session = Session(setup, options, db, progress, verb, uv, executor)
+        try:
+            yield session
+        finally:
+            session.store.flush()
+
+
+@contextmanager
+def open_executor(
+    cache: Cache,
+    indexes: IndexSettings,
+    progress: Progress,
+    *,
+    kind: SandboxKind,
+    address: str | None,
+    is_pinned: bool = False,
+) -> Iterator[tuple[Uv, Executor]]:
+    with ExitStack() as stack:
+        cache.lease()
+        cache.clean_up()
+        stack.callback(cache.clean_up)
+        cluster = None
+        if address:
+            cluster = stack.enter_context(open_cluster(address, progress.notice))
+            if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
+                kind = SandboxKind.PROCESS
+        sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))
+        uv = Uv(cache, sandbox, indexes)
+        threads = ThreadPoolExecutor(32)
+        stack.callback(host.end_calls)
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        home = LocalNode(uv, threads)
+        fleet: NodeGroup = cluster or stack.enter_context(closing(LocalRay(home)))
+        if cluster:
+            cluster.open(uv)
+        yield uv, Executor(home, fleet, progress, is_pinned=is_pinned)

@@ -1,1 +1,0 @@
-"""The queue and placement. The only importer of Ray."""

@@ -1,1 +1,0 @@
-"""Pure: observations in; the next probes and the boundaries out."""

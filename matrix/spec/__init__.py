@@ -1,1 +1,0 @@
-"""A job file and flags in, one validated `Job` out."""
