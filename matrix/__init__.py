@@ -8,18 +8,28 @@ from typing import TYPE_CHECKING, Any
 from matrix.errors import MatrixError
 
 if TYPE_CHECKING:
-    from matrix.db.frames import attempts, findings, pivot, results
+    from matrix.api import Run, attempts, bisect, findings, pivot, plan, results, run
 
-__all__ = ["MatrixError", "attempts", "findings", "pivot", "results"]
+__all__ = [
+    "MatrixError",
+    "Run",
+    "attempts",
+    "bisect",
+    "findings",
+    "pivot",
+    "plan",
+    "results",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:
     # pandas takes most of a second to import, which the command line should not pay.
     if name not in __all__:
         raise AttributeError(f"module 'matrix' has no attribute {name!r}")
-    from matrix.db import frames
+    from matrix import api
 
-    return getattr(frames, name)
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,9 @@
 """The driver's own machine: its variables, the programs that it calls and the files it ships."""
 
+import logging
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,6 +11,7 @@ from pathlib import Path
 
 from matrix.errors import InfrastructureError
 
+logger = logging.getLogger(__name__)
 VARIABLES = dict(os.environ)
 """The variables as the user set them. Starting Ray changes `os.environ`."""
 TIED = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
@@ -19,6 +22,7 @@ _calls: set[subprocess.Popen[str]] = set()
 def call(
     command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
 ) -> subprocess.CompletedProcess[str]:
+    logger.debug("calling %s", shlex.join(map(str, command)))
     try:
         process = subprocess.Popen(
             command,

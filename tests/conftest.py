@@ -86,7 +86,7 @@ class Finished:
 
 def finish(process):
     stdout, stderr = process.communicate(timeout=1500)
-    assert "matrix/cli/" not in stderr, stderr
+    assert "matrix/cli/" not in stderr and "a bug in matrix" not in stderr, stderr
     return Finished(process.returncode, stdout, stderr)
 
 

@@ -11,7 +11,6 @@ from matrix.bisection.failure_search import FailureSearch, evidence
 from matrix.bisection.line import AxisLine, Boundary, CellRow, line_through, rows_of
 from matrix.bisection.metric_search import MetricSearch
 from matrix.bisection.neighbours import with_neighbours
-from matrix.config.job import Kind
 from matrix.failures.status import Outcome, Status
 from matrix.formatting import short
 from matrix.records import Cell, Finding
@@ -211,7 +210,7 @@ class Bisector:
         return frozenset(next(filter(None, outcomes), None) for outcomes in seen if outcomes)
 
     def _is_parameter(self, axis: str) -> bool:
-        return axis in self.context.axes and self.context.axes[axis].spec.kind is Kind.PARAMETER
+        return axis in self.context.axes and not self.context.axes[axis].spec.is_ordered
 
 
 def _nothing_found(search: FailureSearch) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from matrix.config.axis_values import Axis
-from matrix.config.job import Job
+from matrix.config.job import Axis, Job
 from matrix.progress import Progress
 from matrix.records import Finding
 from matrix.runner.cell_runner import CellRunner

@@ -16,7 +16,6 @@ from matrix.bisection.algorithms.transitions import (
 )
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import AxisLine, Boundary
-from matrix.config.job import Kind
 from matrix.failures.status import VARYING, Failure, Outcome, Status
 from matrix.formatting import error_line, short
 from matrix.records import Cell, Finding, FindingKind
@@ -154,7 +153,7 @@ class FailureSearch:
             return True
         # A parameter's order means nothing, and an outside failure is no release's doing.
         axis = self.context.axes.get(self.line.axis)
-        is_ordered = not axis or axis.spec.kind is not Kind.PARAMETER
+        is_ordered = not axis or axis.spec.is_ordered
         return is_ordered and self.context.outside.failures().isdisjoint(
             [transition.was, transition.now]
         )

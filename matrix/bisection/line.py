@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from matrix.bisection.context import SearchContext
-from matrix.config.job import Kind
+from matrix.config.axes.reserved import PythonAxis
 from matrix.formatting import error_line, short
 from matrix.records import Cell, Finding
 from matrix.runner.cells import is_excluded
@@ -104,9 +104,9 @@ def pin_text(context: SearchContext, name: str, value: str) -> str:
     others = {
         p for other in context.job.axes.values() if other.name != name for p in other.packages
     }
-    if axis.spec.kind.installs and others.isdisjoint(axis.spec.packages):
-        return axis.requirement(value)
-    return {Kind.PYTHON: "--python ", Kind.DATE: "--as-of "}.get(axis.spec.kind, f"{name}=") + value
+    if axis.spec.installs and others.isdisjoint(axis.spec.packages):
+        return axis.spec.requirement(value)
+    return axis.spec.pin(value)
 
 
 def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[str]) -> AxisLine:
@@ -118,7 +118,7 @@ def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[
         pin=lambda value: pin_text(context, name, value),
         fresh=context.job.moved_by([name]),
         start=sorted({axis.position[value] for value in start}),
-        packages=frozenset(["python"] if axis.spec.kind is Kind.PYTHON else axis.spec.packages),
+        packages=frozenset(["python"] if isinstance(axis.spec, PythonAxis) else axis.spec.packages),
     )
 
 

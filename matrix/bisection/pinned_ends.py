@@ -9,9 +9,8 @@ from matrix.bisection.check_ends import Ends, NoAnswer, check_ends, no_step, sym
 from matrix.bisection.line import Boundary, line_through
 from matrix.bisection.python_ends import bisect_across, needs_bridge
 from matrix.bisection.yanked import search_with_yanked
-from matrix.config.axis_values import Axis
 from matrix.config.ends import PinnedEnds
-from matrix.config.job import Job
+from matrix.config.job import Axis, Job
 from matrix.errors import InputError
 from matrix.records import Cell, FindingKind
 

@@ -14,9 +14,9 @@ from matrix.bisection.check_ends import Ends, NoAnswer
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import line_through
 from matrix.cache.directory import Cache
-from matrix.config.axis_values import Catalog
 from matrix.config.ends import PinnedEnds
-from matrix.config.job import Job, Kind
+from matrix.config.job import Job
+from matrix.envs.catalog import Catalog
 from matrix.envs.releases import ReleaseIndex, default_python, meets_all
 from matrix.formatting import describe
 from matrix.records import Cell
@@ -29,16 +29,14 @@ TRIES = 6
 
 def pythons_of_ends(job: Job, pins: PinnedEnds) -> tuple[str, str] | None:
     """The default Python of each end, if the job names none and no one Python can install both."""
-    specs = [job.axes[name] for name in pins.good if job.axes[name].kind is Kind.PACKAGE]
+    specs = [job.axes[name] for name in pins.good if job.axes[name].has_releases]
     if not specs or job.python or PYTHON in job.axes or all(s.python for s in job.stages.values()):
         return None
     index = ReleaseIndex(job.indexes)
-    catalog = Catalog(
-        index=index, cache=Cache.default(), pre=job.pre, now=datetime.now(UTC), place=job.place
-    )
-    axes = [catalog.axis(spec) for spec in specs]
+    catalog = Catalog(index=index, cache=Cache.default(), pre=job.pre, now=datetime.now(UTC))
+    axes = [job.resolve_axis(catalog, spec.name) for spec in specs]
     good, bad = (
-        [axis.requirement(axis.chosen[side[axis.spec.name]]) for axis in axes]
+        [axis.spec.requirement(axis.chosen[side[axis.spec.name]]) for axis in axes]
         for side in (pins.good, pins.bad)
     )
     if any(meets_all(f"3.{minor}", [*good, *bad], index) for minor in range(6, 20)):
@@ -109,7 +107,7 @@ async def _with_files(context: SearchContext, cells: Sequence[Cell]) -> list[Cel
         return all(
             context.locks.index.releases(spec.packages[0])[Version(value)].file_for(version)
             for name, value in cell.axes
-            if (spec := context.axes[name].spec).kind is Kind.PACKAGE
+            if (spec := context.axes[name].spec).has_releases
         )
 
     return await context.locks.in_thread(lambda: list(filter(has_files, cells)))

@@ -1,6 +1,7 @@
 """The command line: parse, call, print. Each command imports the heavy modules that it needs."""
 
 import gc
+import logging
 import os
 import platform
 import signal
@@ -52,6 +53,16 @@ def _run(arguments: list[str]) -> int:
         return error.exit_code
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 3
+    except Exception as error:
+        from matrix.host import redact
+
+        logging.getLogger(__name__).debug("unexpected exception", exc_info=True)
+        print(
+            f"error: unexpected {type(error).__name__}: {redact(str(error))}\n"
+            "This is a bug in matrix. `matrix -vv` before the same arguments prints its traceback.",
+            file=sys.stderr,
+        )
         return 3
     return 0
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from matrix.cli import doctor, init, nightly, reduce, repro, results, run
+from matrix.config.options import VerboseFlag
 
 app = typer.Typer(
     help="Sweep the versions of an ML toolchain, and name the release that broke it.",
@@ -27,8 +28,9 @@ def _main(
     _: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
+    verbose: VerboseFlag = 0,
 ) -> None:
-    """Only carries the flag."""
+    """Only carries the flags."""
 
 
 def command() -> Any:

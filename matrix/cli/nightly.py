@@ -48,7 +48,7 @@ def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify 
 
 
 @commands.command()
-@with_jobs(without=["metric", "dry_run", "json"])
+@with_jobs(without=["metric", "dry_run", "json", "verbose"])
 def schedule(
     jobs: list[Options],
     *,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from matrix.cli.repro import CellId, FindingId, SandboxOption
-from matrix.config.options import DEFAULT_DB, DbOption, JsonFlag, SandboxKind
+from matrix.config.options import AUTO, DEFAULT_DB, DbOption, JsonFlag, VerboseFlag
 
 commands = typer.Typer()
 
@@ -25,10 +25,11 @@ def reduce(
     max_candidates: Annotated[
         int, typer.Option(metavar="N", min=1, help="Stop cutting after this many.")
     ] = 200,
-    sandbox: SandboxOption = SandboxKind.AUTO,
+    sandbox: SandboxOption = AUTO,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster.")] = None,
     json: JsonFlag = False,
     db: DbOption = DEFAULT_DB,
+    verbose: VerboseFlag = 0,
 ) -> None:
     """Cut the model of a finding down to the few nodes that still show it.
 

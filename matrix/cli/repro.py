@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from matrix.config.options import DEFAULT_DB, DbOption, SandboxKind
+from matrix.config.options import AUTO, DEFAULT_DB, DbOption, SandboxKind, VerboseFlag
 
 if TYPE_CHECKING:
     from matrix.repro.replay import Replay
@@ -75,8 +75,9 @@ def shell(
     stage: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the stage that decided the cell.")
     ] = None,
-    sandbox: SandboxOption = SandboxKind.AUTO,
+    sandbox: SandboxOption = AUTO,
     db: DbOption = DEFAULT_DB,
+    verbose: VerboseFlag = 0,
 ) -> None:
     """Open a shell where a cell ran, with its files and inputs. Of a finding: the failing cell.
 
@@ -96,8 +97,9 @@ def export(
     finding: FindingId = None,
     cell: CellId = None,
     output: Folder = None,
-    sandbox: SandboxOption = SandboxKind.AUTO,
+    sandbox: SandboxOption = AUTO,
     db: DbOption = DEFAULT_DB,
+    verbose: VerboseFlag = 0,
 ) -> None:
     """Write a cell's artefacts and locks: the model to ship. Of a finding: the cell that works.
 
@@ -158,7 +160,7 @@ def _replay(
             db=database,
             cache=Cache.default(),
             case=load(database, finding, cell),
-            sandbox=None if sandbox is SandboxKind.AUTO else sandbox,
+            sandbox=None if sandbox == AUTO else sandbox,
             notice=_notice,
         )
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from matrix.cache.git import GIT_URL
-from matrix.config.axis_parse import CORAL_IMAGES, find_label, terms
+from matrix.config.axes.listed import CORAL_IMAGES
+from matrix.config.axes.values import find_label, terms
 from matrix.config.flags import Raw, axis_key
 from matrix.config.formats.read import PackageList, is_distribution, read_package_list
 from matrix.config.job import Job, find_axis

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matrix.config import steps
-from matrix.config.axis_parse import find_label
+from matrix.config.axes.values import find_label
 from matrix.config.job import find_axis
 from matrix.config.options import Options
 from matrix.config.requirements import path_from

@@ -1,41 +1,44 @@
 """A job whose names all resolve: axes, and stages that know which of them they use."""
 
 import re
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import StrEnum
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from packaging.utils import canonicalize_name
 
+from matrix.envs import versions
 from matrix.envs.index_settings import IndexSettings
+from matrix.errors import InputError
 
+if TYPE_CHECKING:
+    from matrix.envs.catalog import Catalog
+
+T = TypeVar("T")
 PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 _canonical = cache(canonicalize_name)
 Scalar = str | int | float | bool
 
 
-class Kind(StrEnum):
-    PACKAGE = "package"
-    GIT = "git"
-    REQUIREMENTS = "requirements"
-    PYTHON = "python"
-    DATE = "date"
-    PARAMETER = "parameter"
-    FOLDERS = "folders"
-    IMAGES = "images"
-
-    @property
-    def installs(self) -> bool:
-        """Whether a value is a requirement of the environment."""
-        return self in (Kind.PACKAGE, Kind.GIT, Kind.REQUIREMENTS)
-
-
 @dataclass(frozen=True, kw_only=True)
-class AxisSpec:
+class AxisSpec(ABC):
+    """An axis as the job gives it. Each kind is a subclass in `config/axes/`."""
+
+    kind: ClassVar[str]
+    """The name under which the kind is stored."""
+    installs: ClassVar[bool] = False
+    """Whether a value is a requirement of the environment."""
+    is_ordered: ClassVar[bool] = True
+    has_series: ClassVar[bool] = False
+    """Whether `2.15` stands for every 2.15.x."""
+    has_releases: ClassVar[bool] = False
+    """Whether its values are releases of its package on the indexes."""
+
     name: str
-    kind: Kind
     selection: str | tuple[str, ...]
     """Values by name, or an expression such as a range or `latest:2`."""
     packages: tuple[str, ...] = ()
@@ -45,6 +48,59 @@ class AxisSpec:
     """The folder or image that each value stands for."""
     ends: tuple[str, ...] = ()
     """In a bisection, the values that are swept in place of the selection."""
+
+    @abstractmethod
+    def resolve(self, catalog: "Catalog", place: str) -> "Axis":
+        """List its real values, oldest first. `place` begins a message about bad input."""
+
+    def requirement(self, value: str, extras: Sequence[str] = ()) -> str:
+        """The requirement that a value stands for, if the kind `installs`."""
+        raise TypeError(f"a {self.kind} axis installs nothing")
+
+    def pin(self, value: str) -> str:
+        """A value as the user would type it, where a requirement will not do."""
+        return f"{self.name}={value}"
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The values and expressions of its selection."""
+        return (self.selection,) if isinstance(self.selection, str) else self.selection
+
+    def swept_terms(self, place: str) -> tuple[str, ...]:
+        """The ends of a bisection, or else `terms`."""
+        for end in self.ends:
+            if versions.is_expression(end) and end not in ("latest", "latest:1"):
+                raise InputError(f'{place}: an end is one version or latest, not "{end}".')
+        return self.ends or self.terms
+
+    def listed_beside_ends(self, expand: Callable[[str], Iterable[T]]) -> list[T]:
+        """In a bisection, those of the job's own values that exist. A search may try them."""
+        found: list[T] = []
+        for term in self.terms if self.ends else ():
+            with suppress(InputError):
+                found += expand(term)
+        return found
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis with its real values: those that are swept, and all that a search may try."""
+
+    spec: AxisSpec
+    values: tuple[str, ...]
+    """In order. It may reach beyond the swept values, for a search that goes outwards."""
+    chosen: Mapping[str, str]
+    """The value that each swept name stands for."""
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        """The place of each value in `values`."""
+        return {value: position for position, value in enumerate(self.values)}
+
+    @cached_property
+    def swept(self) -> list[str]:
+        """The values that are swept, in order."""
+        return sorted(set(self.chosen.values()), key=self.position.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -141,6 +197,10 @@ class Job:
     def targets(self) -> list[str]:
         needed = {name for stage in self.stages.values() for name in stage.ancestors}
         return [name for name in self.stages if name not in needed]
+
+    def resolve_axis(self, catalog: "Catalog", name: str) -> Axis:
+        """One of its axes, with its real values."""
+        return self.axes[name].resolve(catalog, f'{self.place}, axis "{name}"')
 
     def chain(self, target: str) -> list[Stage]:
         """The stages that a cell of this target runs, in order."""

@@ -13,14 +13,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from matrix import host
 from matrix.config import steps
-from matrix.config.axis_parse import EDGETPU_COMPILER, axis_spec
+from matrix.config.axes import axis_spec
+from matrix.config.axes.listed import EDGETPU_COMPILER
 from matrix.config.flags import Raw, apply_flags
 from matrix.config.formats.read import read_entry, read_included
 from matrix.config.indexes import indexes
 from matrix.config.job import PLACEHOLDER, AxisSpec, FileDetails, Job, find_axis
 from matrix.config.options import Options
 from matrix.config.patterns import pattern
-from matrix.config.requirements import Project, RequirementsReader, read_text, with_its_line
+from matrix.config.requirements import (
+    Project,
+    RequirementsReader,
+    path_from,
+    read_text,
+    with_its_line,
+)
 from matrix.config.schema import HEADERS, PATTERNS, STAGE_TABLES, JobTable, Size
 from matrix.config.stages import StageBinder
 from matrix.errors import InputError, suggestion
@@ -175,9 +182,11 @@ def _read(file: Path) -> Raw:
         raise InputError(
             f"{file} is not a TOML job file: {with_its_line(error, text)}.{hint}"
         ) from None
-    for stage in _validate(raw, str(file)).stages:
+    for stage, table in zip(_validate(raw, str(file)).stages, raw["stages"], strict=True):
         if stage.uses is not None:
-            steps.declaration(stage.uses, f'{file}, stage "{stage.name}"')
+            if stage.uses.endswith(".py"):
+                table["uses"] = os.path.normpath(path_from(file.resolve().parent, stage.uses))
+            steps.declaration(table["uses"], f'{file}, stage "{stage.name}"')
     return raw
 
 

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from matrix.log import log_to_stderr
+from matrix.sandbox.kinds import SANDBOXES
 
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_MEMORY = 16 << 30
@@ -14,10 +17,11 @@ DEFAULT_DB = Path("results/matrix.db")
 INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
-class SandboxKind(StrEnum):
-    AUTO = "auto"
-    DOCKER = "docker"
-    PROCESS = "process"
+if TYPE_CHECKING:
+    SandboxKind = str
+else:
+    SandboxKind = StrEnum("SandboxKind", ["auto", *SANDBOXES])
+AUTO = SandboxKind("auto")
 
 
 class Sample(StrEnum):
@@ -37,6 +41,18 @@ WHAT, WHERE, STAGE, HOW = "What to vary", "Environments", "Stages", "The run"
 Many = list[str] | None
 DbOption = Annotated[Path, _flag(None, "--db", "PATH", "The results database.", envvar="MATRIX_DB")]
 JsonFlag = Annotated[bool, _flag(None, "--json", None, "Print JSON, and all else on stderr.")]
+VerboseFlag = Annotated[
+    int,
+    typer.Option(
+        "--verbose",
+        "-v",
+        count=True,
+        metavar="",
+        show_default=False,
+        callback=log_to_stderr,
+        help="Say what is resolved, built, reused and run. -vv adds commands and tracebacks.",
+    ),
+]
 IndexUrl = Annotated[
     str | None, _flag(WHERE, "--index-url", "URL", "Default: PyPI.", envvar=list(INDEX_VARIABLES))
 ]
@@ -122,7 +138,7 @@ class Options:
 
     sandbox: Annotated[
         SandboxKind, _flag(HOW, "--sandbox", None, "auto is Docker where an engine answers.")
-    ] = SandboxKind.AUTO
+    ] = AUTO
     address: Annotated[
         str | None, _flag(HOW, "--address", "HOST:PORT", "A Ray cluster. Default: this machine.")
     ] = None
@@ -130,6 +146,7 @@ class Options:
     rerun: Annotated[bool, _flag(HOW, "--rerun", None, "Run again what is stored.")] = False
     db: DbOption = DEFAULT_DB
     json: JsonFlag = False
+    verbose: VerboseFlag = 0
 
     job: str | None = None
     command: Sequence[str] = ()

@@ -7,11 +7,10 @@ from functools import cache
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from matrix.config.job import AxisSpec, Kind, Pattern, find_axis
+from matrix.config.job import AxisSpec, Pattern, find_axis
 from matrix.errors import InputError, suggestion
 
 OPERATORS = tuple("<>=!~")
-SERIES = (Kind.PACKAGE, Kind.PYTHON)
 
 
 def pattern(
@@ -48,7 +47,7 @@ def matches(entry: Pattern, values: Mapping[str, str]) -> bool:
 
 def _term(value: str, axis: AxisSpec, place: str) -> str:
     """A release such as `2.15` stands for its whole series."""
-    if axis.kind in SERIES and re.fullmatch(r"\d+(\.\d+)?(\.\*)?", value):
+    if axis.has_series and re.fullmatch(r"\d+(\.\d+)?(\.\*)?", value):
         return f"=={value.removesuffix('.*')}.*"
     if value.startswith(OPERATORS):
         try:

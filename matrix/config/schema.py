@@ -67,7 +67,7 @@ MEANINGS = {
     },
     "StageTable": {
         "name": "Letters, digits, - and _.",
-        "uses": "A built-in step.",
+        "uses": "A step: built in, added by a package, or a file such as ./my_step.py.",
         "run": "A command, split as a shell would. No shell is run.",
         "with": "The step's options, or values for the command's {name}.",
         "needs": "Default: the stage before.",
@@ -293,7 +293,10 @@ def json_schema() -> dict[str, Any]:
                 del entry["default"]
                 entry["anyOf"].remove({"type": "null"})
     stage = tables["StageTable"]
-    stage["properties"]["uses"]["enum"] = steps.names()
+    stage["properties"]["uses"]["anyOf"] = [
+        {"enum": steps.names()},
+        {"type": "string", "pattern": r"\.py$"},
+    ]
     stage["allOf"] = [_options_of(step) for step in steps.names()]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "Job"}
 

@@ -10,9 +10,9 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.config import steps
-from matrix.config.axis_parse import EDGETPU_COMPILER, LIBEDGETPU
+from matrix.config.axes.listed import EDGETPU_COMPILER, LIBEDGETPU, FoldersAxis, ImagesAxis
 from matrix.config.formats.read import read_entry
-from matrix.config.job import AxisSpec, Kind, Stage, find_axis, mentioned
+from matrix.config.job import AxisSpec, Stage, find_axis, mentioned
 from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.config.requirements import RequirementsReader
 from matrix.config.schema import StageTable
@@ -90,7 +90,7 @@ class StageBinder:
             if axis in step.options:
                 return f"To vary that option: --param {axis}=A,B --set {name}.{axis}={{{axis}}}."
         tools = {n for step in declared.values() for p in step.packages for n in p.names}
-        if self.axes[axis].kind.installs and len(declared) == len(self.tables):
+        if self.axes[axis].installs and len(declared) == len(self.tables):
             return f"No step here installs it. {suggestion(axis, tools)}"
         return f'Name it in a stage\'s "packages" or as {{{axis}}}, or remove it.'
 
@@ -99,11 +99,11 @@ class StageBinder:
         known = len(self.reader.constraints)
         named, fixed = self._packages(table, place)
         constraints = dict.fromkeys((*self.constraints, *self.reader.constraints[known:]))
-        images = [name for name in named if self.axes[name].kind is Kind.IMAGES]
+        images = [name for name in named if isinstance(self.axes[name], ImagesAxis)]
         image = table.image or next((f"{{{name}}}" for name in images), None)
         if table.uses:
             self._fill_places(table, image, named, fixed, place)
-        installs = {name: extras for name, extras in named.items() if self.axes[name].kind.installs}
+        installs = {name: extras for name, extras in named.items() if self.axes[name].installs}
         self._refuse_rivals(installs, place)
         varied = {package: name for name in installs for package in self.axes[name].packages}
         requirements = (*fixed, *self.further)
@@ -132,7 +132,7 @@ class StageBinder:
                 if not (line in self.reader.locked and self._yields_to_axis(line, varied))
             ),
             constraints=tuple(c for c in constraints if not self._yields_to_axis(c, varied)),
-            tools=tuple(name for name in named if self.axes[name].kind is Kind.FOLDERS),
+            tools=tuple(name for name in named if isinstance(self.axes[name], FoldersAxis)),
             files=None if table.files is None else tuple(table.files),
             python=table.python,
             image=image,
@@ -172,13 +172,13 @@ class StageBinder:
 
     def _is_default(self, axis: AxisSpec, table: StageTable) -> bool:
         takes_all = table.run is not None and table.packages is None
-        if axis.kind.installs:
+        if axis.installs:
             return takes_all
-        if axis.kind not in (Kind.FOLDERS, Kind.IMAGES) or self._is_claimed(axis):
+        if not isinstance(axis, FoldersAxis | ImagesAxis) or self._is_claimed(axis):
             return False
         if axis.name == LIBEDGETPU:
             return takes_all or table.uses == "edgetpu-run"
-        if axis.kind is Kind.FOLDERS or axis.name == EDGETPU_COMPILER:
+        if isinstance(axis, FoldersAxis) or axis.name == EDGETPU_COMPILER:
             return takes_all or table.uses == "edgetpu"
         return table.image is None
 
@@ -207,7 +207,7 @@ class StageBinder:
         for package in places:
             if present & _canonical(package):
                 continue
-            if (axis := self._axis_for(package.names, place)) and self.axes[axis].kind.installs:
+            if (axis := self._axis_for(package.names, place)) and self.axes[axis].installs:
                 named[axis] = ()
             elif not (package.optional or further & _canonical(package) or package is brought):
                 fixed.append(package.names[0])

@@ -155,6 +155,12 @@ def pivot(
     return frame.groupby([rows, columns])[values].median().unstack()
 
 
+def planned(cells: Sequence[read.Row]) -> pd.DataFrame:
+    """The cells of a dry run, with a column for each axis."""
+    frame = pd.DataFrame({"target": [cell["target"] for cell in cells], "metrics": "{}"})
+    return _widened(frame, _axes(pd.Series([json.dumps(cell["axes"]) for cell in cells]), ()))
+
+
 @contextmanager
 def _chosen(
     db: Location, run: int | str, job: str | None, since: str | date | None

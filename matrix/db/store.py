@@ -12,7 +12,7 @@ from typing import Any
 from matrix.config.job import Job
 from matrix.db import forget, serialize
 from matrix.db.database import Database, transaction
-from matrix.db.tasks import TaskRows
+from matrix.db.tasks import StoredTask, TaskRows, recent_tasks
 from matrix.envs.lock import Lock
 from matrix.errors import Unresolvable
 from matrix.executor.task import Task
@@ -40,6 +40,7 @@ class Store:
         self._waiting: dict[Cell, Result] = {}
         self._tasks = TaskRows({})
         self._findings: list[int] = []
+        self._recent: dict[str, list[StoredTask]] = {}
         self.run = 0
 
     def begin(
@@ -177,6 +178,16 @@ class Store:
             )
             for row in self.db.query(query, [key])
         ]
+
+    def has_attempts(self, key: str) -> bool:
+        """Whether any attempt of the key is stored, be it evidence or not."""
+        return bool(self.db.execute("SELECT 1 FROM attempts WHERE key = ?", [key]).fetchone())
+
+    def recent_tasks(self, stage: str) -> list[StoredTask]:
+        """The latest tasks that earlier runs executed for a stage of this name."""
+        if stage not in self._recent:
+            self._recent[stage] = recent_tasks(self.db, stage, self.run)
+        return self._recent[stage]
 
     def save_attempt(self, attempt: Attempt, task: Task, ending: Ending) -> None:
         row = serialize.attempt_row(attempt)

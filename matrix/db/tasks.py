@@ -111,6 +111,42 @@ def tasks_of_cell(db: Database, cell: int) -> dict[str, StoredTask]:
     return {stage: _task(db, key, known) for stage, key in db.execute(query, [cell]).fetchall()}
 
 
+def recent_tasks(db: Database, stage: str, before_run: int) -> list[StoredTask]:
+    """The latest 200 tasks of a stage that were executed before a run."""
+    query = """
+        SELECT key FROM attempts a JOIN works USING (key) WHERE a.stage = ? AND run < ?
+        GROUP BY key ORDER BY max(run) DESC LIMIT 200
+    """
+    known: dict[str, StoredTask] = {}
+    return [_task(db, key, known) for (key,) in db.execute(query, [stage, before_run]).fetchall()]
+
+
+def differences(task: Task, stored: StoredTask) -> list[str]:
+    """What sets the keys of two tasks apart, in words. It gives no variable's value."""
+    one, other = (_covered(t, stored.passed) for t in (task, stored))
+    one["the sandbox or image"], other["the sandbox or image"] = (
+        task.system,
+        (stored.sandbox, stored.system),
+    )
+    found = [name for name in one | other if one.get(name) != other.get(name)]
+    return found or ["a variable that it takes from the host"]
+
+
+def _covered(task: Task | StoredTask, passed: Collection[str]) -> dict[str, object]:
+    spec, lock = task.spec, task.spec.lock
+    return {
+        "the command": spec.command,
+        **{f"the file {f.path}": f.content for files in (spec.files, *spec.tools) for f in files},
+        "the interpreter": lock.interpreter,
+        **{f"the package {n}": (v, (lock.hashes or {}).get(n)) for n, v in lock.packages.items()},
+        **{f"the variable {n}": v for n, v in spec.variables.items() if n not in passed},
+        "the limits": (spec.timeout, spec.memory, spec.disk, spec.network),
+        "the resources": (spec.resources, spec.hardware),
+        "fail_if_log": task.fail_if_log,
+        **{f"the input from {name}": read.key for name, read in task.inputs.items()},
+    }
+
+
 def job_of_run(db: Database, run: int) -> Row:
     """The resolved job, as JSON holds it."""
     job: Row = json.loads(db.row("runs", id=run)["spec"])

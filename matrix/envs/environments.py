@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import logging
 import shutil
 from base64 import urlsafe_b64encode
 from contextlib import suppress
@@ -19,6 +20,7 @@ from matrix.envs.lock import Lock, is_url, pin
 from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, Unresolvable
 
+logger = logging.getLogger(__name__)
 MAX_INSTALLS = 4
 BYTECODE = Path(__file__).with_name("bytecode.py")
 
@@ -27,6 +29,7 @@ def install(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -
     """Make the environment in this folder, of the very files whose hashes the lock has."""
     from matrix.envs.proxy import ProxySession
 
+    logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
     uv.on_host("venv", "--no-project", "--python", python.executable, folder)
     wheels = [
         pin(name, sources.wheel(uv, version, python, image).as_uri())

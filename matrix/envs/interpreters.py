@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from matrix.cache.directory import Cache
 from matrix.envs.lock import Lock
 from matrix.errors import InfrastructureError, InputError
 
+logger = logging.getLogger(__name__)
 OLDEST = Version("3.6")
 CHANNELS = ["conda-forge"]
 T = TypeVar("T")
@@ -83,6 +85,7 @@ def _build(cache: Cache, request: str, prefix: Path) -> None:
 
     A stage keeps no bytecode, so each would compile those modules again.
     """
+    logger.info("installing Python %s", request)
     _wait(_install(cache, request, prefix))
     # Or a write to the interpreter would reach the packages from which it is installed again.
     for name, state in manifests.scan(prefix).items():

@@ -8,6 +8,7 @@ from typing import Self
 from packaging.requirements import Requirement
 
 from matrix.digest import digest
+from matrix.formatting import clip
 
 Versions = tuple[tuple[str, str], ...]
 
@@ -33,6 +34,10 @@ class Recipe:
     """Limits on the versions of packages, which add none to the environment."""
     yanked: bool = False
     """Take releases that have been yanked since, as an install before the yank did."""
+
+    def __str__(self) -> str:
+        wanted = clip(" ".join(self.requirements), 200) or "no packages"
+        return f"{wanted} on Python {self.python}" + f" as of {self.as_of}" * bool(self.as_of)
 
     @property
     def parts(self) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """Packages that come from no index: a git commit, or a local project or wheel. Each becomes a
 wheel once, so that everything after it deals in wheels alone."""
 
+import logging
 import shutil
 from contextlib import suppress
 from datetime import datetime
@@ -15,6 +16,7 @@ from matrix.envs.interpreters import Interpreter
 from matrix.envs.uv import Uv
 from matrix.errors import Unresolvable
 
+logger = logging.getLogger(__name__)
 LOCAL = "local:"
 
 
@@ -52,6 +54,7 @@ def wheel(uv: Uv, url: str, python: Interpreter, image: str) -> Path:
 
 
 def _build(uv: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
+    logger.info("building a wheel of %s", url)
     with uv.cache.scratch() as scratch:
         project = _fetch(uv.cache, url, scratch / "work")
         built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"

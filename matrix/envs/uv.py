@@ -53,7 +53,7 @@ class Uv:
     @property
     def platform(self) -> list[str]:
         """Wheels must suit the image's C library, which may be older than the host's."""
-        return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.kind == "docker" else []
+        return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.is_container else []
 
     @property
     def refresh(self) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from matrix.cache import artefacts, manifests
 from matrix.cache.directory import Cache, CacheDamaged
-from matrix.cache.files import large_file_states, lay_out
+from matrix.cache.files import copy_linked_data, large_file_states, lay_out
 from matrix.digest import digest
 from matrix.envs import cuda
 from matrix.envs.environments import environment, private_copy
@@ -92,7 +92,7 @@ def launch_for(
     if private:
         packages = private_copy(uv.cache, packages, scratch / "environment")
     python = interpreter_of(uv.cache, spec.lock)
-    spec = _with_copies(spec, scratch / "work", in_place=uv.sandbox.kind == "process")
+    spec = _with_copies(spec, scratch / "work", in_place=not uv.sandbox.is_container)
     shared = lay_out(uv.cache, spec.files, scratch / "work", link=not private)
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
     for folder, files in zip(tools, spec.tools, strict=True):

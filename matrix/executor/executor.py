@@ -193,7 +193,7 @@ class Executor:
             await self._prepare(self._fleet.nodes[0], task, {})
 
     async def _prepare(self, node: Node, task: Task, inputs: Mapping[str, str]) -> None:
-        image = f"the image {task.spec.image} and " * (task.system[0] == "docker")
+        image = f"the image {task.spec.image} and " * self._home.uv.sandbox.is_container
         with self._progress.waiting(f"Preparing {image}environments; each is built only once."):
             async with self._gate.shared():
                 await self._supply.provide(node, task.spec, inputs.values())

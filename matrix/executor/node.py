@@ -125,7 +125,7 @@ class NodeAgent:
         self._site = NodeWorker(Uv(cache, sandbox, indexes))
         built = cache.folder("environments").glob("*.whole")
         return NodeState(
-            machine=NodeResources.here(contained=kind == "docker"),
+            machine=NodeResources.here(contained=sandbox.is_container),
             uv=self._site.uv,
             artefacts={entry.name for entry in os.scandir(cache.folder("artefacts"))},
             locks={marker.name.partition("-")[0] for marker in built},

@@ -201,7 +201,7 @@ class LocalRay:
     def find_devices(self) -> None:
         if not self._has_looked:
             (home,), self._has_looked = self.nodes, True
-            home.machine = NodeResources.here(contained=home.uv.sandbox.kind == "docker")
+            home.machine = NodeResources.here(contained=home.uv.sandbox.is_container)
 
     def start(self, on_change: Callable[[], None]) -> None:
         if not self._daemon:

@@ -48,7 +48,7 @@ class Provisioner:
         """The node builds it from the lock. Only what no index has comes from the driver."""
         links: tuple[File, ...] = ()
         if node is not self.home:
-            if self.home.uv.sandbox.kind == "docker":
+            if self.home.uv.sandbox.is_container:
                 await node.once(("image", spec.image), partial(self._image, node, spec.image))
             links, wheels = await self.home.in_thread(
                 lambda: (self._links(spec), self._wheels(spec))

@@ -19,7 +19,7 @@ from matrix import host
 from matrix.errors import InputError, Unplaceable
 from matrix.executor.devices import DEVICE_KINDS, Device, ResourceDemand, discover
 from matrix.formatting import format_bytes
-from matrix.sandbox.launch import GrantedDevices
+from matrix.sandbox.launch import GrantedDevices, Sandbox
 
 NODES_NAMED = 4
 SLOTS = 100
@@ -143,13 +143,13 @@ def grant_devices(kind: str, devices: Sequence[Device]) -> GrantedDevices:
 
 
 def local_devices(
-    resources: Mapping[str, float], hardware: str, sandbox_kind: str
+    resources: Mapping[str, float], hardware: str, sandbox: Sandbox
 ) -> GrantedDevices:
     """This machine's devices for a stage that is run by hand, outside any queue."""
     demand = replace(ResourceDemand.of(resources), cpu=0, memory=0)
     if not demand.kind:
         return GrantedDevices()
-    machine = NodeResources.here(contained=sandbox_kind == "docker")
+    machine = NodeResources.here(contained=sandbox.is_container)
     same = replace(demand, hardware=hardware)
     best = choose_device(same if machine.suits(same) else demand, [machine])
     alike = [device for device in machine.devices if best and device.hardware == best.hardware]

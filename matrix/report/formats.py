@@ -20,7 +20,8 @@ MARK = "<!-- Written by `matrix report`, which may replace it. -->"
 def write_report(db: Database, run: int, path: Path) -> None:
     is_summary = str(path) == host.VARIABLES.get("GITHUB_STEP_SUMMARY")
     if not (render := markdown if is_summary else FORMATS.get(path.suffix.lower())):
-        raise InputError(f"--output {path}: end the name in .html, .md or .xml, for its format.")
+        suffixes = " or ".join(", ".join(FORMATS).rsplit(", ", 1))
+        raise InputError(f"--output {path}: end the name in {suffixes}, for its format.")
     try:
         if not (is_summary or _is_replaceable(path)):
             raise InputError(f"--output {path}: it is no report of matrix's. Give another path.")

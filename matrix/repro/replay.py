@@ -88,7 +88,7 @@ class Replay:
 
     def launch(self, uv: Uv, task: StoredTask, lineage: Lineage, scratch: Path) -> Launch:
         spec = self._prepared(uv, task)
-        devices = local_devices(spec.resources, spec.hardware, uv.sandbox.kind)
+        devices = local_devices(spec.resources, spec.hardware, uv.sandbox)
         return launch_for(uv, spec, _inputs(task, lineage), devices, scratch)
 
     def _holds(self, uid: str) -> bool:
@@ -105,7 +105,7 @@ class Replay:
         uid = secrets.token_hex(8)
         with self.opened(task) as uv:
             spec = self._prepared(uv, task)
-            devices = local_devices(spec.resources, spec.hardware, uv.sandbox.kind)
+            devices = local_devices(spec.resources, spec.hardware, uv.sandbox)
             try:
                 ending = execute(uv, spec, uid, _inputs(task, read), devices).ending
             except CacheDamaged:

@@ -1,7 +1,6 @@
 """A shell, or any command, where a stage ran: its sandbox, environment, files and inputs."""
 
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -9,16 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from matrix import host
-from matrix.errors import InfrastructureError
 from matrix.formatting import describe
 from matrix.repro.case import Side
 from matrix.repro.replay import Replay
-from matrix.sandbox.docker import DockerSandbox
-from matrix.sandbox.launch import SUPERVISOR, Launch
-from matrix.sandbox.process import SYSTEM_PATH, ProcessSandbox
+from matrix.sandbox.launch import Launch
 
 SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")
-ATTACH = ("docker", "start", "--attach", "--interactive")
 
 
 def shell(replay: Replay, side: Side, stage: str | None, command: Sequence[str]) -> int:
@@ -34,10 +29,8 @@ def shell(replay: Replay, side: Side, stage: str | None, command: Sequence[str])
         if not command and _is_terminal():
             launch = _for_typing(launch, stage)
         launch = replace(launch, command=tuple(command or SHELL))
-        if isinstance(uv.sandbox, DockerSandbox):
-            return _in_container(uv.sandbox, launch)
-        assert isinstance(uv.sandbox, ProcessSandbox), "there are two kinds"
-        return _as_process(uv.sandbox, launch)
+        with uv.sandbox.interactive(launch, tty=_is_terminal()) as (words, variables):
+            return _wait(words, variables)
 
 
 def _is_terminal() -> bool:
@@ -51,20 +44,6 @@ def _for_typing(launch: Launch, stage: str) -> Launch:
     term = host.VARIABLES.get("TERM", "xterm")
     comforts = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
     return replace(launch, variables={**comforts, **launch.variables})
-
-
-def _in_container(sandbox: DockerSandbox, launch: Launch) -> int:
-    # The SDK cannot hand a container the terminal, with its raw mode and its changes of size.
-    if not shutil.which("docker"):
-        raise InfrastructureError("there is no `docker` command. Install it, or --sandbox process.")
-    with sandbox.container(launch, "--enter", stdin_open=True, tty=_is_terminal()) as container:
-        return _wait([*ATTACH, container], host.VARIABLES)
-
-
-def _as_process(sandbox: ProcessSandbox, launch: Launch) -> int:
-    brief = launch.brief(liveness_file=sandbox.liveness_file, contained=False)
-    command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(brief), "--enter"]
-    return _wait(command, {"PATH": SYSTEM_PATH})
 
 
 def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:

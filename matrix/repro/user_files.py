@@ -69,6 +69,10 @@ class UserFiles:
         """Where a stage's file may have come from: one from elsewhere has lost its folder."""
         if name.startswith(f"{steps.PACKAGE}/"):
             yield steps.FOLDER / Path(name).relative_to(steps.PACKAGE)
+        if name.startswith(f"{steps.OWN}/"):
+            for step in filter(None, (stage["step"] for stage in self.job["stages"].values())):
+                with suppress(InputError, OSError):
+                    yield steps.sources(step).get(name, self._folder)
         yield self._folder / name
         texts = _texts([self.job["stages"], self.job["axes"]])
         for path in outside_paths.paths_in(texts) if name.startswith(outside_paths.FOLDER) else ():

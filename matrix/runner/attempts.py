@@ -1,26 +1,30 @@
 """A limit on the time in which work may start. What is under way is never cut off."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from matrix.credentials import masked
 from matrix.db.store import Store, timestamp
+from matrix.db.tasks import differences
 from matrix.errors import InfrastructureError, InputsLost, MatrixError, Unresolvable
 from matrix.executor.executor import AttemptRequest, Executor, Placement, retried
 from matrix.executor.task import Chain, Task
 from matrix.failures.judge import Fault, fault_for, status_of, untested_fault
 from matrix.failures.status import Status
+from matrix.formatting import clip
 from matrix.progress import Progress
 from matrix.records import USAGE, Attempt
 from matrix.runner.history import AttemptHistory
 from matrix.runner.planner import status_for
 from matrix.sandbox.launch import Ending
 
+logger = logging.getLogger(__name__)
 MAX_RESTARTS = 4
 """How often a chain begins again because an output went missing, as it does with its node."""
 Lineage = Mapping[str, str]
@@ -154,6 +158,9 @@ class AttemptRunner:
 
     async def _make(self, order: AttemptRequest) -> Attempt:
         task, faults = order.task, []
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("running %s: %s", task.label, self._why_not_reused(task))
+            logger.debug("its key is %s, and its lock %s", task.key, task.spec.lock.digest)
 
         async def execute() -> Attempt:
             at = Placement()
@@ -178,6 +185,21 @@ class AttemptRunner:
         self.history.add(attempt)
         self.progress.attempt(task.label, attempt.status, attempt.metrics.get("seconds", 0))
         return attempt
+
+    def _why_not_reused(self, task: Task) -> str:
+        if known := self.history.of(task.key):
+            if self.rerun and known[-1].run != self.store.run:
+                return "stored results are being run again"
+            return "a further attempt is wanted, or the outputs of the last are gone"
+        if self.store.has_attempts(task.key):
+            return "its stored attempts are errors, forgotten or outdated"
+        if nearest := min(
+            map(partial(differences, task), self.store.recent_tasks(task.stage)),
+            key=len,
+            default=None,
+        ):
+            return f"it differs from the nearest stored attempt in {clip(', '.join(nearest), 300)}"
+        return "no attempt of it is stored"
 
     async def _execute(self, order: AttemptRequest, at: Placement) -> Attempt:
         task, uid = order.task, _new_uid()

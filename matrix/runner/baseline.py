@@ -7,8 +7,7 @@ from typing import Generic, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
-from matrix.config.axis_values import Axis
-from matrix.config.job import Job, Kind
+from matrix.config.job import Axis, Job
 from matrix.db.read import Row
 from matrix.failures.status import Failure, Outcome, Status
 from matrix.records import Cell
@@ -24,7 +23,7 @@ class EarlierCells(Generic[T]):
         self._ranks = {
             name: _ranks(axis, {cell.values[name] for cell in earlier if name in cell.values})
             for name, axis in axes.items()
-            if axis.spec.kind is not Kind.PARAMETER
+            if axis.spec.is_ordered
         }
         self._groups: dict[Cell, list[Cell]] = {}
         for cell in earlier:

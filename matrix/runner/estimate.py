@@ -7,7 +7,6 @@ from statistics import mean
 
 from packaging.version import Version
 
-from matrix.config.job import Kind
 from matrix.db import read
 from matrix.db.database import read_database
 from matrix.envs.interpreters import interpreter, is_path
@@ -74,7 +73,7 @@ def _downloads(setup: Setup, past: read.PastCosts) -> int:
             version = interpreter(setup.cache, python).version if is_path(python) else python
             for axis in (setup.axes[name] for name in stage.installs):
                 package = axis.spec.packages[0]
-                for value in axis.swept if axis.spec.kind is Kind.PACKAGE else ():
+                for value in axis.swept if axis.spec.has_releases else ():
                     file = setup.index.releases(package)[Version(value)].file_for(version)
                     if file and (package, value) not in past.releases:
                         sizes[file.filename] = file.size or 0

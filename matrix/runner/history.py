@@ -1,5 +1,6 @@
 """Every attempt of each key, stored or new, and what they add up to for a cell."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from matrix.db.store import Store
 from matrix.executor.task import Chain
 from matrix.failures.status import Failure, Outcome, Status
 from matrix.records import Attempt, Cell, Origin, Result
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,10 @@ class AttemptHistory:
         for task in chain.tasks:
             if not (attempts := self.of(task.key)):
                 return None
-            self.reused.update(a.uid for a in attempts if a.run != self._store.run)
+            for old in attempts:
+                if old.run != self._store.run and old.uid not in self.reused:
+                    logger.info("reusing %s: %s in run %d", task.label, old.status, old.run)
+                    self.reused.add(old.uid)
             attempt, rate = _verdict(self._unless_rerun_in_vain(attempts))
             telling[task.stage] = attempt
             if not attempt.fault:

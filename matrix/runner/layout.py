@@ -14,8 +14,8 @@ from matrix import host
 from matrix.cache import git
 from matrix.cache.files import File, snapshot
 from matrix.config import steps
-from matrix.config.axis_values import Axis
-from matrix.config.job import Job, Kind, Scalar, Stage, fill
+from matrix.config.axes.listed import ImagesAxis
+from matrix.config.job import Axis, Job, Scalar, Stage, fill
 from matrix.config.requirements import Project, path_from
 from matrix.envs import cuda, sources
 from matrix.envs.lock import Recipe
@@ -85,7 +85,9 @@ class StageLayouts:
         )
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
-        pins = (self.axes[name].requirement(values[name], x) for name, x in stage.installs.items())
+        pins = (
+            self.axes[name].spec.requirement(values[name], x) for name, x in stage.installs.items()
+        )
         return tuple(sorted({self.fixed(line) for line in (*pins, *stage.requirements)}))
 
     def fixed(self, line: str) -> str:
@@ -126,7 +128,7 @@ class StageLayouts:
         files |= self._named_outside(stage, used, ())
         choice = step.choice(options)
         return StageLayout(
-            command=("python", "-m", f"{steps.PACKAGE}.{steps.module(name)}", json.dumps(options)),
+            command=(*steps.command(name), json.dumps(options)),
             files=self._snapshot(stage, files),
             image=self._image(stage, used) or step.images.get(choice, "cpu"),
             demand=_demand(stage, used, step.devices.get(choice, {}), place),
@@ -189,7 +191,7 @@ class StageLayouts:
 
     def _image(self, stage: Stage, used: Values) -> str | None:
         axes = self.job.axes
-        images = {n: axes[n].targets[v] for n, v in used.items() if axes[n].kind is Kind.IMAGES}
+        images = {n: axes[n].targets[v] for n, v in used.items() if isinstance(axes[n], ImagesAxis)}
         return stage.image and fill(stage.image, {**used, **images})
 
     def _fixed_url(self, url: str) -> str:

@@ -1,6 +1,7 @@
 """The lock of each recipe, resolved once and stored."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from matrix.errors import InfrastructureError, Unresolvable
 from matrix.executor.executor import Executor, retried
 from matrix.progress import Progress
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -74,15 +76,19 @@ class LockResolver:
         stored, pages = self.store.resolution(name), self._rows.pages(name)
         if stored and pages:
             holds = await in_thread(lambda: self._still_holds(resolution, stored, pages))
+            how = "reusing its stored lock" if holds else "the indexes changed since it was locked"
+            logger.info("%s: %s", recipe, how)
             if holds and isinstance(stored, Unresolvable):
                 raise stored
             if holds and isinstance(stored, Lock):
                 return stored
         if not self._was_resolved(recipe):
             self.executor.start_nodes()  # A new recipe all but surely means a new attempt.
+        logger.info("resolving %s", recipe)
         answer: Lock | Unresolvable
         try:
             answer = self._identified(await in_thread(resolution.lock))
+            logger.debug("locked %s as of %s: %s", recipe, answer.as_of, answer.packages)
             until = datetime.fromisoformat(answer.as_of)
             lasting = until < self.now
         except Unresolvable as error:

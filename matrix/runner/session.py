@@ -10,8 +10,7 @@ from itertools import count
 from matrix import host
 from matrix.cache.directory import Cache
 from matrix.config import steps
-from matrix.config.job import Kind
-from matrix.config.options import Options, SandboxKind
+from matrix.config.options import AUTO, Options, SandboxKind
 from matrix.config.patterns import matches
 from matrix.db.database import Database
 from matrix.db.store import Store
@@ -145,7 +144,7 @@ class Session:
         return sum(
             self.axes[name].swept[::-1].index(value)
             for name, value in cell.axes
-            if self.axes[name].spec.kind is not Kind.PARAMETER
+            if self.axes[name].spec.is_ordered
         )
 
     async def _baseline(self, cell: Cell) -> Task | None:
@@ -217,8 +216,8 @@ def open_executor(
         cluster = None
         if address:
             cluster = stack.enter_context(open_cluster(address, progress.notice))
-            if kind is SandboxKind.AUTO and not any(node.has_engine for node in cluster.contacts):
-                kind = SandboxKind.PROCESS
+            if kind == AUTO and not any(node.has_engine for node in cluster.contacts):
+                kind = "process"
         sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))
         uv = Uv(cache, sandbox, indexes)
         threads = ThreadPoolExecutor(32)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from packaging.specifiers import SpecifierSet
 
 from matrix.cache import written
 from matrix.cache.directory import Cache
-from matrix.config.axis_values import Axis, Catalog
+from matrix.config.axes.listed import RequirementsAxis
 from matrix.config.downloads import Downloads
-from matrix.config.job import FileDetails, Job, Kind, Stage
+from matrix.config.job import Axis, FileDetails, Job, Stage
 from matrix.db import read
 from matrix.db.database import open_database
 from matrix.envs import versions
+from matrix.envs.catalog import Catalog
 from matrix.envs.lock import pinned_version
 from matrix.envs.releases import ReleaseIndex, default_python, established, meets_all
 from matrix.errors import InfrastructureError, InputError
@@ -49,9 +51,11 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
     details = job.from_files
     for note in details.notes:
         notice(note)
-    catalog = Catalog(index=index, cache=cache, pre=job.pre, now=now, place=job.place)
+    catalog = Catalog(index=index, cache=cache, pre=job.pre, now=now)
     with ThreadPoolExecutor(8) as threads:
-        axes = dict(zip(job.axes, threads.map(catalog.axis, job.axes.values()), strict=True))
+        axes = dict(
+            zip(job.axes, threads.map(partial(job.resolve_axis, catalog), job.axes), strict=True)
+        )
         cells = (sample if job.sample else sweep)(
             job, {name: axis.swept for name, axis in axes.items()}
         )
@@ -60,7 +64,7 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}
         written_lines = {*frozen, *(r for s in job.stages.values() for r in s.requirements)}
         for axis in axes.values():
-            written_lines.update(axis.values if axis.spec.kind is Kind.REQUIREMENTS else ())
+            written_lines.update(axis.values if isinstance(axis.spec, RequirementsAxis) else ())
         downloads = Downloads(index, cache, notice)
         unpacked = downloads.unpack_archives(written_lines, details.hashes)
         layouts = StageLayouts(job, axes, workspace, varied, fixed_lines=dict(unpacked))
@@ -122,7 +126,7 @@ def _check_stage(stage: Stage, layouts: StageLayouts) -> dict[str, str]:
 
 def _wanted(stage: Stage, layouts: StageLayouts) -> Iterable[str]:
     axes = [layouts.axes[name] for name in stage.installs]
-    pins = (axis.requirement(value) for axis in axes for value in axis.swept)
+    pins = (axis.spec.requirement(value) for axis in axes for value in axis.swept)
     return [layouts.fixed(line) for line in (*stage.requirements, *pins)]
 
 

@@ -1,13 +1,14 @@
 """Containers: the calling user, no network, no capabilities, a read-only root and limits."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, ClassVar, Self
 
 import docker
 import requests
@@ -20,7 +21,7 @@ from matrix import host
 from matrix.errors import InfrastructureError
 from matrix.sandbox import images
 from matrix.sandbox.images import tag
-from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
+from matrix.sandbox.launch import SUPERVISOR, Ending, HostCommand, Launch
 
 OWNER_LABEL = "matrix.run"
 HOSTS = Path(__file__).with_name("hosts")
@@ -121,7 +122,22 @@ class DockerSandbox:
     liveness_file: Path
     _ids: dict[str, str] = field(default_factory=dict, compare=False)
     """An image stays as the run first saw it, even if its tag moves."""
-    kind = "docker"
+    kind: ClassVar[str] = "docker"
+    is_container: ClassVar[bool] = True
+
+    @staticmethod
+    def why_unusable() -> str | None:
+        return None if engine_answers() else "no Docker engine answers"
+
+    @contextmanager
+    def interactive(self, launch: Launch, *, tty: bool) -> Iterator[HostCommand]:
+        # The SDK cannot hand a container the terminal, with its raw mode and its changes of size.
+        if not shutil.which("docker"):
+            raise InfrastructureError(
+                "there is no `docker` command. Install it, or --sandbox process."
+            )
+        with self.container(launch, "--enter", stdin_open=True, tty=tty) as container:
+            yield ["docker", "start", "--attach", "--interactive", container], host.VARIABLES
 
     def identify(self, image: str) -> str:
         if image not in self._ids:

@@ -1,5 +1,6 @@
 """The base images of `images/`. Each is tagged by its recipe: a new recipe is a new image."""
 
+import logging
 import shutil
 import tempfile
 from functools import cache
@@ -13,6 +14,7 @@ from matrix.errors import InfrastructureError, Unplaceable
 if TYPE_CHECKING:
     from docker import DockerClient
 
+logger = logging.getLogger(__name__)
 BASES = {
     "cpu": None,
     "compilers": "cpu",
@@ -58,6 +60,7 @@ def provide(client: "DockerClient", image: str) -> None:
     name, _, version = image.partition(":")
     if parent := BASES[name]:
         provide(client, parent)
+    logger.info("building the image %s", tag(image))
     arguments = {"BASE": tag(parent) if parent else _debian(client)}
     steps = client.api.build(
         path=str(host.shipped("images") / name),

@@ -5,19 +5,24 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from matrix import liveness
 from matrix.errors import InfrastructureError
-from matrix.sandbox.launch import Sandbox
-from matrix.sandbox.process import ProcessSandbox
 
 if TYPE_CHECKING:
-    from matrix.sandbox.docker import DockerSandbox
+    from matrix.sandbox.launch import Sandbox
+
+SANDBOXES = {
+    "docker": "matrix.sandbox.docker:DockerSandbox",
+    "process": "matrix.sandbox.process:ProcessSandbox",
+}
+"""By kind, the best first. Only the one that is used is imported."""
 
 
 @contextmanager
-def open_sandbox(kind: str, folder: Path, notice: Callable[[str], None]) -> Iterator[Sandbox]:
+def open_sandbox(kind: str, folder: Path, notice: Callable[[str], None]) -> Iterator["Sandbox"]:
     """The sandbox of one run. Nothing that it launched outlives the block, or the driver."""
     make = _choose(kind, notice)
     liveness_file = folder / f"{make.kind}-{secrets.token_hex(8)}"
@@ -32,7 +37,7 @@ def open_sandbox(kind: str, folder: Path, notice: Callable[[str], None]) -> Iter
             liveness_file.unlink(missing_ok=True)
 
 
-def _clean_up_after_dead_runs(sandbox: Sandbox, folder: Path) -> None:
+def _clean_up_after_dead_runs(sandbox: "Sandbox", folder: Path) -> None:
     """A killed driver's stages end by themselves, but their containers stay until removed."""
     for liveness_file in liveness.within(folder):
         is_ours = liveness_file.name.startswith(sandbox.kind)
@@ -40,18 +45,21 @@ def _clean_up_after_dead_runs(sandbox: Sandbox, folder: Path) -> None:
             liveness_file.unlink(missing_ok=True)
 
 
-def _choose(kind: str, notice: Callable[[str], None]) -> "type[DockerSandbox | ProcessSandbox]":
-    if kind == "process":
-        notice("Stages run as plain processes, which cannot be cut off from the network.")
-        return ProcessSandbox
-    from matrix.sandbox.docker import DockerSandbox, engine_answers
+def sandbox_class(kind: str) -> "type[Sandbox]":
+    """The class of one of `SANDBOXES`."""
+    found: type[Sandbox] = resolve_name(SANDBOXES[kind])
+    return found
 
-    if engine_answers():
-        return DockerSandbox
-    if kind == "docker":
-        raise InfrastructureError("no Docker engine answers. Start one, or use --sandbox process.")
-    notice(
-        "No Docker engine answers, so stages run as plain processes, "
-        "which cannot be cut off from the network."
-    )
-    return ProcessSandbox
+
+def _choose(kind: str, notice: Callable[[str], None]) -> "type[Sandbox]":
+    """For `auto`, the first kind that this machine can use."""
+    lacks = []
+    for chosen in map(sandbox_class, SANDBOXES if kind == "auto" else [kind]):
+        if reason := chosen.why_unusable():
+            lacks.append(reason)
+            continue
+        if not chosen.is_container:
+            said = ", so ".join([*lacks, "stages run as plain processes"])
+            notice(f"{said[0].upper()}{said[1:]}, which cannot be cut off from the network.")
+        return chosen
+    raise InfrastructureError(f"{lacks[0]}. Start one, or use --sandbox process.")

@@ -6,15 +6,17 @@ import re
 import stat
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from matrix import liveness
 from matrix.sandbox import filesystems, images
 
+HostCommand = tuple[list[str], Mapping[str, str]]
+"""A command line and its variables."""
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_LIMIT = 32 << 20
 PROCESS_LIMIT = 1024
@@ -163,8 +165,18 @@ class Launch:
 
 
 class Sandbox(Protocol):
-    @property
-    def kind(self) -> str: ...
+    """Runs commands under limits. Each kind has a line in `kinds.SANDBOXES`."""
+
+    kind: ClassVar[str]
+    is_container: ClassVar[bool]
+    """Whether a command sees an image and its own files, and not the host's."""
+
+    def __init__(self, liveness_file: Path) -> None:
+        """Every command ends once nobody holds this file."""
+
+    @staticmethod
+    def why_unusable() -> str | None:
+        """What this machine lacks for it, if anything."""
 
     def identify(self, image: str) -> str:
         """What the image contributes to a key, without building it."""
@@ -172,7 +184,11 @@ class Sandbox(Protocol):
     def provide(self, image: str) -> None:
         """Build the image if it is missing."""
 
-    def run(self, launch: Launch) -> Ending: ...
+    def run(self, launch: Launch) -> Ending:
+        """Run the command to its end."""
+
+    def interactive(self, launch: Launch, *, tty: bool) -> AbstractContextManager[HostCommand]:
+        """What to call on the host so that the command has our terminal, and no time limit."""
 
     def clean_up(self, liveness_file: Path) -> bool:
         """Remove whatever the run with this lifeline left behind. Returns whether it could."""

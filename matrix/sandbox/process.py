@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.sandbox import images
-from matrix.sandbox.launch import SUPERVISOR, Ending, Launch
+from matrix.sandbox.launch import SUPERVISOR, Ending, HostCommand, Launch
 
 # Not the user's PATH: a `pytest` found there would test the user's own environment.
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -18,7 +21,18 @@ _idle: list[subprocess.Popen[str]] = []
 @dataclass(frozen=True)
 class ProcessSandbox:
     liveness_file: Path
-    kind = "process"
+    kind: ClassVar[str] = "process"
+    is_container: ClassVar[bool] = False
+
+    @staticmethod
+    def why_unusable() -> str | None:
+        return None
+
+    @contextmanager
+    def interactive(self, launch: Launch, *, tty: bool) -> Iterator[HostCommand]:
+        brief = launch.brief(liveness_file=self.liveness_file, contained=False)
+        command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(brief), "--enter"]
+        yield command, {"PATH": SYSTEM_PATH}
 
     def identify(self, image: str) -> str:
         # The host stands in for a base, but not for an image whose very contents are in question.

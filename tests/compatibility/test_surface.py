@@ -15,6 +15,7 @@ from matrix.failures.status import Status
 from matrix.records import Difference, FindingKind, MetricChange, Origin
 from matrix.report.documents import summary_document
 from matrix.runner.estimate import Estimate
+from matrix.steps import _own
 from tests.db.planted import demo
 
 
@@ -25,6 +26,14 @@ def python():
             for at, parameter in enumerate(inspect.signature(function).parameters.values()):
                 place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else at
                 yield f"python {name} {place} {parameter.replace(annotation=parameter.empty)}"
+
+
+def own_steps():
+    yield from (f"python matrix_step {name}" for name in _own.__all__)
+    for kind in (_own.Step, _own.Option, _own.Package):
+        public = kind._fields[:2] if kind is _own.Step else kind._fields
+        yield from (f"python matrix_step {kind.__name__} {at} {n}" for at, n in enumerate(public))
+    yield from (f"python Run {field.name}" for field in fields(matrix.Run))
 
 
 def commands(command, name):
@@ -62,7 +71,7 @@ def results(path):
 
 
 def surface(folder):
-    lines = (*python(), *commands(get_command(app), "matrix"), *jobs())
+    lines = (*python(), *own_steps(), *commands(get_command(app), "matrix"), *jobs())
     return {*lines, *results(demo(folder / "demo.db"))}
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from matrix.config.axis_values import Axis
+from matrix.config.job import Axis
 from matrix.config.load import build
 from matrix.config.options import Options
 from matrix.failures.judge import Fault

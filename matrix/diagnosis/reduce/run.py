@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matrix.bisection.algorithms.transitions import passes_needed
 from matrix.cache.directory import Cache
-from matrix.config.options import SandboxKind
+from matrix.config.options import AUTO, SandboxKind
 from matrix.db import reductions
 from matrix.db.database import Database
 from matrix.db.read import Row
@@ -106,9 +106,7 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
         OutputFiles(cache, Path(path)).check()
     wanted = FORMATS.get(Path(request.output or "").suffix)
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
-    kind = (
-        SandboxKind(earlier["sandbox"]) if request.sandbox is SandboxKind.AUTO else request.sandbox
-    )
+    kind = SandboxKind(earlier["sandbox"]) if request.sandbox == AUTO else request.sandbox
     with open_executor(cache, indexes, progress, kind=kind, address=request.address) as (
         uv,
         executor,

@@ -45,6 +45,7 @@ class ReductionStages:
     """For a tool that no stage has: the time of the run that is being reduced."""
     chains: dict[Cell, Chain] = field(default_factory=dict)
     """The tasks of each probe, which no job plans."""
+    _snapshots: dict[str, tuple[File, ...]] = field(default_factory=dict)
 
     @cached_property
     def runner(self) -> CellRunner:
@@ -79,7 +80,7 @@ class ReductionStages:
             command=("python", "-m", name, given),
             lock=host.lock,
             image=host.image,
-            files=tuple(sorted({*files, *self._sources})),
+            files=tuple(sorted({*files, *self._sources(module)})),
             tools=(),
             variables={"MATRIX_NEEDS": " ".join(inputs)},
             network=False,
@@ -115,11 +116,11 @@ class ReductionStages:
         how = error_line(fault.signature, fault.message) if fault else "it passes"
         return f"{how} (matrix show --cell {self.attempts.store.id_of(result.cell)})"
 
-    @cached_property
-    def _sources(self) -> tuple[File, ...]:
-        paths = [*steps.sources("onnxruntime").values(), *steps.FOLDER.glob("reducing/*.py")]
-        named = {f"{steps.PACKAGE}/{path.relative_to(steps.FOLDER)}": path for path in paths}
-        return snapshot(self.locks.uv.cache, named)
+    def _sources(self, module: str) -> tuple[File, ...]:
+        if module not in self._snapshots:
+            sources = steps.module_sources(steps.FOLDER / "reducing" / f"{module}.py")
+            self._snapshots[module] = snapshot(self.locks.uv.cache, sources)
+        return self._snapshots[module]
 
 
 def require_result(result: Result) -> Result:
