@@ -36,7 +36,7 @@ def test_the_least_recently_used_go_until_it_fits_and_links_count_once(tmp_path)
 def test_an_entry_whose_maker_was_killed_is_never_used(tmp_path):
     dies = f"""
 import os, pathlib
-from matrix.cache.layout import Cache
+from matrix.cache.directory import Cache
 make = lambda path: ((path / "half").mkdir(parents=True), os.kill(os.getpid(), 9))
 Cache(pathlib.Path({str(tmp_path)!r})).once("environments", "one", make)
 """

@@ -34,7 +34,7 @@ with multiprocessing.get_context("fork").Pool(6) as pool:
 USES = [("heap", 0, "pass"), ("file", 0, "pass"), ("heap", 40, "oom"), ("shared", 0, "oom")]
 ON_A_SMALL_DISK = """
 import pathlib, sys
-from matrix.verdicts.judge import is_disk_full
+from matrix.failures.judge import is_disk_full
 from tests.sandbox.launching import Stage
 print(is_disk_full(Stage(pathlib.Path(sys.argv[1])).run("sh", "-c", sys.argv[2])))
 """
