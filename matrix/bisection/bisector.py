@@ -152,17 +152,20 @@ class Bisector:
         }
         # What could not be tested on the other row may well be testable on this one.
         await search.look_at(p for before, after in likely for p in range(before, after + 1))
-        await search.recheck(found for found in likely.values() if not search.runs_that_saw(found))
-        await self.context.outside.check()
-        seen = search.seen()
 
-        def holds(gap: tuple[int, int]) -> bool:
-            found = likely.get(gap)
+        def is_alike(gap: tuple[int, int]) -> bool:
+            found, seen = likely.get(gap), search.seen()
             sides = [set(seen[position].outcomes) for position in gap]
-            is_alike = found and not found.rate and sides == [{found.was}, {found.now}]
-            return bool(found and is_alike and search.runs_that_saw(found))
+            return bool(found and not found.rate and sides == [{found.was}, {found.now}])
 
-        if all(map(holds, search.disagreements())):
+        # Where this row ends otherwise, no recheck could ever see the other row's outcomes.
+        alike = [likely[gap] for gap in likely if is_alike(gap)]
+        await search.recheck(found for found in alike if not search.runs_that_saw(found))
+        await self.context.outside.check()
+
+        if all(
+            is_alike(gap) and search.runs_that_saw(likely[gap]) for gap in search.disagreements()
+        ):
             found = [likely[gap] for gap in search.disagreements()]
             self.boundaries += [
                 search.boundary(transition) for transition in found if search.is_news(transition)

@@ -158,3 +158,23 @@ def test_a_run_that_is_cut_short_keeps_its_settled_boundaries(matrix, index, wor
     assert kept.boundaries == [("break", "lib", "1.0", "2.0")]
     assert "ended before" in kept.findings[0]["notes"][0]
     assert rows(matrix.folder, "SELECT finished_at FROM runs") == [{"finished_at": None}]
+
+
+@pytest.mark.parametrize("exclude", ["", 'exclude = [{ lib = "1.2", limit = "1.4" }]'])
+def test_a_boundary_that_another_row_lacks_is_not_rechecked_there(matrix, index, exclude):
+    index.history("lib", [""] * 5)
+    check = "import lib, os\nassert lib.VERSION < os.environ['MATRIX_AXIS_LIMIT'], 'too new'"
+    matrix.write("check.py", check)
+    matrix.write(
+        "job.toml",
+        f"""
+        axes.lib = ["1.0", "1.4"]
+        axes.limit = {{ values = ["1.2", "1.4"] }}
+        stages = [{{ name = "check", run = "python check.py {{limit}}" }}]
+        {exclude}
+        """,
+    )
+    expected = [("break", "lib", "1.1", "1.2"), ("break", "lib", "1.3", "1.4")]
+    assert matrix("run", "job.toml").boundaries == expected
+    again = matrix("run", "job.toml")
+    assert (again.boundaries, again.executed) == (expected, 0)
