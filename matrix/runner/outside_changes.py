@@ -4,7 +4,7 @@ Both make the attempts of one key disagree. After an outside change they disagre
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
@@ -55,6 +55,8 @@ class OutsideChanges:
         while found := list(history.reversals()):
             if believed := [r for r in found if r.signature in self._believed]:
                 return believed
+            # A cell that another search is still running has no result yet, and cannot be repeated.
+            found = [r for r in found if any(self._cells_of(r))]
             if not (untried := [r for r in found if r.later[0].key not in self._tried]):
                 break
             alike = [r for r in found if r.signature == untried[0].signature]
@@ -75,7 +77,7 @@ class OutsideChanges:
         for reversal in islice(cycle(reversals), REPEATS):
             if signatures & history.intermittent_signatures():
                 return False
-            cell = self._cell_of(reversal)
+            cell = next(self._cells_of(reversal))
             known = len(history.of(reversal.later[0].key))
             stages = frozenset(task.stage for task in self.runner.results[cell].chain.tasks)
             await self.runner.repeat(cell, stages, execute=True)
@@ -96,18 +98,16 @@ class OutsideChanges:
         has_passes = any(a.run in runs and not a.fault for a in beside)
         return len(failed) > len(keys) or (len(keys) > 1 and not has_passes)
 
-    def _cell_of(self, reversal: Reversal) -> Cell:
+    def _cells_of(self, reversal: Reversal) -> Iterator[Cell]:
         key = reversal.later[0].key
-        return next(
+        return (
             cell
-            for cell in self.runner.results
-            if any(
-                key in (task.key, *task.upstream) for task in self.runner.results[cell].chain.tasks
-            )
+            for cell, result in self.runner.results.items()
+            if any(key in (task.key, *task.upstream) for task in result.chain.tasks)
         )
 
     def _note(self, reversal: Reversal) -> str:
-        cell, last = self._cell_of(reversal), reversal.earlier[-1]
+        cell, last = next(self._cells_of(reversal)), reversal.earlier[-1]
         name, fault = describe(cell.values) or cell.target, reversal.later[-1].fault
         was = "failed" + " otherwise" * bool(fault) if last.fault else "passed"
         error = f": {error_line(fault.signature, fault.message)}" if fault else "."
