@@ -1,4 +1,4 @@
-"""Temporary."""
+"""The values that a run produces and stores: cells, attempts, results and findings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ USAGE = ("seconds", "cpu_seconds", "peak_mb")
 
 
 class Origin(StrEnum):
+    """Why a cell was run: for the sweep, for a search, or to probe an altered lock or model."""
+
     SWEEP = "sweep"
     SEARCH = "search"
     PROBE = "probe"
@@ -24,6 +26,8 @@ class Origin(StrEnum):
 
 @dataclass(frozen=True)
 class Cell:
+    """A target stage, and a value for each axis that it and its ancestors use."""
+
     target: str
     axes: tuple[tuple[str, str], ...]
     overrides: tuple[tuple[str, Recipe], ...] = ()
@@ -33,6 +37,7 @@ class Cell:
 
     @cached_property
     def values(self) -> dict[str, str]:
+        """The value of each axis, by name."""
         return dict(self.axes)
 
     def at(self, changes: Mapping[str, str]) -> Self:
@@ -47,6 +52,8 @@ class Cell:
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
+    """One execution of a task, and how it ended."""
+
     uid: str
     key: str
     run: int
@@ -73,10 +80,10 @@ class Result:
     origin: Origin
     status: Status
     stage: str
-    """The first that does not pass, or else the target."""
+    """The first stage that does not pass, or else the target."""
     fault: Fault | None
     attempts: Mapping[str, Attempt]
-    """The telling attempt of each stage that was reached."""
+    """The deciding attempt of each stage that was reached."""
     rate: float | None = None
     """If flaky, the share of the stage's attempts that failed."""
     expected: str | None = None
@@ -85,10 +92,12 @@ class Result:
 
     @property
     def outcome(self) -> Outcome:
+        """The failure, or None for a pass."""
         return Failure(self.stage, self.fault.signature) if self.fault else None
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The metrics of every stage that was reached, as `stage.name`."""
         return {
             f"{stage}.{name}": number
             for stage, attempt in self.attempts.items()
@@ -97,6 +106,8 @@ class Result:
 
 
 class FindingKind(StrEnum):
+    """What differs: a pass fails, a failure passes, the failure changes, or a metric steps."""
+
     BREAK = "break"
     FIX = "fix"
     CHANGE = "change"
@@ -105,6 +116,8 @@ class FindingKind(StrEnum):
 
 @dataclass(frozen=True)
 class Difference:
+    """A package whose version in one stage's lock is part of a finding's cause."""
+
     stage: str
     package: str
     before: str | None
@@ -113,6 +126,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class MetricChange:
+    """A metric's median on each side of a finding."""
+
     name: str
     before: float
     after: float
@@ -122,6 +137,8 @@ class MetricChange:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """Two adjacent values of an axis between which the result changes, and the cause."""
+
     kind: FindingKind
     axis: str
     before: str
@@ -131,7 +148,7 @@ class Finding:
     cells: tuple[Cell, Cell]
     evidence: str
     attempt: Attempt | None = None
-    """One that shows the failure."""
+    """An attempt that shows the failure."""
     skipped: list[str] = field(default_factory=list)
     requires: dict[str, list[str]] = field(default_factory=dict)
     cause: list[Difference] = field(default_factory=list)

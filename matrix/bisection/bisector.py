@@ -1,4 +1,4 @@
-"""The search after a sweep: wherever neighbouring cells of one target disagree."""
+"""Chooses the lines to search, wherever neighbouring cells disagree, and collects boundaries."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,7 +8,7 @@ from matrix.bisection.algorithms.transitions import CONFIDENCE, Transition
 from matrix.bisection.cause import grouped, make_findings
 from matrix.bisection.context import SearchContext
 from matrix.bisection.failure_search import FailureSearch, evidence
-from matrix.bisection.line import AxisLine, Boundary, CellRow, line_through, rows_of
+from matrix.bisection.line import AxisLine, Boundary, CellRow, line_of, rows_of
 from matrix.bisection.metric_search import MetricSearch
 from matrix.bisection.neighbours import with_neighbours
 from matrix.failures.status import Outcome, Status
@@ -19,7 +19,7 @@ UNFINISHED = "the run ended before it had looked for the cause, and for what els
 
 
 async def run_search(
-    context: SearchContext, metric: str | None, search: Callable[["Bisector"], Awaitable[None]]
+    context: SearchContext, metric: str | None, investigate: Callable[["Bisector"], Awaitable[None]]
 ) -> tuple[list[Finding], list[str]]:
     """Search, and explain what is found. Returns the findings and the notes.
 
@@ -27,7 +27,7 @@ async def run_search(
     """
     while True:
         bisector, changes = Bisector(context, metric), len(context.outside.notes)
-        await search(bisector)
+        await investigate(bisector)
         await context.outside.check()
         if len(context.outside.notes) == changes:
             findings = await make_findings(context, bisector.boundaries)
@@ -39,6 +39,8 @@ async def run_search(
 
 @dataclass
 class Bisector:
+    """Searches lines for failures, or for steps in `metric`, and collects boundaries and notes."""
+
     context: SearchContext
     metric: str | None = None
     is_saved: bool = True
@@ -51,6 +53,7 @@ class Bisector:
     _saved: list[Finding] = field(default_factory=list)
 
     async def after_sweep(self, cells: Sequence[Cell]) -> None:
+        """Search the rows of the swept cells whose results disagree."""
         if self.context.job.sample:
             cells = await with_neighbours(self.context, cells, for_metric=bool(self.metric))
         if self.metric:
@@ -75,9 +78,7 @@ class Bisector:
 
     async def search(self, rows: Sequence[CellRow]) -> None:
         """Search one row of each group that fails alike, and check its answer on the others."""
-        lines = [
-            line_through(self.context, r[0], axis, (c.values[axis] for c in r)) for axis, r in rows
-        ]
+        lines = [line_of(self.context, row) for row in rows]
         if self.metric:
             for line in lines:
                 await self.follow(line)
@@ -87,14 +88,12 @@ class Bisector:
             first.setdefault((line.axis, self._outcomes(row)), line)
         await asyncio.gather(*map(self.follow, first.values()))
         known = list(self._known)
-        await asyncio.gather(
-            *(self._check(line, known) for line in lines if line not in first.values())
-        )
-        self.boundaries.sort(
-            key=lambda boundary: lines.index(boundary.line) if boundary.line in lines else -1
-        )
+        others = (line for line in lines if line not in first.values())
+        await asyncio.gather(*(self._check(line, known) for line in others))
+        self.boundaries.sort(key=lambda b: lines.index(b.line) if b.line in lines else -1)
 
     async def follow(self, line: AxisLine, *, outwards: bool = False) -> None:
+        """Search one line: between its starting positions, or `outwards` from the only one."""
         if self.metric:
             search = MetricSearch.of(self.context, self.metric, line.cell(line.start[0]).target)
             if search.stage in line.fresh:
@@ -106,8 +105,8 @@ class Bisector:
 
     async def _narrow(self, search: FailureSearch, *, outwards: bool = False) -> None:
         def save_settled() -> None:
-            sure = (b for b in search.reportable() if b.confidence >= CONFIDENCE)
-            self._settled[id(search)] = [search.boundary(b) for b in sure if search.is_confirmed(b)]
+            sure = (t for t in search.reportable() if t.confidence >= CONFIDENCE)
+            self._settled[id(search)] = [search.boundary(t) for t in sure if search.is_confirmed(t)]
             self._save()
 
         await search.narrow(save_settled, outwards=outwards)
@@ -133,22 +132,20 @@ class Bisector:
         findings = [group[0].finding for group in grouped([*self.boundaries, *settled])]
         if self.is_saved and findings != self._saved:
             self._saved = findings
-            self.context.log.save_findings(
-                [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
-            )
+            unfinished = [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
+            self.context.log.save_findings(unfinished)
 
     async def _check(self, line: AxisLine, known: Sequence[tuple[str, Transition]]) -> None:
         """Two probes for each known boundary, and a whole search if they leave anything open."""
         search = FailureSearch(self.context, line)
         await search.look_at(line.start)
         met = {outcome for point in search.seen().values() for outcome in point.outcomes if outcome}
+        gaps = search.disagreements()
         likely = {
             (found.before, found.after): found
             for axis, found in known
             if axis == line.axis and met & {found.was, found.now}
-            if any(
-                low <= found.before and found.after <= high for low, high in search.disagreements()
-            )
+            if any(low <= found.before and found.after <= high for low, high in gaps)
         }
         # What could not be tested on the other row may well be testable on this one.
         await search.look_at(p for before, after in likely for p in range(before, after + 1))
@@ -163,18 +160,15 @@ class Bisector:
         await search.recheck(found for found in alike if not search.runs_that_saw(found))
         await self.context.outside.check()
 
-        if all(
-            is_alike(gap) and search.runs_that_saw(likely[gap]) for gap in search.disagreements()
-        ):
-            found = [likely[gap] for gap in search.disagreements()]
-            self.boundaries += [
-                search.boundary(transition) for transition in found if search.is_news(transition)
-            ]
+        gaps = search.disagreements()
+        if all(is_alike(gap) and search.runs_that_saw(likely[gap]) for gap in gaps):
+            reportable = filter(search.is_reportable, (likely[gap] for gap in gaps))
+            self.boundaries += map(search.boundary, reportable)
         else:
             await self._narrow(search)
 
     async def try_limits_alone(self, cells: Sequence[Cell]) -> None:
-        """A crowd can put a whole row over a limit. Once one cell is over it alone, believe it."""
+        """Repeat a timeout or OOM alone, since load can cause one. One repeat confirms its like."""
         confirmed = set()
         for cell in cells:
             result = self.context.runner.results[cell]
@@ -207,7 +201,7 @@ class Bisector:
         return list(cells)
 
     def _outcomes(self, row: CellRow) -> frozenset[Outcome]:
-        """A flaky cell counts as failing, unless it is so at a stage that the whole row shares."""
+        """A row's outcomes. A flaky cell fails, unless at a stage that the whole row shares."""
         fresh = self.context.job.moved_by([row[0]])
         seen = ([trial.outcome for trial in evidence(self.context, cell, fresh)] for cell in row[1])
         return frozenset(next(filter(None, outcomes), None) for outcomes in seen if outcomes)
@@ -218,9 +212,7 @@ class Bisector:
 
 def _nothing_found(search: FailureSearch) -> str:
     line = search.line
-    tested = {
-        position: point.outcomes for position, point in search.seen().items() if point.outcomes
-    }
+    tested = {p: seen.outcomes for p, seen in search.seen().items() if seen.outcomes}
     values = [short(line.values[position]) for position in tested]
     runs = [outcome for outcomes in tested.values() for outcome in outcomes]
     if len(tested) < 2:

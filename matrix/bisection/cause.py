@@ -1,10 +1,15 @@
-"""Environments between two locks: one side's, with some packages taken from the other."""
+"""Turns boundaries into findings: which other values they require, and which packages cause them.
+
+The cause is the lock differences that flip the result. Its search works from the bad side, so what
+must be put back is also the pin that the user needs.
+"""
 
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import starmap
 
 from packaging.requirements import Requirement
 
@@ -24,12 +29,14 @@ StagePackage = tuple[str, str]
 
 
 def versions(lock: Lock) -> dict[str, str]:
-    """The interpreter counts as the package `python`."""
+    """The version of each package in a lock. The interpreter counts as the package `python`."""
     return {PYTHON: lock.python, **lock.packages}
 
 
 @dataclass(frozen=True)
 class LockSwap:
+    """Makes recipes between two locks: `base`, with some packages taken from `other`."""
+
     locks: LockResolver
     recipe: Recipe
     base: Lock
@@ -37,6 +44,7 @@ class LockSwap:
 
     @cached_property
     def differences(self) -> list[str]:
+        """The packages whose versions differ between the two locks."""
         return _differing(self.base, self.other)
 
     def taking(self, packages: Collection[str]) -> Recipe:
@@ -73,8 +81,8 @@ class LockSwap:
     def _stays(self, constraint: str, changes: dict[str, str | None]) -> bool:
         """A constraint holds unless it forbids a change, or the other side's version."""
         limit = Requirement(constraint)
-        versions = (changes.get(limit.name), self.other.packages.get(limit.name))
-        return all(limit.specifier.contains(v, prereleases=True) for v in versions if v)
+        wanted = (changes.get(limit.name), self.other.packages.get(limit.name))
+        return all(limit.specifier.contains(v, prereleases=True) for v in wanted if v)
 
     def _loosened(self, line: str, changes: dict[str, str | None]) -> str | None:
         """A requirement on which the sides differ keeps its name and extras, not its version."""
@@ -83,9 +91,8 @@ class LockSwap:
         name = next(built, requirement.name)
         if name in changes and changes[name] is None:
             return None
-        if name in changes or (
-            name in self.differences and not is_url(self.base.packages.get(name, ""))
-        ):
+        is_release = not is_url(self.base.packages.get(name, ""))
+        if name in changes or (name in self.differences and is_release):
             marker = f"; {requirement.marker}" if requirement.marker else ""
             return f"{name}[{','.join(sorted(requirement.extras))}]{marker}"
         return line
@@ -96,51 +103,32 @@ def _differing(first: Lock, second: Lock) -> list[str]:
     return [name for name in sorted({*one, *other}) if one.get(name) != other.get(name)]
 
 
-# Which differences between the two sides' locks flip the result.
-#
-# It works from the bad side, so what must be put back is also the pin that the user needs.
-
-
-async def with_cause(context: SearchContext, boundary: Boundary, finding: Finding) -> Finding:
-    sides = CauseSearch.of(context, boundary)
-    # A swap may have passed by luck, which its confirmation then shows.
-    if not (changes := await sides.culprits() or await replace(sides, firmly=True).culprits()):
-        return finding
-    locks = {s: (swap.other, swap.base) for s, swap in sides.swaps.items()}
-    step = 1 if finding.cells[0] == boundary.good else -1
-    cause = [
-        Difference(stage, package, *(versions(lock).get(package) for lock in locks[stage][::step]))
-        for stage, package in changes
-    ]
-    return replace(finding, cause=cause, works=await sides.pins(changes) + finding.works)
-
-
 @dataclass(frozen=True)
 class CauseSearch:
+    """Finds the fewest differences between a boundary's two locks that flip its result."""
+
     boundary: Boundary
     swaps: dict[str, LockSwap]
     firmly: bool = False
 
     @classmethod
     def of(cls, context: SearchContext, boundary: Boundary) -> "CauseSearch":
+        """The search over each stage whose lock differs between the two sides."""
         bad, good = (
             {task.stage: task.spec.lock for task in context.runner.results[cell].chain.tasks}
             for cell in (boundary.bad, boundary.good)
         )
         swaps = {
-            stage.name: LockSwap(
-                context.locks,
-                context.planner.recipe(stage, boundary.bad),
-                bad[stage.name],
-                good[stage.name],
+            name: LockSwap(
+                context.locks, context.planner.recipe(stage, boundary.bad), bad[name], good[name]
             )
             for stage in context.job.chain(boundary.bad.target)
-            if stage.name in bad and stage.name in good
+            if (name := stage.name) in bad and name in good
         }
         return cls(boundary, {stage: swap for stage, swap in swaps.items() if swap.differences})
 
     async def culprits(self) -> list[StagePackage]:
-        """First the packages, each swapped in every stage at once; then the stages that matter."""
+        """The cause: first the packages, swapped in all stages at once; then the stages."""
         packages = sorted({name for _, name in self._changes()}, key=lambda p: p not in self._own())
         if not packages:
             return []
@@ -158,7 +146,7 @@ class CauseSearch:
         return changes if await replace(self, firmly=True)._flips(changes) else []
 
     async def pins(self, changes: Collection[StagePackage]) -> list[str]:
-        """The bad side's own value with the culprits put back, if that is news and it passed."""
+        """The pins that make the bad side pass, unless the axis's own package is a culprit."""
         boundary = self.boundary
         if not boundary.good_passes or any(package in self._own() for _, package in changes):
             return []
@@ -168,11 +156,8 @@ class CauseSearch:
         pins = [pin(name, version) for name, version in moved.items() if version and name != PYTHON]
         stays = self._own() and self._own().isdisjoint(moved)
         value = boundary.bad.values.get(boundary.line.axis)
-        return (
-            [" ".join([boundary.line.pin(value), *pins] if stays and value else pins)]
-            if pins
-            else []
-        )
+        own = [boundary.line.pin(value)] if pins and stays and value else []
+        return [" ".join([*own, *pins])] if pins else []
 
     def _changes(self, packages: Collection[str] | None = None) -> list[StagePackage]:
         return [
@@ -220,36 +205,31 @@ def _by_stage(changes: Collection[StagePackage]) -> dict[str, list[str]]:
 
 
 async def make_findings(context: SearchContext, boundaries: Iterable[Boundary]) -> list[Finding]:
-    """The finding of each group of leads, with what it requires and what caused it."""
+    """The finding of each group of boundaries, with what it requires and what caused it."""
     return list(await asyncio.gather(*(_explain(context, group) for group in grouped(boundaries))))
 
 
 def grouped(boundaries: Iterable[Boundary]) -> list[list[Boundary]]:
-    """Leads that differ only in the other axes, or in the target, are one finding."""
+    """Group the boundaries that differ only in other axes or the target, and so are one finding."""
     groups: dict[object, list[Boundary]] = {}
     # A failing stage that one target sees as a break, another may see as a change.
-    for boundary in sorted(
-        boundaries, key=lambda boundary: boundary.finding.kind is FindingKind.CHANGE
-    ):
+    for boundary in sorted(boundaries, key=lambda b: b.finding.kind is FindingKind.CHANGE):
         found = boundary.finding
         fault = found.attempt and found.attempt.fault
         what = (fault and fault.signature) or (found.metric and found.metric.direction)
-        groups.setdefault((found.axis, found.before, found.after, found.stage, what), []).append(
-            boundary
-        )
+        key = (found.axis, found.before, found.after, found.stage, what)
+        groups.setdefault(key, []).append(boundary)
     return list(groups.values())
 
 
 async def _explain(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
-    boundary = boundaries[0]
-    with context.progress.searching(
-        boundary.line.axis, f"why {short(boundary.finding.after)} differs"
-    ):
-        return await with_cause(context, boundary, await _with_requires(context, boundaries))
+    first = boundaries[0]
+    with context.progress.searching(first.line.axis, f"why {short(first.finding.after)} differs"):
+        return await _with_cause(context, first, await _with_requires(context, boundaries))
 
 
 async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
-    """An axis is required once the boundary has been shown not to hold at one of its values."""
+    """Add the axes that the finding requires: those with a value at which it does not hold."""
     boundary, finding = boundaries[0], boundaries[0].finding
     requires, works = dict(finding.requires), list(finding.works)
     for name in context.job.axes_of(finding.stage):
@@ -263,12 +243,24 @@ async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary])
             for cells in [boundary.sides_at({name: value})]
             if value not in holds and not any(is_excluded(context.job, cell) for cell in cells)
         }
-        answers = await asyncio.gather(
-            *(boundary.symptom.parts(*cells) for cells in pairs.values())
-        )
+        answers = await asyncio.gather(*starmap(boundary.symptom.parts, pairs.values()))
         holds.update(zip(pairs, answers, strict=True))
         if free := [value for value in pairs if holds[value] is False]:
             requires[name] = sorted(filter(holds.get, holds), key=axis.position.__getitem__)
             passing = [value for value in free if not context.runner.results[pairs[value][1]].fault]
             works += [pin_text(context, name, value) for value in passing[-1:]]
     return replace(finding, requires=requires, works=works)
+
+
+async def _with_cause(context: SearchContext, boundary: Boundary, finding: Finding) -> Finding:
+    search = CauseSearch.of(context, boundary)
+    # A swap may have passed by luck, which its confirmation then shows.
+    if not (changes := await search.culprits() or await replace(search, firmly=True).culprits()):
+        return finding
+    locks = {s: (swap.other, swap.base) for s, swap in search.swaps.items()}
+    step = 1 if finding.cells[0] == boundary.good else -1
+    cause = [
+        Difference(stage, package, *(versions(lock).get(package) for lock in locks[stage][::step]))
+        for stage, package in changes
+    ]
+    return replace(finding, cause=cause, works=await search.pins(changes) + finding.works)

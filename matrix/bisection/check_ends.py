@@ -22,6 +22,8 @@ class NoAnswer(Exception):
 
 @dataclass(frozen=True)
 class Ends:
+    """A bisection's good and bad cells, and the stages that a repeat runs again."""
+
     good: Cell | None
     bad: Cell
     fresh: frozenset[str]
@@ -42,8 +44,8 @@ async def check_ends(context: SearchContext, pairs: Sequence[Ends]) -> list[Ends
     await asyncio.gather(*(_see_together(context, pair) for pair in pairs if holds(pair)))
     await context.outside.check()
     # A bad end may have passed by luck, and a good end may have met a stray failure.
-    patience = max(3, ceil(RUNS_TO_RECUR / len(pairs)))
-    for _ in range(patience):
+    max_runs = max(3, ceil(RUNS_TO_RECUR / len(pairs)))
+    for _ in range(max_runs):
         if any(map(holds, pairs)):
             break
         again = []
@@ -51,7 +53,7 @@ async def check_ends(context: SearchContext, pairs: Sequence[Ends]) -> list[Ends
             good, bad = outcomes(pair.good, pair), outcomes(pair.bad, pair)
             if pair.good and len(good) == 1 and good[0] and good[0] not in bad:
                 again.append(context.runner.repeat(pair.good, pair.fresh))
-            elif None in good and bad and not any(bad) and len(bad) < patience:
+            elif None in good and bad and not any(bad) and len(bad) < max_runs:
                 again.append(context.runner.repeat(pair.bad, pair.fresh))
         await asyncio.gather(*again)
     if valid := list(filter(holds, pairs)):
@@ -61,15 +63,12 @@ async def check_ends(context: SearchContext, pairs: Sequence[Ends]) -> list[Ends
 
 
 async def _see_together(context: SearchContext, pair: Ends) -> None:
-    """Stored ends that no run saw together may differ only by a change in the world."""
-    runs = {
-        c: {t.run for t in evidence(context, c, pair.fresh)} for c in (pair.good, pair.bad) if c
-    }
+    """Run stored ends again if no run saw both: they may differ only by an outside change."""
+    ends = filter(None, (pair.good, pair.bad))
+    runs = {cell: {t.run for t in evidence(context, cell, pair.fresh)} for cell in ends}
     if pair.good and not runs[pair.good] & runs[pair.bad] - {None}:
         stored = [cell for cell in runs if context.log.run not in runs[cell]]
-        await asyncio.gather(
-            *(context.runner.repeat(cell, pair.fresh, execute=True) for cell in stored)
-        )
+        await asyncio.gather(*(context.runner.repeat(c, pair.fresh, execute=True) for c in stored))
 
 
 async def symptom_of(context: SearchContext, pair: Ends, metric: str | None) -> Symptom:
@@ -80,34 +79,30 @@ async def symptom_of(context: SearchContext, pair: Ends, metric: str | None) -> 
         if symptom := await search.symptom(pair.good, pair.bad, pair.fresh):
             return symptom
         raise NoAnswer(no_step(context, pair, metric))
-    while len(evidence(context, pair.bad, pair.fresh)) < 3 and await context.runner.repeat(
-        pair.bad, pair.fresh
-    ):
-        if context.runner.trials(pair.bad, pair.fresh)[-1] not in evidence(
-            context, pair.bad, pair.fresh
-        ):
+    bad, fresh = pair.bad, pair.fresh
+    while len(evidence(context, bad, fresh)) < 3 and await context.runner.repeat(bad, fresh):
+        if context.runner.trials(bad, fresh)[-1] not in evidence(context, bad, fresh):
             break
-    trials = evidence(context, pair.bad, pair.fresh)
+    trials = evidence(context, bad, fresh)
     outcomes = [trial.outcome for trial in trials]
     if not (failure := max(filter(None, outcomes), key=outcomes.count, default=None)):
         raise NoAnswer("the bad end no longer fails.")
     since = trials[outcomes.index(failure)].attempt.run
     rate = outcomes.count(failure) / len(outcomes)
-    return FailureSymptom(
-        context, pair.fresh, failure, rate=rate if rate < 1 else None, since=since
-    )
+    return FailureSymptom(context, fresh, failure, rate=rate if rate < 1 else None, since=since)
 
 
 def no_step(context: SearchContext, pair: Ends, metric: str) -> str:
+    """The reason why no step in a metric was found between the ends."""
     search = MetricSearch.of(context, metric, pair.bad.target)
     for name, cell in (("good", pair.good), ("bad", pair.bad)):
         if cell and not search.samples(cell):
-            lack = _lack(context.runner.results[cell], search)
-            return f"the {name} end gives no metric {metric}: {lack}"
+            reason = _why_no_metric(context.runner.results[cell], search)
+            return f"the {name} end gives no metric {metric}: {reason}"
     return f"{metric} has no step between the ends: they differ by noise alone, or by a slow drift."
 
 
-def _lack(result: Result, search: MetricSearch) -> str:
+def _why_no_metric(result: Result, search: MetricSearch) -> str:
     if result.fault:
         return f"{error_line(result.fault.signature, result.fault.message)}."
     if search.name == "max_error" and compares(search.context.job.stages[search.stage]):

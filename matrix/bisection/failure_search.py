@@ -1,4 +1,4 @@
-"""Whether a cell off the searched line has a failure that was found on it."""
+"""Searches one line for where failures begin and end, and tests other cells for such a failure."""
 
 import asyncio
 from collections import Counter
@@ -27,24 +27,14 @@ FRUITLESS_RUNS = 3
 
 
 def evidence(context: SearchContext, cell: Cell, fresh: frozenset[str]) -> list[Trial]:
-    return [
-        trial for trial in context.runner.trials(cell, fresh) if trial.attempt.status.is_evidence
-    ]
-
-
-def runs_with(
-    context: SearchContext, cell: Cell, fresh: frozenset[str], outcome: Outcome
-) -> set[int]:
-    """The runs that have seen the cell end in this way."""
-    return {
-        trial.run
-        for trial in evidence(context, cell, fresh)
-        if trial.run and (trial.outcome == outcome or (outcome == VARYING and trial.outcome))
-    }
+    """The trials of a cell that say something about its versions."""
+    return [t for t in context.runner.trials(cell, fresh) if t.attempt.status.is_evidence]
 
 
 @dataclass(frozen=True)
 class FailureSymptom:
+    """A `Symptom` that is one failure, as against the good side's outcome `otherwise`."""
+
     context: SearchContext
     fresh: frozenset[str]
     failure: Failure
@@ -54,27 +44,27 @@ class FailureSymptom:
     """The run that first saw the failure. What is older cannot show that a cell is free of it."""
 
     async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        """True if the cell has the failure, False if it surely ends `otherwise`, else None."""
         # A failure that has always shown so far may still be one that sometimes does not.
         needed = max(passes_needed(self.rate), FIRM_PASSES * firmly)
-        await self.context.runner.run(cell, self.fresh)
+        runner = self.context.runner
+        await runner.run(cell, self.fresh)
         trials = evidence(self.context, cell, self.fresh)
-        if trials and all(
-            t.outcome == self.otherwise and t.attempt.run < self.since for t in trials
-        ):
-            await self.context.runner.repeat(cell, self.fresh, execute=True)
+        is_old = all(t.outcome == self.otherwise and t.attempt.run < self.since for t in trials)
+        if trials and is_old:
+            await runner.repeat(cell, self.fresh, execute=True)
         for _ in range(2 * needed):
             outcomes = [trial.outcome for trial in evidence(self.context, cell, self.fresh)]
             if self.failure in outcomes or (self.failure == VARYING and any(outcomes)):
                 return True
             if outcomes.count(self.otherwise) >= needed:
                 return False
-            if self.otherwise not in outcomes or not await self.context.runner.repeat(
-                cell, self.fresh
-            ):
+            if self.otherwise not in outcomes or not await runner.repeat(cell, self.fresh):
                 break
         return None
 
     async def parts(self, good: Cell, bad: Cell) -> bool | None:
+        """Whether `bad` has the failure and `good` does not; None if that cannot be told."""
         shown = await self.shows(bad, firmly=True)
         if shown:
             return not await self.shows(good)
@@ -85,25 +75,25 @@ class FailureSymptom:
 
 @dataclass
 class FailureSearch:
+    """Runs the probes that the pure algorithms choose on one line, and makes boundaries."""
+
     context: SearchContext
     line: AxisLine
     _visited: set[int] = field(default_factory=set)
     _spent: set[int] = field(default_factory=set)
     _rechecks: Counter[int] = field(default_factory=Counter)
 
-    async def visit(self, positions: Iterable[int]) -> None:
-        """Run each position for the first time, or once more."""
-        await asyncio.gather(*map(self._visit, positions))
-
     async def look_at(self, positions: Iterable[int]) -> None:
-        await self.visit(set(positions) - self._visited)
+        """Run those of the positions that this search has not yet visited."""
+        await asyncio.gather(*map(self._visit, set(positions) - self._visited))
 
     async def narrow(self, after_round: Callable[[], None], *, outwards: bool = False) -> None:
+        """Probe until every transition is settled and rechecked, or no run would help."""
         await self.look_at(self.line.start)
         start, size = self.line.start, len(self.line.values)
         low, high = (0, size) if outwards else (start[0], start[-1])
         cells = {position: self.line.cell(position) for position in range(low, high)}
-        known = await asyncio.gather(*(self._recall(cell) for cell in cells.values()))
+        known = await asyncio.gather(*(self._is_stored(cell) for cell in cells.values()))
         await self.look_at(position for position, found in zip(cells, known, strict=True) if found)
         while True:
             await self.context.outside.check()
@@ -114,8 +104,8 @@ class FailureSearch:
             left = self.line.remaining(self.disagreements()) or "looking further"
             if probes:
                 with self.context.progress.searching(self.line.axis, left):
-                    await self.visit(probes)
-            elif not await self.recheck([b for b in self.reportable() if not self.is_confirmed(b)]):
+                    await asyncio.gather(*map(self._visit, probes))
+            elif not await self.recheck([t for t in self.reportable() if not self.is_confirmed(t)]):
                 break
 
     async def recheck(self, found: Iterable[Transition]) -> bool:
@@ -128,9 +118,9 @@ class FailureSearch:
             if self._rechecks[position] < passes_needed(transition.rate)
         }
         self._rechecks.update(positions)
-        line = self.line
+        runner, line = self.context.runner, self.line
         await asyncio.gather(
-            *(self.context.runner.repeat(line.cell(p), line.fresh, execute=True) for p in positions)
+            *(runner.repeat(line.cell(p), line.fresh, execute=True) for p in positions)
         )
         return bool(positions)
 
@@ -139,54 +129,52 @@ class FailureSearch:
         return set.intersection(*self._runs(transition).values())
 
     def is_confirmed(self, transition: Transition) -> bool:
-        """Whether it may become a finding."""
+        """Whether the transition was seen in a run on which a finding may rest."""
         sides = (transition.before, transition.after)
         return self.line.is_confirmed(self.context, sides, self.runs_that_saw(transition))
 
     def reportable(self) -> list[Transition]:
-        """The boundaries that are news."""
-        return list(filter(self.is_news, self.transitions()))
+        """The transitions that say something about the axis."""
+        return list(filter(self.is_reportable, self.transitions()))
 
-    def is_news(self, transition: Transition) -> bool:
+    def is_reportable(self, transition: Transition) -> bool:
         """Whether it says something of the axis, which one failure beside another need not."""
         if not (transition.was and transition.now):
             return True
         # A parameter's order means nothing, and an outside failure is no release's doing.
         axis = self.context.axes.get(self.line.axis)
         is_ordered = not axis or axis.spec.is_ordered
-        return is_ordered and self.context.outside.failures().isdisjoint(
-            [transition.was, transition.now]
-        )
+        return is_ordered and not self.context.outside.failures() & {transition.was, transition.now}
 
     def seen(self) -> dict[int, Observation]:
-        return {position: self._point(position) for position in sorted(self._visited)}
+        """What has been observed at each visited position."""
+        return {position: self._observation(position) for position in sorted(self._visited)}
 
     def disagreements(self) -> list[tuple[int, int]]:
-        line = segments(self.seen())
-        return [
-            (a.last, b.first)
-            for a, b in pairwise(line)
-            if {*a.point.outcomes} != {*b.point.outcomes}
-        ]
+        """The pairs of neighbouring tested positions whose outcomes differ."""
+        pairs = pairwise(segments(self.seen()))
+        return [(a.last, b.first) for a, b in pairs if {*a.point.outcomes} != {*b.point.outcomes}]
 
     def transitions(self) -> list[Transition]:
+        """The transitions in what has been seen so far."""
         return transitions(self.seen())
 
     def boundary(self, transition: Transition) -> Boundary:
+        """A transition with its cells, its evidence, and the nearest values that work."""
         line, sides = self.line, (transition.before, transition.after)
-        failure, other = (
-            (transition.now, transition.was) if transition.now else (transition.was, None)
-        )
+        was, now = transition.was, transition.now
+        failure, other = (now, was) if now else (was, None)
         assert failure, "a boundary has a failure on one side"
-        good, bad = sides if transition.now else sides[::-1]
-        failed = [t for t in evidence(self.context, line.cell(bad), line.fresh) if t.outcome]
+        good, bad = sides if now else sides[::-1]
+        failed = [t for t in self._evidence(bad) if t.outcome]
         example = next((trial for trial in failed if trial.outcome == failure), failed[0])
         skipped, notes = line.skipped(self.context, *sides)
         if failure in self.context.outside.failures():
             notes.append(
                 "this failure began with a change outside the job, which not all releases meet"
             )
-        kind = FindingKind.BREAK if transition.now else FindingKind.FIX
+        works = [line.values[p] for step in (-1, 1) for p in self._passes(bad, step)[:1]]
+        kind = FindingKind.BREAK if now else FindingKind.FIX
         finding = Finding(
             kind=FindingKind.CHANGE if other else kind,
             axis=line.axis,
@@ -199,37 +187,42 @@ class FailureSearch:
             attempt=example.attempt,
             skipped=skipped,
             rate=transition.rate and round(transition.rate, 2),
-            works=[
-                line.pin(line.values[p]) for step in (-1, 1) for p in self._passes(bad, step)[:1]
-            ],
-            notes=notes + self._hidden(transition) + [VARYING.signature] * (failure == VARYING),
+            works=list(map(line.pin, works)),
+            notes=notes
+            + self._hiding_notes(transition)
+            + [VARYING.signature] * (failure == VARYING),
+        )
+        symptom = FailureSymptom(
+            self.context, line.fresh, failure, other, transition.rate, since=example.attempt.run
         )
         return Boundary(
-            finding=finding,
-            line=line,
-            symptom=FailureSymptom(
-                self.context, line.fresh, failure, other, transition.rate, since=example.attempt.run
-            ),
-            bad=line.cell(bad),
-            good=line.cell(good),
-            good_passes=other is None,
+            finding, line, symptom, bad=line.cell(bad), good=line.cell(good), good_passes=not other
         )
 
     def _runs(self, transition: Transition) -> dict[int, set[int]]:
+        """For each side, the runs that have seen it end as the transition says."""
         sides = {transition.before: transition.was, transition.after: transition.now}
-        line = self.line
-        return {p: runs_with(self.context, line.cell(p), line.fresh, o) for p, o in sides.items()}
+        return {
+            position: {
+                t.run
+                for t in self._evidence(position)
+                if t.run and (t.outcome == outcome or (outcome == VARYING and t.outcome))
+            }
+            for position, outcome in sides.items()
+        }
+
+    def _evidence(self, position: int) -> list[Trial]:
+        return evidence(self.context, self.line.cell(position), self.line.fresh)
 
     def _message(self, position: int, outcome: Outcome) -> str:
-        trials = evidence(self.context, self.line.cell(position), self.line.fresh)
+        trials = self._evidence(position)
         faults = (t.attempt.fault for t in sorted(trials, key=lambda t: t.outcome != outcome))
         fault = next(filter(None, faults))
         return error_line(fault.signature, fault.message)
 
-    async def _recall(self, cell: Cell) -> bool:
-        return not is_excluded(self.context.job, cell) and bool(
-            await self.context.runner.lookup(cell)
-        )
+    async def _is_stored(self, cell: Cell) -> bool:
+        context = self.context
+        return not is_excluded(context.job, cell) and bool(await context.runner.lookup(cell))
 
     async def _visit(self, position: int) -> None:
         cell = self.line.cell(position)
@@ -241,20 +234,18 @@ class FailureSearch:
             self._spent.add(position)
         self._visited.add(position)
 
-    def _point(self, position: int) -> Observation:
+    def _observation(self, position: int) -> Observation:
         cell = self.line.cell(position)
         if is_excluded(self.context.job, cell):
             return Observation()
-        chain, trials = (
-            self.context.runner.results[cell].chain,
-            self.context.runner.trials(cell, self.line.fresh),
-        )
+        chain = self.context.runner.results[cell].chain
+        trials = self.context.runner.trials(cell, self.line.fresh)
         outcomes = tuple(trial.outcome for trial in trials if trial.attempt.status.is_evidence)
         spent = position in self._spent or len(trials) - len(outcomes) >= FRUITLESS_RUNS
         return Observation(outcomes, spent, None if chain.blocker else chain.tasks[-1].key)
 
     def _tally(self, position: int) -> str:
-        outcomes = self._point(position).outcomes
+        outcomes = self._observation(position).outcomes
         failures = len(outcomes) - outcomes.count(None)
         result = f"failed {failures}" if failures else f"passed {len(outcomes)}"
         return f"{short(self.line.values[position])} {result} of {len(outcomes)}"
@@ -263,15 +254,15 @@ class FailureSearch:
         """The positions in one direction that are known to work, nearest first."""
         seen = self.seen()
         found = [
-            b.after if step > 0 else b.before
-            for b in self.transitions()
-            if not (b.now if step > 0 else b.was)
+            t.after if step > 0 else t.before
+            for t in self.transitions()
+            if not (t.now if step > 0 else t.was)
         ]
         beyond = [p for p in found if (p - position) * step > 0 and not any(seen[p].outcomes)]
         return beyond[::step]
 
-    def _hidden(self, transition: Transition) -> list[str]:
-        """A run shows only its first failure: where one follows another, either may lurk."""
+    def _hiding_notes(self, transition: Transition) -> list[str]:
+        """Notes on two adjacent failures. A run shows only its first, which may hide the other."""
         if not (transition.was and transition.now):
             return []
         order = [*self.context.job.stages, VARYING.stage].index

@@ -1,4 +1,4 @@
-"""`matrix bisect` between two `pip freeze` files."""
+"""`matrix bisect` between two environment files, such as those of `pip freeze`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -64,16 +64,16 @@ async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
     left = swap.differences
     while await matters(frozenset(left)):
         with context.progress.searching("freeze", f"{len(left)} packages differ"):
-            members = await isolate(left, matters, moved)
-        for name in members:
+            culprits = await isolate(left, matters, moved)
+        for name in culprits:
             known = len(bisector.boundaries)
-            await bisector.follow(await mixes.line(name, members))
-            others = {n: [swap.other.packages.get(n, ABSENT)] for n in members if n != name}
+            await bisector.follow(await mixes.line(name, culprits))
+            others = {n: [swap.other.packages.get(n, ABSENT)] for n in culprits if n != name}
             for boundary in bisector.boundaries[known:]:
                 boundary.finding.requires.update(others)
         # What forces a culprit along would only lead back to it.
-        left = [name for name in left if name not in members]
-        if set(members) & await moved(frozenset(left)):
+        left = [name for name in left if name not in culprits]
+        if set(culprits) & await moved(frozenset(left)):
             break
 
 
@@ -104,23 +104,19 @@ class MixedEnvironments:
     bad: Cell
 
     def taking(self, packages: frozenset[str]) -> Cell:
+        """The cell that has these packages as the bad file does."""
         return self._cell({name: self.swap.other.packages.get(name) for name in sorted(packages)})
 
-    async def line(self, name: str, members: Sequence[str]) -> AxisLine:
+    async def line(self, name: str, culprits: Sequence[str]) -> AxisLine:
+        """The line through one culprit's releases, with the others as the bad file has them."""
         ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
-        values = ends
+        values, locks, pre = ends, self.context.locks, self.context.job.pre
         if ABSENT not in ends and not any(map(is_url, ends)):
-            releases = await self.context.locks.in_thread(
-                lambda: self.context.locks.index.releases(name)
-            )
+            releases = await locks.in_thread(lambda: locks.index.releases(name))
             low, high = sorted(map(Version, ends))
-            usual = (
-                v
-                for v, r in releases.items()
-                if self.context.job.pre or not (v.is_prerelease or r.is_yanked)
-            )
+            usual = (v for v, r in releases.items() if pre or not (v.is_prerelease or r.is_yanked))
             values = sorted([*ends, *(str(v) for v in usual if low < v < high)], key=Version)
-        held = {other: self.swap.other.packages.get(other) for other in members}
+        held = {other: self.swap.other.packages.get(other) for other in culprits}
         return AxisLine(
             axis=name,
             values=values,
@@ -133,9 +129,7 @@ class MixedEnvironments:
 
     def _cell(self, versions: dict[str, str | None]) -> Cell:
         base, other = self.swap.base.packages, self.swap.other.packages
-        changes = {
-            name: version for name, version in sorted(versions.items()) if version != base.get(name)
-        }
+        changes = {name: v for name, v in sorted(versions.items()) if v != base.get(name)}
         if not changes:
             return self.good
         if changes == {name: other.get(name) for name in self.swap.differences}:

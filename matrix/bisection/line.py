@@ -1,13 +1,14 @@
-"""A line of cells that differ in one axis, and a lead: a finding on it, not yet explained."""
+"""Lines of cells that differ in one axis, and the boundaries that are found on them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 from matrix.bisection.context import SearchContext
 from matrix.config.axes.reserved import PythonAxis
 from matrix.formatting import error_line, short
-from matrix.records import Cell, Finding
+from matrix.records import Cell, Finding, Result
+from matrix.runner.cell_runner import CellRunner
 from matrix.runner.cells import is_excluded
 
 CellRow = tuple[str, tuple[Cell, ...]]
@@ -16,6 +17,8 @@ CellRow = tuple[str, tuple[Cell, ...]]
 
 @dataclass(frozen=True, kw_only=True)
 class AxisLine:
+    """The cells along one axis, with all else held. A position is an index into `values`."""
+
     axis: str
     values: Sequence[str]
     cell_at: Callable[[str], Cell]
@@ -25,11 +28,12 @@ class AxisLine:
     """The stages that a repeat runs again."""
     start: Sequence[int]
     packages: frozenset[str]
-    """Those that the axis itself sets."""
+    """The packages that the axis itself sets."""
     beside: Callable[[str, Mapping[str, str]], Cell] | None = None
     """The cell of a value where other axes differ, if `Cell.at` would not give it."""
 
     def cell(self, position: int) -> Cell:
+        """The cell at a position."""
         return self.cell_at(self.values[position])
 
     def is_confirmed(self, context: SearchContext, sides: Sequence[int], runs: set[int]) -> bool:
@@ -41,6 +45,7 @@ class AxisLine:
         return any(run == context.log.run or run <= reported for run in runs)
 
     def remaining(self, gaps: Iterable[tuple[int, int]]) -> str:
+        """These gaps between positions, in words for the progress display."""
         return ", ".join(
             f"{short(self.values[low])}..{short(self.values[high])} "
             + (f"({high - low - 1} between)" if high - low > 1 else "(confirming)")
@@ -69,6 +74,8 @@ class AxisLine:
 
 
 class Symptom(Protocol):
+    """What sets a boundary's bad side apart from its good one: a failure, or a metric's level."""
+
     async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
         """True if the cell is like the bad side, False if like the good side, else None.
 
@@ -79,11 +86,14 @@ class Symptom(Protocol):
         """Whether it sets these two cells apart as well; None if that cannot be told."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Boundary:
+    """A finding before its cause is known, with the means to look for that."""
+
     finding: Finding
     line: AxisLine
     symptom: Symptom
+    _: KW_ONLY
     bad: Cell
     good: Cell
     good_passes: bool
@@ -101,15 +111,14 @@ class Boundary:
 def pin_text(context: SearchContext, name: str, value: str) -> str:
     """The value as a user would paste it: a requirement, unless another axis has that package."""
     axis = context.axes[name]
-    others = {
-        p for other in context.job.axes.values() if other.name != name for p in other.packages
-    }
+    others = {p for a in context.job.axes.values() if a.name != name for p in a.packages}
     if axis.spec.installs and others.isdisjoint(axis.spec.packages):
         return axis.spec.requirement(value)
     return axis.spec.pin(value)
 
 
 def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[str]) -> AxisLine:
+    """The line along an axis through a cell, whose search starts from these values."""
     axis = context.axes[name]
     return AxisLine(
         axis=name,
@@ -122,7 +131,19 @@ def line_through(context: SearchContext, cell: Cell, name: str, start: Iterable[
     )
 
 
+def line_of(context: SearchContext, row: CellRow) -> AxisLine:
+    """The line through a row, whose search starts from the row's cells."""
+    axis, cells = row
+    return line_through(context, cells[0], axis, (cell.values[axis] for cell in cells))
+
+
+def tested_results(runner: CellRunner) -> dict[Cell, Result]:
+    """The results that are evidence, of cells whose environments are not overridden."""
+    return {c: r for c, r in runner.results.items() if r.status.is_evidence and not c.overrides}
+
+
 def rows_of(cells: Iterable[Cell]) -> list[CellRow]:
+    """Each group of two or more cells that differ in one axis alone."""
     rows: dict[tuple[str, Cell], list[Cell]] = {}
     for cell in dict.fromkeys(cells):
         for axis in cell.values:

@@ -28,6 +28,7 @@ NOISE_FLOOR = 0.05
 
 
 def check_metric(job: Job, metric: str) -> None:
+    """Refuse a `--metric` that names a stage which the job lacks."""
     stage, dot, _ = metric.partition(".")
     if dot and stage not in job.stages and len(job.stages) > 1:
         raise InputError(
@@ -37,21 +38,22 @@ def check_metric(job: Job, metric: str) -> None:
 
 @dataclass(frozen=True)
 class MetricSearch:
+    """Measures one metric of one stage, and finds the steps in it."""
+
     context: SearchContext
     stage: str
     name: str
 
     @classmethod
     def of(cls, context: SearchContext, metric: str, target: str) -> "MetricSearch":
+        """The search for `stage.name`, or for a bare name in the target."""
         stage, _, name = metric.partition(".")
-        return (
-            cls(context, stage, name)
-            if name and stage in context.job.stages
-            else cls(context, target, metric)
-        )
+        has_stage = name and stage in context.job.stages
+        return cls(context, stage, name) if has_stage else cls(context, target, metric)
 
     @property
     def floor(self) -> float:
+        """The relative change below which there is no step."""
         return NOISE_FLOOR if self.name in NOISY else 0
 
     def samples(self, cell: Cell) -> list[float]:
@@ -77,9 +79,7 @@ class MetricSearch:
         start = [p for p in line.start if await self.measure(line.cell(p), line.fresh, 1)]
         for ends in pairwise(start):
             samples = await self._search(line.cell, ends, line.fresh, line)
-            found += [
-                self._boundary(line, step, samples) for step in steps(samples, floor=self.floor)
-            ]
+            found += [self._boundary(line, s, samples) for s in steps(samples, floor=self.floor)]
         return found
 
     async def symptom(self, good: Cell, bad: Cell, fresh: frozenset[str]) -> "MetricSymptom | None":
@@ -105,12 +105,10 @@ class MetricSearch:
         line: AxisLine | None,
     ) -> dict[int, list[float]]:
         samples: dict[int, list[float]] = {}
-        probes, rechecked = list(ends), set()
+        probes, rechecked, subject = list(ends), set(), line.axis if line else self.name
         while probes:
             at = ", ".join(short(line.values[p]) for p in probes) if line else "both ends"
-            with self.context.progress.searching(
-                line.axis if line else self.name, f"measuring {at}"
-            ):
+            with self.context.progress.searching(subject, f"measuring {at}"):
                 for position in probes:
                     count = len(samples.get(position, ())) + 1
                     samples[position] = await self.measure(cell(position), fresh, count)
@@ -132,16 +130,14 @@ class MetricSearch:
             runs = {p: {a.run for a in self._measured(cell(p))} for p in (step.before, step.after)}
             both = set.intersection(*runs.values())
             if not (line.is_confirmed(self.context, list(runs), both) if line else both):
-                found += [
-                    position for position in runs if self.context.log.run not in runs[position]
-                ]
+                found += [p for p in runs if self.context.log.run not in runs[p]]
         return found
 
     def _boundary(
         self, line: AxisLine, step: MetricStep, samples: dict[int, list[float]]
     ) -> Boundary:
         skipped, notes = line.skipped(self.context, step.before, step.after)
-        shift = MetricChange(
+        change = MetricChange(
             name=f"{self.stage}.{self.name}",
             before=step.was,
             after=step.now,
@@ -159,30 +155,31 @@ class MetricSearch:
             cells=(before, after),
             evidence=f"medians of {len(samples[step.before])} and {len(samples[step.after])} runs",
             skipped=skipped,
-            metric=shift,
+            metric=change,
             works=[line.pin(line.values[step.before])],
             notes=notes,
         )
         symptom = MetricSymptom(self, line.fresh, step.was, step.now)
-        return Boundary(
-            finding=finding, line=line, symptom=symptom, bad=after, good=before, good_passes=True
-        )
+        return Boundary(finding, line, symptom, bad=after, good=before, good_passes=True)
 
 
 @dataclass(frozen=True)
 class MetricSymptom:
+    """A `Symptom` that is a metric's level: nearer to the median `bad` than to `good`."""
+
     search: MetricSearch
     fresh: frozenset[str]
     good: float
     bad: float
 
     async def shows(self, cell: Cell, *, firmly: bool = False) -> bool | None:
+        """Whether the cell's median is nearer the bad side's; None if it gives no samples."""
         if not (samples := await self.search.measure(cell, self.fresh, FEWEST + 2 * firmly)):
             return None
         return abs(median(samples) - self.bad) < abs(median(samples) - self.good)
 
     async def parts(self, good: Cell, bad: Cell) -> bool | None:
-        """Other axes move a metric's level, so the two are compared with each other alone."""
+        """Whether the two differ in the same direction. Other axes may move the level of both."""
         other = await self.search.symptom(good, bad, self.fresh)
         if not all(map(self.search.samples, (good, bad))):
             return None

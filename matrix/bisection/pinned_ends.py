@@ -40,9 +40,7 @@ async def bisect_pins(bisector: Bisector, pairs: Sequence[Ends], pins: PinnedEnd
     except NoAnswer as reason:
         refusal = reason
     lines = [
-        line_through(
-            context, pair.bad, name, [end.values[name] for end in (pair.good, pair.bad) if end]
-        )
+        line_through(context, pair.bad, name, [c.values[name] for c in (pair.good, pair.bad) if c])
         for pair in pairs
         for name in (_varied(pair) if pins.good else pins.bad.keys() & pair.bad.values.keys())
     ]
@@ -61,22 +59,21 @@ async def _search(bisector: Bisector, pairs: Sequence[Ends], pins: PinnedEnds) -
     distinct = {context.runner.results[pair.bad].outcome: pair for pair in valid[::-1]}.values()
     if not pins.good:
         for bad in (pair.bad for pair in distinct):
-            lines = [
-                line_through(context, bad, n, [bad.values[n]]) for n in pins.bad if n in bad.values
-            ]
+            names = [name for name in pins.bad if name in bad.values]
+            lines = [line_through(context, bad, name, [bad.values[name]]) for name in names]
             await asyncio.gather(*(bisector.follow(line, outwards=True) for line in lines))
     elif all(len(_varied(pair)) == 1 for pair in valid):
         await bisector.search([(_varied(p)[0], (p.good, p.bad)) for p in valid if p.good])
     else:
         for pair in distinct:
-            await _several(bisector, pair)
+            await _search_several_axes(bisector, pair)
     if bisector.metric and not bisector.boundaries:
         raise NoAnswer(no_step(context, pairs[0], bisector.metric))
     values = {name: value for pair in valid[::-1] for name, value in pair.bad.axes}
     bisector.boundaries.sort(key=lambda boundary: _remoteness(boundary, values))
 
 
-async def _several(bisector: Bisector, pair: Ends) -> None:
+async def _search_several_axes(bisector: Bisector, pair: Ends) -> None:
     """Find the changes that make the good end bad, then search along each with the others made."""
     assert pair.good, "only two ends can differ in several axes"
     good, bad = pair.good, pair.bad
@@ -93,13 +90,12 @@ async def _several(bisector: Bisector, pair: Ends) -> None:
 
     left = _varied(pair)
     while await matters(frozenset(left)):
-        members = await minimise(left, matters)
-        left = [name for name in left if name not in members]
-        for name in members:
+        culprits = await minimise(left, matters)
+        left = [name for name in left if name not in culprits]
+        cell = making(frozenset(culprits))
+        for name in culprits:
             ends = [good.values[name], bad.values[name]]
-            await bisector.follow(
-                line_through(bisector.context, making(frozenset(members)), name, ends)
-            )
+            await bisector.follow(line_through(bisector.context, cell, name, ends))
 
 
 def _varied(pair: Ends) -> list[str]:
@@ -108,6 +104,6 @@ def _varied(pair: Ends) -> list[str]:
 
 def _remoteness(boundary: Boundary, bad: dict[str, str]) -> tuple[bool, int]:
     """The answer comes first: the break or fix that is nearest to the bad end."""
-    place = boundary.line.values.index
-    distance = abs(place(bad[boundary.line.axis]) - place(boundary.bad.values[boundary.line.axis]))
+    axis, position = boundary.line.axis, boundary.line.values.index
+    distance = abs(position(bad[axis]) - position(boundary.bad.values[axis]))
     return boundary.finding.kind is FindingKind.CHANGE, distance

@@ -57,8 +57,8 @@ async def needs_bridge(context: SearchContext, pair: Ends) -> bool:
 async def bisect_across(bisector: Bisector, good: Cell, bad: Cell) -> None:
     """Search each leg of a way from one end to the other."""
     context, known = bisector.context, len(bisector.boundaries)
-    forth = await _way(context, good, bad)
-    back = await _way(context, bad, forth[-1]) if forth[-1] != bad else []
+    forth = await _path(context, good, bad)
+    back = await _path(context, bad, forth[-1]) if forth[-1] != bad else []
     way = list(dict.fromkeys([*forth, *reversed(back)]))
     bisector.notes.append(
         f"The ends share no Python. The search went {' -> '.join(describe(c.values) for c in way)}."
@@ -82,7 +82,7 @@ async def bisect_across(bisector: Bisector, good: Cell, bad: Cell) -> None:
         bisector.notes.append(f"Besides, {reason}")
 
 
-async def _way(context: SearchContext, start: Cell, goal: Cell) -> list[Cell]:
+async def _path(context: SearchContext, start: Cell, goal: Cell) -> list[Cell]:
     """Cells that can be installed, each as far towards the goal as one axis can take the last."""
     way, length = [start], 0
     while length < len(way):
@@ -99,7 +99,7 @@ async def _way(context: SearchContext, start: Cell, goal: Cell) -> list[Cell]:
 
 
 async def _with_files(context: SearchContext, cells: Sequence[Cell]) -> list[Cell]:
-    """Those whose releases have a file for their Python, which is quicker to tell than a lock."""
+    """The cells whose releases have a file for their Python: quicker to tell than a lock."""
 
     def has_files(cell: Cell) -> bool:
         python = cell.values[PYTHON]

@@ -1,5 +1,4 @@
-"""The one loop: job -> cells -> keys -> attempts -> verdicts -> database, with the search feeding
-new cells in at the top."""
+"""Carries out `matrix run` and `matrix bisect`: sweep, search, and store the findings."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +11,7 @@ from matrix.bisection.bisector import Bisector, run_search
 from matrix.bisection.check_ends import NoAnswer
 from matrix.bisection.context import SearchContext
 from matrix.bisection.file_ends import bisect_files
-from matrix.bisection.line import rows_of
+from matrix.bisection.line import rows_of, tested_results
 from matrix.bisection.pinned_ends import bisect_pins, ends_of
 from matrix.bisection.unrelated_axes import unrelated_axes
 from matrix.bisection.yanked import search_swept_dates
@@ -32,6 +31,8 @@ from matrix.runner.setup import Setup
 
 @dataclass(frozen=True)
 class RunSummary:
+    """A run's id, how many attempts it executed and reused, and its exit code."""
+
     run: int
     executed: int
     reused: int
@@ -39,12 +40,9 @@ class RunSummary:
 
     @classmethod
     def of(cls, session: Session, exit_code: int) -> "RunSummary":
-        return cls(
-            session.store.run,
-            session.attempts.executed,
-            len(session.attempts.history.reused),
-            exit_code,
-        )
+        """The summary of a session so far."""
+        attempts = session.attempts
+        return cls(session.store.run, attempts.executed, len(attempts.history.reused), exit_code)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -56,36 +54,37 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class JobRun:
+    """A job that is set up, ready to be swept or bisected."""
+
     setup: Setup
     options: Options
     db: Database
     progress: Progress
 
     def sweep(self, *, search: bool, fail_on: FailOn | None) -> RunSummary:
+        """Run every cell and, if `search`, bisect wherever neighbours disagree."""
+
         async def investigate(bisector: Bisector) -> None:
             await session.sweep(self.setup.cells)
             await session.outside.check()
             if search:
                 await bisector.after_sweep(self.setup.cells)
                 await search_swept_dates(bisector, self.setup.cells)
-            if search and bisector.metric and not bisector.boundaries:
-                bisector.notes.append(
-                    f"No step in {bisector.metric} was found between swept cells."
-                )
+            if search and (metric := bisector.metric) and not bisector.boundaries:
+                bisector.notes.append(f"No step in {metric} was found between swept cells.")
 
         with open_session(self.setup, self.options, self.db, self.progress, "run") as session:
-            findings, notes = self._inquire(session, investigate)
+            findings, notes = self._search(session, investigate)
             notes += unrelated_axes(search_context(session), findings)
             baseline = self._baseline(session)
             failures = exit_code.failure_notes(session, baseline, fail_on)
             return _finish(session, baseline, findings, notes, failures)
 
     def bisect(self, ends: PinnedEnds | FileEnds) -> RunSummary:
+        """Search between the ends. With no finding, the notes say why and the exit code is 1."""
         setup = self.setup
         pairs = (
-            ends_of(setup.job, setup.axes, setup.cells, ends)
-            if isinstance(ends, PinnedEnds)
-            else []
+            [] if isinstance(ends, FileEnds) else ends_of(setup.job, setup.axes, setup.cells, ends)
         )
         reasons: list[str] = []
 
@@ -101,15 +100,13 @@ class JobRun:
                 reasons.append(f"No answer: {reason}")
 
         with open_session(self.setup, self.options, self.db, self.progress, "bisect") as session:
-            findings, notes = self._inquire(session, investigate)
+            findings, notes = self._search(session, investigate)
             if not findings:
-                reasons = [
-                    *(reasons or ["No answer: no boundary could be shown."]),
-                    _not_varied(session),
-                ]
+                reasons = reasons or ["No answer: no boundary could be shown."]
+                reasons.append(_not_varied(session))
             return _finish(session, self._baseline(session), findings, notes, reasons)
 
-    def _inquire(
+    def _search(
         self, session: Session, investigate: Callable[[Bisector], Awaitable[None]]
     ) -> tuple[list[Finding], list[str]]:
         async def search() -> tuple[list[Finding], list[str]]:
@@ -128,11 +125,7 @@ class JobRun:
         """Notes on the neighbouring cells that disagree, and that no finding covers yet."""
         findings = read.of_runs(self.db, "findings", [session.store.run])
         found = {(f["axis"], f["before"], f["after"]) for f in findings}
-        tested = {
-            c: r
-            for c, r in session.runner.results.items()
-            if r.status.is_evidence and not c.overrides
-        }
+        tested = tested_results(session.runner)
         notes = {}
         for name, row in rows_of(tested):
             position = session.axes[name].position
@@ -174,9 +167,8 @@ def _finish(
     faults = exit_code.fault_notes(session, baseline)
     remarks = [*exit_code.unexpected_passes(session), *exit_code.uncompared_passes(session)]
     session.store.finish(findings, list(dict.fromkeys([*notes, *remarks, *failures, *faults])))
-    return RunSummary.of(
-        session, exit_code.exit_code_for(is_faulty=bool(faults), has_failed=bool(failures))
-    )
+    code = exit_code.exit_code_for(is_faulty=bool(faults), has_failed=bool(failures))
+    return RunSummary.of(session, code)
 
 
 def _not_varied(session: Session) -> str:
@@ -197,13 +189,9 @@ def _not_varied(session: Session) -> str:
 
 
 def _steady(session: Session, stage: Stage) -> list[str]:
-    """Its requirements that had one version throughout. One that is not pinned moves with dates."""
-    locks = [
-        w.spec.lock
-        for r in session.runner.results.values()
-        for w in r.chain.tasks
-        if w.stage == stage.name
-    ]
+    """A stage's requirements that had one version throughout. Unpinned ones move with dates."""
+    tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
+    locks = [task.spec.lock for task in tasks if task.stage == stage.name]
     return [
         line
         for line in stage.requirements

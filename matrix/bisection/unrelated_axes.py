@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 
 from matrix.bisection.context import SearchContext
-from matrix.bisection.line import rows_of
+from matrix.bisection.line import rows_of, tested_results
 from matrix.failures.status import Failure
 from matrix.formatting import error_line, short
 from matrix.records import Finding
 
 
 def unrelated_axes(context: SearchContext, findings: Sequence[Finding]) -> list[str]:
+    """A note for each axis and failure where every tested value fails alike."""
     suspect = {
         (axis, finding.attempt.fault.signature)
         for finding in findings
         if finding.attempt and finding.attempt.fault
         for axis in (finding.axis, *finding.requires)
     }
-    tested = {
-        c: r for c, r in context.runner.results.items() if r.status.is_evidence and not c.overrides
-    }
+    tested = tested_results(context.runner)
     steady: dict[tuple[str, Failure], set[str]] = {}
     for axis, row in rows_of(tested):
         outcomes = {tested[cell].outcome for cell in row}

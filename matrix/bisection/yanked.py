@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from matrix.bisection.bisector import Bisector
 from matrix.bisection.context import SearchContext
-from matrix.bisection.line import AxisLine, Boundary, line_through, rows_of
+from matrix.bisection.line import AxisLine, Boundary, line_of, rows_of
 from matrix.envs.lock import is_url
 from matrix.formatting import error_line, short
 from matrix.records import Cell
@@ -23,9 +23,9 @@ from matrix.records import Cell
 async def search_with_yanked(
     bisector: Bisector, lines: Sequence[AxisLine], *, outwards: bool = False
 ) -> list[Boundary]:
-    """Follow the dated ones of these lines with yanked releases. Returns the leads that are new.
+    """Search the dated ones of these lines with yanked releases, and return the new boundaries.
 
-    The inquiry has already searched without them. Its leads get a note if that mattered.
+    The bisector has already searched without them. Its boundaries get a note if that mattered.
     """
     context = bisector.context
     added: list[Boundary] = []
@@ -36,11 +36,11 @@ async def search_with_yanked(
         await again.follow(_with_yanked(context, line), outwards=outwards)
         usual = [boundary for boundary in bisector.boundaries if _is_on(boundary, line)]
         for boundary in usual:
-            if _place(boundary) not in map(_place, again.boundaries):
+            if _identity(boundary) not in map(_identity, again.boundaries):
                 boundary.finding.notes.extend(await _note(context, boundary, found_with=False))
         for boundary in again.boundaries:
             plain = (replace(cell, overrides=()) for cell in (boundary.good, boundary.bad))
-            is_known = _place(boundary) in map(_place, [*bisector.boundaries, *added])
+            is_known = _identity(boundary) in map(_identity, [*bisector.boundaries, *added])
             if not (is_known or await boundary.symptom.parts(*plain)):
                 boundary.finding.notes.extend(await _note(context, boundary, found_with=True))
                 added.append(boundary)
@@ -49,11 +49,7 @@ async def search_with_yanked(
 
 async def search_swept_dates(bisector: Bisector, cells: Sequence[Cell]) -> None:
     """`search_with_yanked` along a sweep's `date` axis."""
-    lines = [
-        line_through(bisector.context, row[0], axis, (cell.values[axis] for cell in row))
-        for axis, row in rows_of(cells)
-        if axis == "date"
-    ]
+    lines = [line_of(bisector.context, row) for row in rows_of(cells) if row[0] == "date"]
     bisector.boundaries += await search_with_yanked(bisector, lines)
 
 
@@ -62,10 +58,9 @@ async def _may_differ(context: SearchContext, line: AxisLine, *, outwards: bool)
     ends = [line.cell(position) for position in line.start]
     if "date" not in ends[0].values and context.job.as_of in (None, "now"):
         return False
-    chains = await asyncio.gather(
-        *(context.runner.plan(_yanked_cell(context, cell)) for cell in ends)
-    )
-    if any([await _yanked_in(context, _yanked_cell(context, cell)) for cell in ends]):
+    with_yanked = [_yanked_cell(context, cell) for cell in ends]
+    chains = await asyncio.gather(*map(context.runner.plan, with_yanked))
+    if any([await _yanked_in(context, cell) for cell in with_yanked]):
         return True
     if line.axis != "date":
         return False
@@ -92,10 +87,7 @@ def _with_yanked(context: SearchContext, line: AxisLine) -> AxisLine:
 
 
 def _yanked_cell(context: SearchContext, cell: Cell) -> Cell:
-    recipes = (
-        (stage.name, context.planner.recipe(stage, cell))
-        for stage in context.job.chain(cell.target)
-    )
+    recipes = ((s.name, context.planner.recipe(s, cell)) for s in context.job.chain(cell.target))
     overrides = tuple((name, replace(r, yanked=bool(r.as_of))) for name, r in recipes)
     return replace(cell, overrides=overrides)
 
@@ -120,14 +112,12 @@ async def _note(context: SearchContext, boundary: Boundary, *, found_with: bool)
     """Which yanked releases the two sides have, and what the sides give in the other view."""
     found = boundary.finding
     plain = [replace(cell, overrides=()) for cell in found.cells]
-    seeing = [_yanked_cell(context, cell) for cell in plain]
-    names = sorted({name for cell in seeing for name in await _yanked_in(context, cell)})
+    with_yanked = [_yanked_cell(context, cell) for cell in plain]
+    names = sorted({name for cell in with_yanked for name in await _yanked_in(context, cell)})
     if not names:
         return []
-    results = []
-    for value, cell in zip(
-        (found.before, found.after), plain if found_with else seeing, strict=True
-    ):
+    results, cells = [], plain if found_with else with_yanked
+    for value, cell in zip((found.before, found.after), cells, strict=True):
         result = await context.runner.run(cell)
         error = result.fault and error_line(result.fault.signature, result.fault.message)
         how = f"gives {result.status} ({error})" if error else "passes"
@@ -143,11 +133,10 @@ async def _note(context: SearchContext, boundary: Boundary, *, found_with: bool)
 
 
 def _is_on(boundary: Boundary, line: AxisLine) -> bool:
-    return boundary.line.axis == line.axis and boundary.bad == line.cell_at(
-        boundary.bad.values[line.axis]
-    )
+    bad = boundary.bad
+    return boundary.line.axis == line.axis and bad == line.cell_at(bad.values[line.axis])
 
 
-def _place(boundary: Boundary) -> tuple[object, ...]:
+def _identity(boundary: Boundary) -> tuple[object, ...]:
     found = boundary.finding
     return found.kind, found.axis, found.before, found.after, found.stage

@@ -49,5 +49,5 @@ def command() -> Any:
     return root
 
 
-for module in (run, init, nightly, results, results, repro, reduce, doctor):
+for module in (run, init, nightly, results, repro, reduce, doctor):
     app.add_typer(module.commands)

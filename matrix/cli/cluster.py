@@ -62,9 +62,7 @@ def status(
     from matrix.report import terminal
     from matrix.report.nodes import cluster_report, node_rows
 
-    address = address or next(
-        (node.address for node in cluster_service.running(Cache.default())), None
-    )
+    address = address or next((n.address for n in cluster_service.running(Cache.default())), None)
     if not address:
         raise InputError("this machine is no node. Give --address, or `matrix cluster start` one.")
     nodes = node_rows(RayHead.reach(address).members())
@@ -83,7 +81,5 @@ def stop() -> None:
     from matrix.cache.directory import Cache
     from matrix.executor import cluster_service
 
-    stopped = [
-        f"Stopped a node of {node.address}." for node in cluster_service.stop(Cache.default())
-    ]
+    stopped = [f"Stopped a node of {n.address}." for n in cluster_service.stop(Cache.default())]
     print("\n".join(stopped) or "No node that matrix started is running here.")

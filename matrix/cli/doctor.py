@@ -1,4 +1,4 @@
-"""The commands that look after machines."""
+"""The commands that look after machines: `doctor`, `gc` and `images`."""
 
 from typing import Annotated
 

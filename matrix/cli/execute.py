@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 def carry_out(
     job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str] = ()
 ) -> None:
+    """Print the plan for `--dry-run`; or else `act` on the job, print the run and exit."""
     check_metric(job, options.metric or "")
     with faults_as_json(options):
         if options.dry_run:
@@ -41,6 +42,7 @@ def carry_out(
 
 @contextmanager
 def faults_as_json(options: Options) -> Iterator[None]:
+    """With `--json`, print a document even if an infrastructure error ends the block."""
     try:
         yield
     except InfrastructureError as error:
@@ -52,27 +54,29 @@ def faults_as_json(options: Options) -> Iterator[None]:
 def carry_out_nights(
     jobs: Sequence[Options], budget: float | None, webhook: "Webhook | None"
 ) -> NoReturn:
+    """Run a night of each job, print and post the summary, and exit."""
     from matrix.nightly import summary
     from matrix.nightly.jobs import open_nightly
 
     as_json = jobs[0].json
-    with open_nightly(jobs[0].db) as shift:
-        for done in shift.work(jobs, budget):
+    with open_nightly(jobs[0].db) as nightly:
+        for done in nightly.work(jobs, budget):
             if not done.night:
                 print("error:", *done.document["notes"], file=sys.stderr)
             elif not as_json:
                 terminal.show([*done.lines(), ""])
-        code = summary.exit_code(shift.entries)
-        problems = shift.notify(webhook) if webhook else []
+        code = summary.exit_code(nightly.entries)
+        problems = nightly.notify(webhook) if webhook else []
         for problem in problems:
             print(problem, file=sys.stderr)
         if as_json and code != 2:
-            print(json.dumps(summary.document(shift.entries, problems)), flush=True)
-        shift.complete()
+            print(json.dumps(summary.document(nightly.entries, problems)), flush=True)
+        nightly.complete()
     raise typer.Exit(code)
 
 
 def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
+    """Print a job's cells, attempts and estimate, without running anything."""
     setup = set_up(job, options.db.resolve(), Progress().notice, frozen)
     planned = distinct_attempts(job, setup.cells)
     attempts = {stage: len(values) for stage, values in planned.items()}
@@ -96,15 +100,12 @@ def _carry_out(
                 summary = act(JobRun(setup, options, db, progress))
             except Interrupted as interruption:
                 summary = interruption.summary
+            run, executed, reused = summary.run, summary.executed, summary.reused
             if options.json:
-                print(
-                    json.dumps(summary_document(db, summary.run, summary.executed, summary.reused))
-                )
+                print(json.dumps(summary_document(db, run, executed, reused)))
             else:
-                counted = (
-                    f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."
-                )
-                terminal.show([*terminal.run_report(db, summary.run), counted])
+                counted = f"{count(executed, 'attempt')} executed, {reused:,} reused."
+                terminal.show([*terminal.run_report(db, run), counted])
     finally:
         written.remember(setup.cache, [path])
     raise typer.Exit(summary.exit_code)

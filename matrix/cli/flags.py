@@ -27,7 +27,7 @@ def with_options(command: Command) -> Command:
 
 
 def with_jobs(*, without: Collection[str]) -> Callable[[Command], Command]:
-    """The same for a command of several jobs, which gets a list with the `Options` of each."""
+    """`with_options` for a command of several jobs, which gets the `Options` of each."""
 
     def each(options: Options, jobs: list[str]) -> list[Options]:
         return [replace(options, job=job) for job in dict.fromkeys(jobs)] or [options]
@@ -48,7 +48,7 @@ def typed_flags(context: typer.Context, *, without: Collection[str]) -> list[str
 
 
 def _jobs(incomplete: str) -> list[str]:
-    """A shell offers files by itself only where this offers nothing."""
+    """Complete a job's name, and files too: a shell offers those only where this offers nothing."""
     from matrix.host import shipped
 
     names = [job.stem for job in shipped("jobs").glob("*.toml") if job.stem.startswith(incomplete)]

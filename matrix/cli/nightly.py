@@ -21,8 +21,7 @@ BudgetOption = Annotated[
     _flag("--budget", "TIME", "Such as 2h: the newest releases first, and the rest tomorrow."),
 ]
 Notify = Annotated[
-    str | None,
-    _flag("--notify", "URL|VARIABLE", "Post the summary to this Slack-style webhook."),
+    str | None, _flag("--notify", "URL|VARIABLE", "Post the summary to this Slack-style webhook.")
 ]
 
 
@@ -74,14 +73,14 @@ def schedule(
 
     if budget is not None:
         budget_seconds(budget)
-    routine = ScheduledCommand.of(
+    command = ScheduledCommand.of(
         {options.job or "": load_nightly(options) for options in jobs},
         typed_flags(context, without=["at", "github", "install", "notify", "db"]),
         jobs[0].command,
         at=at,
         notify=notify,
     )
-    written = Workflow(routine) if github else Crontab(routine, jobs[0].db)
+    written = Workflow(command) if github else Crontab(command, jobs[0].db)
     print(written.text(), end="")
     outcome = written.install() if install else "Nothing was installed; --install does that."
     print(outcome, *written.advice(), sep="\n", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The commands that hand a finding or a cell on."""
+"""The commands that hand a finding or a cell on: `show`, `shell`, `export` and `repro`."""
 
 import sys
 from collections.abc import Iterator

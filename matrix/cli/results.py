@@ -1,4 +1,4 @@
-"""The commands that read the database as tables, and `matrix forget`."""
+"""The commands on stored results: `results`, `query`, `forget` and `report`."""
 
 from pathlib import Path
 from typing import Annotated

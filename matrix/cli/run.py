@@ -68,10 +68,8 @@ def bisect(
     job, ends = load_bisection(options, good or [], bad or [])
     with faults_as_json(options):
         if not isinstance(ends, FileEnds) and (pythons := pythons_of_ends(job, ends)):
-            good, bad = (
-                [*(good or []), f"python=={pythons[0]}"],
-                [*(bad or []), f"python=={pythons[1]}"],
-            )
+            good = [*(good or []), f"python=={pythons[0]}"]
+            bad = [*(bad or []), f"python=={pythons[1]}"]
             job, ends = load_bisection(options, good, bad)
     frozen: tuple[str, ...] = ()
     if isinstance(ends, FileEnds):

@@ -1,4 +1,4 @@
-"""SQLite's own connection, with rows as dicts. sqlite-utils would import pandas for every run."""
+"""Opens and migrates the SQLite database. sqlite-utils would import pandas for every run."""
 
 import os
 import sqlite3
@@ -17,7 +17,10 @@ BUSY_SECONDS = 120
 
 
 class Database(sqlite3.Connection):
+    """A connection to the results database, which gives rows as dicts."""
+
     def query(self, sql: str, values: Sequence[object] = ()) -> Iterator[dict[str, Any]]:
+        """Execute a statement, and give its rows as dicts."""
         cursor = self.execute(sql, values)
         names = [column[0] for column in cursor.description]
         return (dict(zip(names, row, strict=True)) for row in cursor)
@@ -29,12 +32,13 @@ class Database(sqlite3.Connection):
         return found
 
     def columns(self, view: str) -> list[str]:
+        """The names of a view's or table's columns."""
         return [name for (name,) in self.execute("SELECT name FROM pragma_table_info(?)", [view])]
 
 
 @contextmanager
 def open_database(path: Path, *, create: bool = False) -> Iterator[Database]:
-    """For reading and writing. A file that may not be written can still be read."""
+    """Open the database for reading and writing. A file that may not be written is only read."""
     if not (create or _is_writable(path)):
         with read_database(path) as db:
             yield db
@@ -69,7 +73,7 @@ def read_database(path: Path) -> Iterator[Database]:
 
 @contextmanager
 def transaction(db: Database) -> Iterator[None]:
-    """Takes the write lock at once: a deferred transaction can fail when another run writes."""
+    """A transaction that locks at once: a deferred one can fail when another run writes."""
     db.execute("BEGIN IMMEDIATE")
     with db:
         yield

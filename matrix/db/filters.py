@@ -24,6 +24,8 @@ CHOICES: dict[str, list[str]] = {"status": list(Status), "origin": list(Origin)}
 
 @dataclass(frozen=True)
 class Condition:
+    """One `--where`: a name, a relation, and the values that are wanted."""
+
     text: str
     name: str
     relation: str
@@ -31,6 +33,7 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read a condition such as `status=fail,crash` or `onnx>=1.15`."""
         parts = re.fullmatch(r"\s*([\w.-]+)\s*(==|!=|<=|>=|=|<|>)\s*(\S.*)", text)
         if not parts:
             raise InputError(f'--where "{text}": write one such as status=fail or "onnx>=1.15".')
@@ -40,7 +43,7 @@ class Condition:
         return cls(text, name, relation, [value.strip() for value in values.split(",")])
 
     def met_by(self, cells: Sequence[Row]) -> list[bool]:
-        """For each cell, given as its named values. One that lacks the name does not meet it."""
+        """Whether each cell, given as its named values, meets it. One without the name does not."""
         known = {cell[self.name] for cell in cells if self.name in cell}
         if cells and not known:
             names = {name for cell in cells for name in cell}
@@ -71,6 +74,7 @@ class Condition:
 
 
 def select(cells: Sequence[Row], conditions: Sequence[str]) -> list[Row]:
+    """The rows of `results` that meet all of these `--where` conditions."""
     values = [_values(cell) for cell in cells]
     answers = [Condition.parse(text).met_by(values) for text in conditions]
     return [cell for cell, *met in zip(cells, *answers, strict=True) if all(met)]

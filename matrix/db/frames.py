@@ -1,4 +1,4 @@
-"""Turns metrics, as the database holds them, into columns. A year of nights has millions."""
+"""The database as pandas frames: `results`, `findings`, `attempts` and `pivot`."""
 
 import json
 import os
@@ -52,28 +52,6 @@ TYPES: dict[str, Any] = {
 TIMES = {"started_at", "finished_at", "measured_at", "first_seen"}
 
 
-def metric_columns(objects: Iterable[str]) -> pd.DataFrame:
-    """A row for each JSON object of numbers, and a column for each name that any of them has."""
-    rows: defaultdict[Names, list[int]] = defaultdict(list)
-    values: defaultdict[Names, array[float]] = defaultdict(lambda: array("d"))
-    for at, metrics in enumerate(map(_loads, objects)):
-        rows[names := tuple(metrics)].append(at)
-        values[names].fromlist([*metrics.values()])
-    parts = [
-        pd.DataFrame(np.reshape(values[names], (len(places), len(names))), places, list(names))
-        for names, places in rows.items()
-    ]
-    return pd.concat(parts).sort_index() if parts else pd.DataFrame()
-
-
-def _loads(text: str) -> Any:
-    """pydantic's parser is twice as fast, but refuses a name that is not sound Unicode."""
-    try:
-        return from_json(text)
-    except ValueError:
-        return json.loads(text)
-
-
 def results(
     db: Location = None,
     run: int | str = "latest",
@@ -124,9 +102,9 @@ def attempts(
         axes = _axes(frame.pop("axes"), order.parameters(database, runs))
         # The cell that gives the values has those of later stages too.
         places = pd.MultiIndex.from_frame(frame[["run", "stage"]])
-        for name, strangers in _strangers(database, runs).items():
+        for name, unreached in _unreached(database, runs).items():
             if name in axes:
-                axes[name] = axes[name].mask(places.isin(strangers))
+                axes[name] = axes[name].mask(places.isin(unreached))
     return _widened(frame.astype({"cell": "Int64"}), axes)
 
 
@@ -171,7 +149,7 @@ def _chosen(
 
 
 def _results(db: Database, runs: Sequence[int]) -> pd.DataFrame:
-    """The view. Making Python's objects is most of the cost, so what repeats comes as one text."""
+    """The view `results`. Making Python objects is most of the cost, so repeats come as one text."""
     names, own = db.columns("results"), dict(OWN)
     alike = [name for name in names if name not in (*own, "job", "started_at")]
     query = f"SELECT {', '.join(own)}, json_array({', '.join(alike)}) FROM results"
@@ -217,14 +195,36 @@ def _axes(objects: "pd.Series[str]", parameters: Collection[str]) -> pd.DataFram
 def _widened(frame: pd.DataFrame, axes: pd.DataFrame) -> pd.DataFrame:
     """The frame with its axes and its metrics as further columns."""
     codes, texts = frame.pop("metrics").factorize()
-    numbers = _rows_at(metric_columns(np.asarray(texts)), codes)
+    numbers = _rows_at(_metric_columns(np.asarray(texts)), codes)
     for prefix, more in (("axis", axes), ("metric", numbers)):
         names = {name: f"{prefix}.{name}" for name in more.columns if name in frame}
         frame = pd.concat([frame, more.rename(columns=names)], axis="columns")
     return frame
 
 
-def _strangers(db: Database, runs: Sequence[int]) -> dict[str, list[tuple[int, str]]]:
+def _metric_columns(objects: Iterable[str]) -> pd.DataFrame:
+    """A row for each JSON object of numbers, and a column for each name. Rows run to millions."""
+    rows: defaultdict[Names, list[int]] = defaultdict(list)
+    values: defaultdict[Names, array[float]] = defaultdict(lambda: array("d"))
+    for at, metrics in enumerate(map(_loads, objects)):
+        rows[names := tuple(metrics)].append(at)
+        values[names].fromlist([*metrics.values()])
+    parts = [
+        pd.DataFrame(np.reshape(values[names], (len(places), len(names))), places, list(names))
+        for names, places in rows.items()
+    ]
+    return pd.concat(parts).sort_index() if parts else pd.DataFrame()
+
+
+def _loads(text: str) -> Any:
+    """pydantic's parser is twice as fast, but refuses a name that is not sound Unicode."""
+    try:
+        return from_json(text)
+    except ValueError:
+        return json.loads(text)
+
+
+def _unreached(db: Database, runs: Sequence[int]) -> dict[str, list[tuple[int, str]]]:
     """For each axis, the runs and stages that it does not reach."""
     found: dict[str, list[tuple[int, str]]] = {}
     query = f"SELECT id, spec FROM runs WHERE id IN {CHOSEN}"

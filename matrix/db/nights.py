@@ -54,6 +54,7 @@ def packages(db: Database, cell: int) -> dict[str, dict[str, str]]:
 
 
 def unsent(db: Database, jobs: Collection[str]) -> dict[int, str]:
+    """The summaries of these jobs' nights that could not be posted, by run."""
     query = """
         SELECT run, unsent FROM nights JOIN runs ON id = run
         WHERE unsent IS NOT NULL AND job IN (SELECT value FROM json_each(?)) ORDER BY run
@@ -62,6 +63,7 @@ def unsent(db: Database, jobs: Collection[str]) -> dict[int, str]:
 
 
 def mark_sent(db: Database, run: int) -> None:
+    """Record that a night's summary has been posted."""
     with transaction(db):
         db.execute("UPDATE nights SET unsent = NULL WHERE run = ?", [run])
 
@@ -69,6 +71,7 @@ def mark_sent(db: Database, run: int) -> None:
 def complete(
     db: Database, run: int, *, searched: bool, raised: Iterable[Failure], unsent: str | None
 ) -> None:
+    """Record that a run is a completed night, with the failures that it raised."""
     with transaction(db):
         values = [run, searched, json.dumps(sorted(raised)), unsent]
         db.execute("INSERT INTO nights VALUES (?, ?, ?, ?)", values)

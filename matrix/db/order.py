@@ -16,7 +16,7 @@ ABSENT = "absent"
 
 @lru_cache(maxsize=1 << 16)
 def version_key(text: str) -> tuple[bool, Version | str]:
-    """1.9 before 1.10. What is no version comes first, in the order of its text."""
+    """A sort key with 1.9 before 1.10. What is no version comes first, in the order of its text."""
     try:
         return True, Version(text)
     except InvalidVersion:
@@ -24,21 +24,24 @@ def version_key(text: str) -> tuple[bool, Version | str]:
 
 
 def is_version(text: str) -> bool:
+    """Whether the text is a PEP 440 version."""
     return version_key(text)[0]
 
 
 def is_number(text: str) -> bool:
+    """Whether the text is a decimal number."""
     return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
 
 
 def are_versions(values: Collection[str], *, parameter: bool) -> bool:
-    """A parameter's 0.25 lies before its 0.5, so only its whole numbers order as versions do."""
+    """Whether the values order as versions. A parameter's do only if whole, since 0.25 < 0.5."""
     if parameter:
         return all(value.isdigit() for value in values)
     return any(map(is_version, values))
 
 
 def parameters(db: Database, runs: Sequence[int]) -> set[str]:
+    """The names of the parameter axes in these runs."""
     query = """
         SELECT DISTINCT axis.key FROM runs, json_each(spec, '$.axes') axis
         WHERE runs.id IN (SELECT value FROM json_each(?))

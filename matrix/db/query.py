@@ -24,7 +24,7 @@ REFUSED = re.compile(r"cannot modify|may not be modified|cannot VACUUM")
 
 
 def run_query(db: Database, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
-    """The names of the columns, and the rows."""
+    """Run a statement that only reads, and return the names of its columns, and its rows."""
     db.create_collation("version", _compare_versions)
     try:
         with _guarded(db):

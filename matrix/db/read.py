@@ -18,11 +18,12 @@ FORGOTTEN_CELLS = """(
     SELECT id FROM cells WHERE attempt IN (SELECT uid FROM attempts WHERE forgotten_at NOT NULL)
 )"""
 RECENT_RUNS = 10
-"""How far back it looks."""
+"""How many of a job's runs an estimate draws on."""
 RECENT = f"SELECT id FROM runs WHERE job = ? ORDER BY id DESC LIMIT {RECENT_RUNS}"
 
 
 def rows(db: Database, query: str, values: Sequence[object] = ()) -> Iterator[Row]:
+    """The rows of a query, with their JSON columns decoded."""
     for row in db.query(query, values):
         yield {k: json.loads(v) if k in JSON_COLUMNS and v else v for k, v in row.items()}
 
@@ -67,6 +68,7 @@ def predecessors(db: Database, number: int, most: int) -> list[Row]:
 
 
 def run(db: Database, number: int) -> Row:
+    """A run's row, without its job's spec and files."""
     query = "SELECT id, job, verb, started_at, finished_at, axes, notes FROM runs WHERE id = ?"
     return next(rows(db, query, [number]))
 
@@ -79,6 +81,7 @@ def of_runs(db: Database, view: str, runs: Sequence[int]) -> list[Row]:
 
 
 def finding(db: Database, number: int) -> Row:
+    """A finding's row, by the id that a user gave."""
     # As text, since a user's number may be too large for SQLite.
     for row in rows(db, "SELECT * FROM findings WHERE id = ?", [str(number)]):
         return row
@@ -113,6 +116,7 @@ def withdrawn(db: Database, cell: int) -> str | None:
 
 
 def kept_python(db: Database, job: str) -> str | None:
+    """The default Python of the job's latest run that had one."""
     query = "SELECT python FROM runs WHERE job = ? AND python IS NOT NULL ORDER BY id DESC LIMIT 1"
     return next((row["python"] for row in rows(db, query, [job])), None)
 
@@ -137,7 +141,7 @@ def _utc(since: str | date) -> str:
 
 
 def attempt_log(db: Database, uid: str, most: int) -> str:
-    """At most about this many characters: some of the start, and more of the end."""
+    """An attempt's log, cut to about `most` characters: some of the start, and more of the end."""
     query = "SELECT text FROM logs WHERE attempt = ?"
     text = "".join(text for (text,) in db.execute(query, [uid]))
     if len(text) <= most:
@@ -155,6 +159,8 @@ def cell_log(db: Database, cell: int, most: int) -> str:
 
 @dataclass(frozen=True)
 class PastCosts:
+    """What a job's recent runs have done, and how long their stages took."""
+
     files: dict[str, dict[str, str]] = field(default_factory=dict)
     """The digests of each stage's files, in the latest run."""
     reached: dict[str, list[dict[str, str]]] = field(default_factory=dict)
@@ -164,6 +170,7 @@ class PastCosts:
 
 
 def past_costs(db: Database, job: str) -> PastCosts:
+    """Read what an estimate needs from a job's recent runs."""
     latest = "SELECT files FROM runs WHERE job = ? ORDER BY id DESC LIMIT 1"
     (files,) = db.execute(latest, [job]).fetchone() or ["{}"]
     locked = "SELECT DISTINCT p.key, p.value FROM locks, json_each(locks.packages) p"

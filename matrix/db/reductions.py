@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from matrix.db.database import Database, transaction
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class StoredReduction:
+    """A row of `reductions`: the reduced model of a finding or a cell."""
+
     run: int
     subject: str
     bad_cell: int
@@ -17,6 +19,7 @@ class StoredReduction:
 
 
 def save(db: Database, reduced: StoredReduction) -> None:
+    """Store a reduction."""
     values = [reduced.run, reduced.subject, reduced.bad_cell, reduced.good_cell]
     values += [json.dumps(reduced.files), reduced.is_private]
     with transaction(db):
@@ -24,14 +27,8 @@ def save(db: Database, reduced: StoredReduction) -> None:
 
 
 def latest(db: Database, subject: str) -> StoredReduction | None:
+    """The latest reduction of a finding or a cell, if it has one."""
     query = "SELECT * FROM reductions WHERE subject = ? ORDER BY run DESC LIMIT 1"
     for run, _, bad, good, files, is_private in db.execute(query, [subject]).fetchall():
-        return StoredReduction(
-            run=run,
-            subject=subject,
-            bad_cell=bad,
-            good_cell=good,
-            files=json.loads(files),
-            is_private=is_private,
-        )
+        return StoredReduction(run, subject, bad, good, json.loads(files), is_private)
     return None

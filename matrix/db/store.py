@@ -28,11 +28,12 @@ _json = json.JSONEncoder().encode
 
 
 def timestamp(moment: datetime | None = None) -> str:
+    """A moment, by default this one, as the database stores it."""
     return (moment or datetime.now(UTC)).isoformat(timespec="milliseconds")
 
 
 class Store:
-    """One run's hold on the database."""
+    """Writes one run to the database, and reads the attempts and locks that it may reuse."""
 
     def __init__(self, db: Database) -> None:
         self.db = db
@@ -54,21 +55,18 @@ class Store:
         axes: Mapping[str, Sequence[str]],
         files: object,
     ) -> None:
+        """Insert the run's row, after judging again the attempts that older rules judged."""
         with transaction(self.db):
             self._rejudge_attempts()
         self._tasks = TaskRows({s.name: {*s.pass_env} - {*s.env} for s in job.stages.values()})
         row = {"job": job.name, "verb": verb, "started_at": timestamp(started), "sandbox": sandbox}
-        details = {
-            "python": python,
-            "spec": redact(_json(serialize.job_json(job))),
-            "axes": axes,
-            "files": files,
-        }
+        spec = redact(_json(serialize.job_json(job)))
+        details = {"python": python, "spec": spec, "axes": axes, "files": files}
         with transaction(self.db):
             self.run = self._insert("runs", row | details)
 
     def begin_reduction(self, of_run: int, *, started: datetime, sandbox: str) -> None:
-        """A run of probes alone, under the job of an earlier run."""
+        """`begin` for a run of probes alone, under the job of an earlier run."""
         with transaction(self.db):
             self._rejudge_attempts()
         earlier = self.db.row("runs", id=of_run)
@@ -80,6 +78,7 @@ class Store:
             self.run = self._insert("runs", row)
 
     def id_of(self, cell: Cell) -> int:
+        """The id of a cell that has a result in this run."""
         self.flush()
         return self._cells[cell]
 
@@ -102,6 +101,7 @@ class Store:
             self.db.execute("UPDATE runs SET notes = ? WHERE id = ?", [_json(notes), self.run])
 
     def finish(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+        """Store the final findings and notes, and mark the run as finished."""
         self.save_findings(findings)
         self.save_notes(notes)
         with transaction(self.db):
@@ -136,10 +136,12 @@ class Store:
         return None
 
     def was_resolved(self, recipe: str) -> bool:
+        """Whether any answer to this recipe is stored, lasting or not."""
         query = "SELECT 1 FROM resolutions WHERE recipe = ?"
         return bool(self.db.execute(query, [recipe]).fetchall())
 
     def save_resolution(self, recipe: str, answer: Lock | Unresolvable, *, lasting: bool) -> None:
+        """Store a recipe's lock or conflict. Only a `lasting` one is reused."""
         row = {"lock": answer.dumps()} if isinstance(answer, Lock) else {"conflict": str(answer)}
         public = {name: redact(text) for name, text in row.items()}
         # A lock is no use without the credentials in its URLs, so such a one is resolved each time.
@@ -147,9 +149,8 @@ class Store:
         if isinstance(answer, Lock):
             self.save_lock(answer)
         with transaction(self.db):
-            self._insert(
-                "resolutions", {"recipe": recipe, "lasting": lasting, **public}, "OR REPLACE"
-            )
+            answered = {"recipe": recipe, "lasting": lasting, **public}
+            self._insert("resolutions", answered, "OR REPLACE")
 
     def save_lock(self, lock: Lock) -> None:
         python, packages = lock.interpreter.split("-")[1], redact(_json(lock.packages))
@@ -190,6 +191,7 @@ class Store:
         return self._recent[stage]
 
     def save_attempt(self, attempt: Attempt, task: Task, ending: Ending) -> None:
+        """Store an attempt and its log."""
         row = serialize.attempt_row(attempt)
         row |= {"stage": task.stage, "lock": task.spec.lock.digest, "rules": RULES}
         row |= {"exit_code": ending.exit_code, "signal": ending.signal}
@@ -201,12 +203,14 @@ class Store:
             self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
 
     def save_result(self, result: Result) -> None:
+        """Store or replace a cell's result. One that is wholly reused may wait for `flush`."""
         self._waiting[result.cell] = result
         is_reused = result.attempts and all(a.run != self.run for a in result.attempts.values())
         if not is_reused or len(self._waiting) >= BATCH:
             self.flush()
 
     def flush(self) -> None:
+        """Write the results that are waiting."""
         waiting, self._waiting = self._waiting, {}
         if waiting:
             with transaction(self.db):
@@ -251,9 +255,8 @@ class Store:
             (log,) = self.db.execute(text, [row["uid"]]).fetchone()
             facts = {name: row[name] for name in ("exit_code", "signal", "fail_if_log")}
             status, fault = rejudge(Status(row["status"]), log, **facts)
-            self.db.execute(
-                update, row | serialize.fault_columns(fault) | {"status": status, "rules": RULES}
-            )
+            judged = serialize.fault_columns(fault) | {"status": status, "rules": RULES}
+            self.db.execute(update, row | judged)
 
     def _insert(self, table: str, row: Mapping[str, Any], conflict: str = "") -> int:
         values = [v if isinstance(v, COLUMN_TYPES) else _json(v) for v in row.values()]

@@ -1,4 +1,4 @@
-"""The work behind each key, stored whole, so that a stage can be set up again without its job."""
+"""The task behind each key, stored whole, so that a stage can be replayed without its job."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +19,7 @@ Part = Lock | tuple[File, ...]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredTask:
-    """A `Work` less its secrets, from which its key can therefore not be derived again."""
+    """A `Task` less its secrets, from which its key can therefore not be derived again."""
 
     key: str
     stage: str
@@ -44,7 +44,7 @@ class StoredTask:
 
 
 class TaskRows:
-    """Turns works into rows of `works` and `parts`, each only the first time that it is met."""
+    """Turns tasks into rows of `works` and `parts`, each only the first time that it is met."""
 
     def __init__(self, passed: Mapping[str, Collection[str]]) -> None:
         """`passed` names the host's variables that each stage takes."""
@@ -54,7 +54,7 @@ class TaskRows:
         """By identity, which is quick. Each is kept, so that its id goes to no other."""
 
     def of(self, task: Task) -> Iterator[tuple[str, Row]]:
-        """The table and the row for what is new in this work and all upstream of it."""
+        """The table and the row for what is new in this task and all upstream of it."""
         if task.key in self._keys:
             return
         self._keys.add(task.key)
@@ -105,7 +105,7 @@ class TaskRows:
 
 
 def tasks_of_cell(db: Database, cell: int) -> dict[str, StoredTask]:
-    """By stage, in order. None of a cell that was stored in a format without works."""
+    """A cell's tasks by stage, in order. Empty if it was stored in a format without them."""
     query = "SELECT stage, key FROM cell_stages WHERE cell = ? AND key NOT NULL ORDER BY position"
     known: dict[str, StoredTask] = {}
     return {stage: _task(db, key, known) for stage, key in db.execute(query, [cell]).fetchall()}
@@ -124,10 +124,8 @@ def recent_tasks(db: Database, stage: str, before_run: int) -> list[StoredTask]:
 def differences(task: Task, stored: StoredTask) -> list[str]:
     """What sets the keys of two tasks apart, in words. It gives no variable's value."""
     one, other = (_covered(t, stored.passed) for t in (task, stored))
-    one["the sandbox or image"], other["the sandbox or image"] = (
-        task.system,
-        (stored.sandbox, stored.system),
-    )
+    one["the sandbox or image"] = task.system
+    other["the sandbox or image"] = (stored.sandbox, stored.system)
     found = [name for name in one | other if one.get(name) != other.get(name)]
     return found or ["a variable that it takes from the host"]
 
@@ -166,12 +164,13 @@ def attempts_like(db: Database, uid: str) -> list[Row]:
 
 
 def attempt_of_finding(db: Database, finding: int) -> str | None:
+    """The uid of the attempt that shows a finding's failure, if it has one."""
     uid: str | None = db.row("boundaries", id=finding)["attempt"]
     return uid
 
 
 def attempts_of_cell(db: Database, cell: int) -> dict[str, str]:
-    """The uid of the telling attempt of each stage that was reached."""
+    """The uid of the deciding attempt of each stage that was reached."""
     query = "SELECT stage, attempt FROM cell_stages WHERE cell = ? AND attempt NOT NULL"
     return dict(db.execute(query, [cell]).fetchall())
 

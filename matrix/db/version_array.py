@@ -31,7 +31,7 @@ def _by_version(compare: Comparison) -> Comparison:
 
 
 class VersionText(str):
-    """Equal to its plain string. pandas compares single values too, as in an index or `apply`."""
+    """A string that orders as a version. pandas compares single values too, as in `apply`."""
 
     __slots__ = ()
     __lt__, __le__ = _by_version(operator.lt), _by_version(operator.le)
@@ -39,6 +39,8 @@ class VersionText(str):
 
 
 class VersionDtype(ExtensionDtype):
+    """The dtype of a `VersionArray`."""
+
     name = "version"
     type = str
 
@@ -70,6 +72,8 @@ def _columnwise(compare: Comparison) -> Callable[["VersionArray", Any], Any]:
 
 
 class VersionArray(ExtensionArray):
+    """A pandas array of strings that compare and sort as versions."""
+
     dtype = VersionDtype()
     __lt__, __le__ = _columnwise(operator.lt), _columnwise(operator.le)
     __gt__, __ge__ = _columnwise(operator.gt), _columnwise(operator.ge)

@@ -1,4 +1,4 @@
-"""Diagnostics of compilers and linkers."""
+"""Finds the decisive error in a log: of tests, a traceback, a crash, a compiler or a last line."""
 
 import re
 from signal import Signals
@@ -63,95 +63,15 @@ _REACH = 300
 MAX_RELAYS = 4
 
 
-def diagnostic_in(lines: Lines) -> ErrorText | None:
-    """The first error, from which the others tend to follow; none if the program went on."""
-    found = [
-        (index, match)
-        for index, line in enumerate(lines)
-        if not is_relay(line) and (match := _DIAGNOSTIC.search(line))
-    ]
-    if not found or len(_beside_excerpts(lines[found[-1][0] + 1 :])) > NEARBY:
-        return None
-    index, match = found[0]
-    text = _SUGGESTION.sub("", match["located"] or match["mlir"] or match[0])
-    return ErrorText(without_noise(text.translate(_QUOTES)), lines[index])
-
-
-def _beside_excerpts(lines: Lines) -> list[str]:
-    """The statements that are not the source or the operations which a diagnostic quotes."""
-    return [line for line in statements(lines) if not line.startswith(("%", "^", '"', "}", "#"))]
-
-
-def signal_name(number: int) -> str:
-    try:
-        return Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-def announced_signal(lines: Lines) -> str | None:
-    """The signal that faulthandler, a shell or `subprocess` reports at the end of the log."""
-    for line in reversed(statements(lines)[-NEARBY:]):
-        if match := _ANNOUNCEMENT.search(line):
-            return match["name"] or _SIGNALS[match["words"]]
-    return None
-
-
-def crash_in(lines: Lines, signal: str) -> ErrorText:
-    # Only a deliberate death has last words. Before any other, such a line is a coincidence.
-    if signal in ("SIGABRT", "SIGTRAP", "SIGILL") and (words := _last_words(lines)):
-        return ErrorText(f"{signal}: {words.gist}", words.message)
-    dump = _faulthandler_dump(lines)
-    if frame := _innermost_frame(dump):
-        return ErrorText(f"{signal} in {frame.place}", "\n".join(dump))
-    return ErrorText(signal, "\n".join(dump) or f"killed by {signal}")
-
-
-def _last_words(lines: Lines) -> ErrorText | None:
-    dump = _faulthandler_dump(lines)
-    if dump and not _ANNOUNCEMENT.search(dump[0]):
-        return ErrorText(without_noise(dump[0]), "\n".join(dump))
-    recent = lines[: len(lines) - len(dump)][-_REACH:]
-    for index in reversed(range(len(recent))):
-        line = recent[index]
-        if thrown := _THROWN.search(line):
-            what = [text for text in recent[index + 1 : index + 2] if "what():" in text]
-            gist = ": ".join([thrown[1], *(text.partition("what():")[2] for text in what)])
-            return ErrorText(without_noise(gist), "\n".join([line, *what]))
-        if "what():" not in line and (match := _LAST_WORDS.search(line)):
-            return ErrorText(without_noise(match["logged"] or match[0]), line)
-    return None
-
-
-def _faulthandler_dump(lines: Lines) -> Lines:
-    for index in reversed(range(len(lines))):
-        if _FAULTHANDLER in lines[index]:
-            return lines[index:]
-    return []
-
-
-def _innermost_frame(dump: Lines) -> Frame | None:
-    """Of the thread that died: where the others stood is chance."""
-    is_current = False
-    for line in dump:
-        if not line.startswith(" "):
-            is_current = line.startswith(("Current thread", "Stack (most recent"))
-        elif is_current and (frame := _FRAME.fullmatch(line)):
-            return Frame(frame["file"], frame["function"])
-    return None
-
-
 def decisive_error(lines: Lines, exit_code: int | None, *, relays: int = 0) -> ErrorText | None:
-    """None if the log holds nothing but chatter."""
+    """The error that ended a program, or None if its log holds nothing but chatter."""
     if tests := failing_tests_in(lines):
         return tests
     tracebacks = tracebacks_in(lines)
     own = [traceback for traceback in tracebacks if not traceback.is_aside]
     if own and not own[-1].was_survived(exit_code):
-        last = own[-1]
-        return _childs_error(lines[: last.start], last.message[0], relays) or error_of_tracebacks(
-            own
-        )
+        child = _childs_error(lines[: own[-1].start], own[-1].message[0], relays)
+        return child or error_of_tracebacks(own)
 
     said = statements(_without_asides(lines, tracebacks))
     if said and (child := _childs_error(lines[: _last_index(lines, said[-1])], said[-1], relays)):
@@ -208,3 +128,83 @@ def _plain(line: str, exit_code: int | None) -> ErrorText:
     """The line may be mere progress, so an exit code that was chosen is part of the gist."""
     code = "" if exit_code in (0, 1, None) else f" (exit code {exit_code})"
     return ErrorText(without_noise(line) + code, line.strip())
+
+
+def diagnostic_in(lines: Lines) -> ErrorText | None:
+    """A compiler's or linker's first error, which others tend to follow; none if it went on."""
+    found = [
+        (index, match)
+        for index, line in enumerate(lines)
+        if not is_relay(line) and (match := _DIAGNOSTIC.search(line))
+    ]
+    if not found or len(_beside_excerpts(lines[found[-1][0] + 1 :])) > NEARBY:
+        return None
+    index, match = found[0]
+    text = _SUGGESTION.sub("", match["located"] or match["mlir"] or match[0])
+    return ErrorText(without_noise(text.translate(_QUOTES)), lines[index])
+
+
+def _beside_excerpts(lines: Lines) -> list[str]:
+    """The statements that are not the source or the operations which a diagnostic quotes."""
+    return [line for line in statements(lines) if not line.startswith(("%", "^", '"', "}", "#"))]
+
+
+def signal_name(number: int) -> str:
+    """A signal's name, such as SIGSEGV."""
+    try:
+        return Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def announced_signal(lines: Lines) -> str | None:
+    """The signal that faulthandler, a shell or `subprocess` reports at the end of the log."""
+    for line in reversed(statements(lines)[-NEARBY:]):
+        if match := _ANNOUNCEMENT.search(line):
+            return match["name"] or _SIGNALS[match["words"]]
+    return None
+
+
+def crash_in(lines: Lines, signal: str) -> ErrorText:
+    """The error of a process that a signal killed: its last words, or where it stood."""
+    # Only a deliberate death has last words. Before any other, such a line is a coincidence.
+    if signal in ("SIGABRT", "SIGTRAP", "SIGILL") and (words := _last_words(lines)):
+        return ErrorText(f"{signal}: {words.gist}", words.message)
+    dump = _faulthandler_dump(lines)
+    if frame := _innermost_frame(dump):
+        return ErrorText(f"{signal} in {frame.place}", "\n".join(dump))
+    return ErrorText(signal, "\n".join(dump) or f"killed by {signal}")
+
+
+def _last_words(lines: Lines) -> ErrorText | None:
+    dump = _faulthandler_dump(lines)
+    if dump and not _ANNOUNCEMENT.search(dump[0]):
+        return ErrorText(without_noise(dump[0]), "\n".join(dump))
+    recent = lines[: len(lines) - len(dump)][-_REACH:]
+    for index in reversed(range(len(recent))):
+        line = recent[index]
+        if thrown := _THROWN.search(line):
+            what = [text for text in recent[index + 1 : index + 2] if "what():" in text]
+            gist = ": ".join([thrown[1], *(text.partition("what():")[2] for text in what)])
+            return ErrorText(without_noise(gist), "\n".join([line, *what]))
+        if "what():" not in line and (match := _LAST_WORDS.search(line)):
+            return ErrorText(without_noise(match["logged"] or match[0]), line)
+    return None
+
+
+def _faulthandler_dump(lines: Lines) -> Lines:
+    for index in reversed(range(len(lines))):
+        if _FAULTHANDLER in lines[index]:
+            return lines[index:]
+    return []
+
+
+def _innermost_frame(dump: Lines) -> Frame | None:
+    """The innermost frame of the thread that died: where the others stood is chance."""
+    is_current = False
+    for line in dump:
+        if not line.startswith(" "):
+            is_current = line.startswith(("Current thread", "Stack (most recent"))
+        elif is_current and (frame := _FRAME.fullmatch(line)):
+            return Frame(frame["file"], frame["function"])
+    return None

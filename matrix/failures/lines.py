@@ -56,6 +56,7 @@ class ErrorText(NamedTuple):
 
 
 def without_escapes(text: str) -> str:
+    """The text without a terminal's colour and control sequences."""
     return _ESCAPE.sub("", text)
 
 
@@ -84,10 +85,12 @@ def statements(lines: Lines) -> list[str]:
 
 
 def is_labelled_error(line: str) -> bool:
+    """Whether it begins by calling itself an error, as with `error:` or `FATAL`."""
     return _LABELLED.match(line) is not None
 
 
 def is_complaint(line: str) -> bool:
+    """Whether it has a word that suggests a failure."""
     return _COMPLAINT.search(line) is not None
 
 
@@ -102,5 +105,6 @@ def is_relay(line: str) -> bool:
 
 
 def relayed_exit_code(line: str) -> int | None:
+    """The child's exit code, if the line relays one."""
     match = _RELAY.search(line)
     return int(match["code"]) if match and match["code"] else None

@@ -60,10 +60,7 @@ _DECORATION = _rules(
     # ONNX Runtime quotes the C++ function, whose parameters change from release to release.
     (r"(\.(?:cc|h):\d++ [^()]{1,200}+)\((?:[^()]{0,600}+(?:\([^()]{0,200}+\))?){1,4}+\)", r"\1()"),
     (r"\b[IWEF]\d{4} [\d:.]++ ++\d++ ", ""),
-    (
-        rf"\[?\b\d{{4}}[-/]\d\d[-/]\d\d(?:[T _]{_CLOCK})?(?:Z|\+[\d:]++)?\]?:?",
-        "",
-    ),
+    (rf"\[?\b\d{{4}}[-/]\d\d[-/]\d\d(?:[T _]{_CLOCK})?(?:Z|\+[\d:]++)?\]?:?", ""),
     (
         r"\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? (?:\w{3} \d\d?|\d\d \w{3} \d{4}) [\d:]{8}(?: \d{4})?",
         "",

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Status(StrEnum):
+    """How an attempt or a cell ended."""
+
     PASS = "pass"
     FAIL = "fail"
     CRASH = "crash"
@@ -24,6 +26,7 @@ class Status(StrEnum):
 
     @property
     def is_failure(self) -> bool:
+        """Whether this is evidence, and no pass."""
         return self.is_evidence and self is not Status.PASS
 
     @property
@@ -38,6 +41,8 @@ class Status(StrEnum):
 
 
 class Failure(NamedTuple):
+    """What makes two failures the same: their stage and their signature."""
+
     stage: str
     signature: str
 

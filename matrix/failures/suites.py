@@ -1,4 +1,4 @@
-"""The failing tests of pytest and unittest, each with its error."""
+"""Reads the output of pytest and unittest: which tests failed, or why none ran."""
 
 import re
 from collections.abc import Iterator
@@ -52,12 +52,15 @@ _NOT_FOUND = re.compile(
 
 
 class _TestFailure(NamedTuple):
+    """A failing test, with its report or else its line of the summary."""
+
     test: str
     report: Lines
     summary: str = ""
 
 
 def failing_tests_in(lines: Lines) -> ErrorText | None:
+    """The names and errors of the failing tests, if the log has any."""
     failures = [*_pytest_failures(lines)] or [*_unittest_failures(lines)]
     if not failures:
         return None
@@ -152,7 +155,7 @@ def why_untested(log: str, exit_code: int | None) -> ErrorText | None:
 
 
 def _missing_program(lines: Lines, exit_code: int | None, *, has_tests: bool) -> ErrorText | None:
-    """Any other missing command may be a console script that the release has dropped."""
+    """A missing test runner, pip or Python. Any other may be a script that a release dropped."""
     for line in reversed(lines):
         if refused := _REFUSED.search(line):
             return _lacking(refused["name"], refused["reason"])

@@ -1,4 +1,4 @@
-"""A limit on the time in which work may start. What is under way is never cut off."""
+"""Gets the attempts that a chain of tasks needs: stored ones, running ones, or new ones."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from matrix.credentials import masked
 from matrix.db.store import Store, timestamp
@@ -35,24 +35,27 @@ class OutOfTime(Exception):
 
 
 class Budget:
+    """A limit on the time in which cells may start. What is under way is never cut off."""
+
     def __init__(self, *, deadline: float, width: int, has_progressed: Callable[[], bool]) -> None:
         """Until a run `has_progressed` nothing is refused, or a small budget would never end."""
         self.deadline = deadline
         """On the monotonic clock."""
         self.width = width
         self._has_progressed = has_progressed
-        # Work waits here and not in Ray's queue, from which it could not be held back.
+        # A cell waits here and not in Ray's queue, from which it could not be held back.
         self._turns = asyncio.Semaphore(width)
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
+        """Hold one of `width` slots. Raises `OutOfTime` if it comes free too late."""
         async with self._turns:
             if time.monotonic() >= self.deadline and self._has_progressed():
                 raise OutOfTime
             yield
 
     async def settle(self) -> None:
-        """Wait for the work that is under way."""
+        """Wait for the cells that are under way."""
         async with AsyncExitStack() as stack:
             for _ in range(self.width):
                 await stack.enter_async_context(self._turns)
@@ -62,13 +65,15 @@ class Budget:
 class RunningAttempt:
     """An attempt under way. It has no uid yet: a try that was lost may have left outputs."""
 
-    order: AttemptRequest
-    task: asyncio.Task[Attempt]
+    request: AttemptRequest
+    future: asyncio.Task[Attempt]
     takers: list[set[str]] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class AttemptRunner:
+    """Executes and stores attempts, each once, however many cells wait for it."""
+
     executor: Executor
     store: Store
     progress: Progress
@@ -81,6 +86,7 @@ class AttemptRunner:
 
     @cached_property
     def history(self) -> AttemptHistory:
+        """Every attempt that counts, stored or new."""
         return AttemptHistory(self.store, rerun=self.rerun)
 
     async def walk(
@@ -100,7 +106,7 @@ class AttemptRunner:
         self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool
     ) -> None:
         tasks = {
-            key: w for task in chain.tasks for key, w in (task.upstream | {task.key: task}).items()
+            k: v for task in chain.tasks for k, v in (task.upstream | {task.key: task}).items()
         }
         own = {task.key for task in chain.tasks if task.stage in fresh}
         chosen: dict[str, str] = {}
@@ -110,17 +116,17 @@ class AttemptRunner:
             is_read = task is not chain.tasks[-1]
             attempt = self._stored(task, lineage, spoken_for, is_read=is_read, is_fresh=key in own)
             if not attempt:
-                order = self._order(task, lineage, len(tasks) - len(chosen), alone)
+                request = self._request(task, lineage, len(tasks) - len(chosen), alone)
                 for later in chain.tasks[1:]:
                     if not self.history.of(later.key):
                         self.executor.anticipate(later)
-                attempt = await self._start(order, spoken_for)
+                attempt = await self._start(request, spoken_for)
             spoken_for.add(attempt.uid)
             if attempt.status is not Status.PASS:
                 return
             chosen[key] = attempt.uid
 
-    def _order(self, task: Task, lineage: Lineage, rank: int, alone: bool) -> AttemptRequest:
+    def _request(self, task: Task, lineage: Lineage, rank: int, alone: bool) -> AttemptRequest:
         failed_on = frozenset(a.node for a in self.history.of(task.key) if a.status.is_failure)
         passed_on = frozenset(self.history.passed_on[task.stage] if failed_on else ())
         return AttemptRequest(
@@ -146,18 +152,19 @@ class AttemptRunner:
         usable = (a for a in passed if not is_read or self.executor.holds(a.uid))
         return next((attempt for attempt in usable if attempt.lineage == lineage), None)
 
-    def _start(self, order: AttemptRequest, taken: set[str]) -> asyncio.Task[Attempt]:
+    def _start(self, request: AttemptRequest, taken: set[str]) -> asyncio.Task[Attempt]:
         """Join an attempt that is under way, or begin one."""
-        running = self._running.setdefault(order.task.key, [])
-        alike = (making for making in running if making.order.lineage == order.lineage)
-        making = next((m for m in alike if not any(taker is taken for taker in m.takers)), None)
-        if not making:
-            running.append(making := RunningAttempt(order, asyncio.create_task(self._make(order))))
-        making.takers.append(taken)
-        return making.task
+        running = self._running.setdefault(request.task.key, [])
+        alike = (other for other in running if other.request.lineage == request.lineage)
+        joined = next((a for a in alike if not any(taker is taken for taker in a.takers)), None)
+        if not joined:
+            joined = RunningAttempt(request, asyncio.create_task(self._run_attempt(request)))
+            running.append(joined)
+        joined.takers.append(taken)
+        return joined.future
 
-    async def _make(self, order: AttemptRequest) -> Attempt:
-        task, faults = order.task, []
+    async def _run_attempt(self, request: AttemptRequest) -> Attempt:
+        task, faults = request.task, []
         if logger.isEnabledFor(logging.INFO):
             logger.info("running %s: %s", task.label, self._why_not_reused(task))
             logger.debug("its key is %s, and its lock %s", task.key, task.spec.lock.digest)
@@ -165,9 +172,9 @@ class AttemptRunner:
         async def execute() -> Attempt:
             at = Placement()
             try:
-                return await self._execute(order, at)
+                return await self._execute(request, at)
             except (Unresolvable, InfrastructureError) as error:
-                faults.append(self._save_fault(order, error, at))
+                faults.append(self._save_fault(request, error, at))
                 raise
 
         try:
@@ -178,9 +185,9 @@ class AttemptRunner:
         except (Unresolvable, InfrastructureError):
             attempt = faults[-1]
         finally:
-            making = next(m for m in self._running[task.key] if m.order is order)
-            self._running[task.key].remove(making)
-        for taken in making.takers:
+            running = next(m for m in self._running[task.key] if m.request is request)
+            self._running[task.key].remove(running)
+        for taken in running.takers:
             taken.add(attempt.uid)
         self.history.add(attempt)
         self.progress.attempt(task.label, attempt.status, attempt.metrics.get("seconds", 0))
@@ -193,25 +200,22 @@ class AttemptRunner:
             return "a further attempt is wanted, or the outputs of the last are gone"
         if self.store.has_attempts(task.key):
             return "its stored attempts are errors, forgotten or outdated"
-        if nearest := min(
-            map(partial(differences, task), self.store.recent_tasks(task.stage)),
-            key=len,
-            default=None,
-        ):
+        recent = self.store.recent_tasks(task.stage)
+        if nearest := min((differences(task, other) for other in recent), key=len, default=None):
             return f"it differs from the nearest stored attempt in {clip(', '.join(nearest), 300)}"
         return "no attempt of it is stored"
 
-    async def _execute(self, order: AttemptRequest, at: Placement) -> Attempt:
-        task, uid = order.task, _new_uid()
-        outcome = await self.executor.run(order, uid, at)
-        ending = replace(outcome.ending, log=masked(outcome.ending.log, task.spec.variables))
+    async def _execute(self, request: AttemptRequest, at: Placement) -> Attempt:
+        task, uid = request.task, _new_uid()
+        execution = await self.executor.run(request, uid, at)
+        ending = replace(execution.ending, log=masked(execution.ending.log, task.spec.variables))
         status = status_of(ending, is_step=task.is_step, fail_if_log=task.fail_if_log)
         attempt = replace(
-            self._blank(order, status, fault_for(status, ending, task.fail_if_log), at),
+            self._new_attempt(request, status, fault_for(status, ending, task.fail_if_log), at),
             uid=uid,
-            metrics={name: getattr(ending, name) for name in USAGE} | outcome.metrics,
-            started_at=timestamp(outcome.started),
-            finished_at=timestamp(outcome.finished),
+            metrics={name: getattr(ending, name) for name in USAGE} | execution.metrics,
+            started_at=timestamp(execution.started),
+            finished_at=timestamp(execution.finished),
             device=task.spec.hardware or None,
             held=at.held,
         )
@@ -219,24 +223,24 @@ class AttemptRunner:
         self.executed += 1
         return attempt
 
-    def _save_fault(self, order: AttemptRequest, error: MatrixError, at: Placement) -> Attempt:
-        """It is stored for the record, whether or not a later try succeeds. It is never reused."""
-        attempt = self._blank(order, status_for(error), untested_fault(str(error)), at)
-        self.store.save_attempt(attempt, order.task, Ending(log=str(error)))
+    def _save_fault(self, request: AttemptRequest, error: MatrixError, at: Placement) -> Attempt:
+        """Store an error for the record, even if a later try succeeds. It is never reused."""
+        attempt = self._new_attempt(request, status_for(error), untested_fault(str(error)), at)
+        self.store.save_attempt(attempt, request.task, Ending(log=str(error)))
         return attempt
 
-    def _blank(
-        self, order: AttemptRequest, status: Status, fault: Fault | None, at: Placement
+    def _new_attempt(
+        self, request: AttemptRequest, status: Status, fault: Fault | None, at: Placement
     ) -> Attempt:
         return Attempt(
             uid=_new_uid(),
-            key=order.task.key,
+            key=request.task.key,
             run=self.store.run,
-            lineage=order.lineage,
+            lineage=request.lineage,
             status=status,
             fault=fault,
             metrics={},
-            alone=order.alone,
+            alone=request.alone,
             node=at.node,
             started_at=timestamp(),
         )

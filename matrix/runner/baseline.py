@@ -31,9 +31,11 @@ class EarlierCells(Generic[T]):
                 self._groups.setdefault(_blank(cell, free), []).append(cell)
 
     def of(self, cell: Cell) -> list[T]:
+        """What is known of the earlier cells that bear on this one."""
         return [self.earlier[other] for other in self.cells(cell)]
 
     def cells(self, cell: Cell) -> list[Cell]:
+        """The cell itself if it is among the earlier ones, or else its older neighbours."""
         return [cell] if cell in self.earlier else self.neighbours(cell)
 
     def neighbours(self, cell: Cell) -> list[Cell]:
@@ -69,6 +71,7 @@ class Baseline:
 
     @cached_property
     def rows(self) -> list[tuple[Cell, Row]]:
+        """The rows that have the axes of today's job, each with its cell."""
         shapes = {target: self._job.axes_of(target) for target in self._job.stages}
         return [
             (Cell(row["target"], tuple((name, row["axes"][name]) for name in names)), row)
@@ -79,19 +82,23 @@ class Baseline:
 
     @cached_property
     def evidence(self) -> EarlierCells[Row]:
+        """Each cell's latest row that is evidence."""
         rows = {cell: row for cell, row in self.rows if Status(row["status"]).is_evidence}
         return EarlierCells(self._axes, rows)
 
     @cached_property
     def latest(self) -> EarlierCells[Row]:
+        """Each cell's latest row that is no `error`."""
         rows = {cell: row for cell, row in self.rows if row["status"] != Status.ERROR}
         return EarlierCells(self._axes, rows)
 
     def outcomes(self, cell: Cell) -> list[Outcome]:
+        """The earlier outcomes with which a cell's is compared."""
         return [outcome_of(row) for row in self.evidence.of(cell)]
 
 
 def outcome_of(row: Row) -> Outcome:
+    """The failure in a row of `results`, or None for a pass."""
     return None if row["signature"] is None else Failure(row["stage"], row["signature"])
 
 

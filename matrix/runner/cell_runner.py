@@ -12,6 +12,8 @@ from matrix.records import Cell, Origin, Result
 from matrix.runner.attempts import AttemptRunner, OutOfTime
 from matrix.runner.history import Trial
 
+LOST_OUTPUT = "the output of an earlier stage was lost, and making it again failed."
+
 
 class CellRunner:
     """Runs cells as often as it is asked, reusing stored attempts, and records their results.
@@ -99,9 +101,7 @@ class CellRunner:
             origin=origin,
             status=Status.ERROR,
             stage=cell.target,
-            fault=untested_fault(
-                "the output of an earlier stage was lost, and making it again failed."
-            ),
+            fault=untested_fault(LOST_OUTPUT),
             attempts={},
             chain=chain,
         )

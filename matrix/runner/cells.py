@@ -1,4 +1,4 @@
-"""The cells of a job."""
+"""Lists a job's cells: every combination of its axes, or a sample that covers every pair."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,14 +10,14 @@ from matrix.config.patterns import matches
 from matrix.errors import InputError
 from matrix.records import Cell
 
-CELL_LIMIT = 1_000_000
+CELL_LIMIT, PAIR_LIMIT = 1_000_000, 20_000
 Values = tuple[str, ...]
-"""Of the axes that a stage and its ancestors use."""
-PAIR_LIMIT = 20_000
+"""The values of the axes that a stage and its ancestors use."""
 
 
 def is_excluded(job: Job, cell: Cell) -> bool:
-    return bool(job.excludes) and any(matches(entry, cell.values) for entry in job.excludes)
+    """Whether an `[[exclude]]` of the job covers the cell."""
+    return bool(job.excludes) and any(matches(pattern, cell.values) for pattern in job.excludes)
 
 
 def sweep(job: Job, swept: Mapping[str, Sequence[str]]) -> list[Cell]:
@@ -33,10 +33,10 @@ def sweep(job: Job, swept: Mapping[str, Sequence[str]]) -> list[Cell]:
             "Sweep fewer values: a search finds the releases between them."
         )
     every = (Cell(target, axes) for target in choices for axes in product(*choices[target]))
-    return refuse_none(job, [cell for cell in every if not is_excluded(job, cell)])
+    return _at_least_one(job, [cell for cell in every if not is_excluded(job, cell)])
 
 
-def refuse_none(job: Job, cells: list[Cell]) -> list[Cell]:
+def _at_least_one(job: Job, cells: list[Cell]) -> list[Cell]:
     if cells:
         return cells
     raise InputError(f"{job.place}: every cell is excluded. Loosen an [[exclude]].")
@@ -51,9 +51,9 @@ def distinct_attempts(job: Job, cells: Sequence[Cell]) -> dict[str, set[Values]]
 
 
 def widest_first(job: Job, cells: Sequence[Cell]) -> list[Cell]:
-    """Only so many cells are under way at once. As neighbours, all would wait for one export.
+    """Order the cells by the earliest stage that each is the first to need.
 
-    So a cell comes the sooner, the earlier the stage that it is the first to need.
+    Only so many cells are under way at once. As neighbours, all would wait for one export.
     """
     seen: set[tuple[str, Values]] = set()
     depths: dict[Cell, int] = {}
@@ -74,13 +74,13 @@ def _stages_of(job: Job, cells: Sequence[Cell]) -> Iterator[tuple[Cell, str, Val
 
 
 def sample(job: Job, swept: Mapping[str, Sequence[str]]) -> list[Cell]:
-    """The same job gives the same cells, so that a repeat reuses them."""
+    """Cells that cover every pair of values. They are the same each time, and so are reused."""
     cells = []
     for target in job.targets:
         axes = {name: list(swept[name]) for name in job.axes_of(target)}
         rows = sorted([row[name] for name in axes] for row in _rows(job, axes))
         cells += [Cell(target, tuple(zip(axes, row, strict=True))) for row in rows]
-    return refuse_none(job, [cell for cell in cells if not is_excluded(job, cell)])
+    return _at_least_one(job, [cell for cell in cells if not is_excluded(job, cell)])
 
 
 def _rows(job: Job, axes: dict[str, list[str]]) -> list[dict[str, str]]:
@@ -95,12 +95,12 @@ def _rows(job: Job, axes: dict[str, list[str]]) -> list[dict[str, str]]:
             "Sweep fewer values: a search finds the releases between them."
         )
     constraints = [
-        {"operator": "fn", "requires": list(entry.axes), "evaluate": partial(_allows, entry)}
-        for entry in job.excludes
-        if entry.axes.keys() <= axes.keys()
+        {"operator": "fn", "requires": list(pattern.axes), "evaluate": partial(_allows, pattern)}
+        for pattern in job.excludes
+        if pattern.axes.keys() <= axes.keys()
     ]
     return list(covertable.make(axes, constraints=constraints))
 
 
-def _allows(entry: Pattern, row: Mapping[str, str]) -> bool:
-    return not matches(entry, row)
+def _allows(pattern: Pattern, row: Mapping[str, str]) -> bool:
+    return not matches(pattern, row)

@@ -17,12 +17,14 @@ from matrix.runner.setup import Setup
 
 @dataclass(frozen=True)
 class Estimate:
+    """The attempts, time and downloads that a sweep is likely to need."""
+
     attempts: int
-    """Those that no earlier run seems to have made."""
+    """How many attempts no earlier run seems to have made."""
     seconds: float | None
     """On this machine's cores; None while a stage that must run has never been timed."""
     download_bytes: int
-    """Of the axes' releases that no earlier lock holds. Their dependencies come on top."""
+    """The size of the axes' releases that no earlier lock holds, without their dependencies."""
 
     def document(self) -> dict[str, float | None]:
         """The estimate for `--json`."""
@@ -36,6 +38,7 @@ class Estimate:
 def estimate(
     setup: Setup, planned: Mapping[str, set[Values]], db: Path, *, rerun: bool
 ) -> Estimate:
+    """Estimate the cost of the `planned` attempts of each stage."""
     past = read.PastCosts()
     if db.is_file():
         with read_database(db) as database:
@@ -48,7 +51,7 @@ def estimate(
 
 
 def _made(setup: Setup, past: read.PastCosts, stage: str) -> set[Values]:
-    """An edit to a file makes its stage, and all after it, run again."""
+    """What earlier runs did for a stage. An edit to its files, or to earlier stages', voids it."""
     if any(past.files.get(s.name) != setup.files[s.name] for s in setup.job.chain(stage)):
         return set()
     names = setup.job.axes_of(stage)
@@ -60,9 +63,9 @@ def _seconds(setup: Setup, past: read.PastCosts, left: Mapping[str, int]) -> flo
         return None
     job = setup.job
     each = {name: mean(past.seconds[name]) for name, count in left.items() if count}
-    task = sum(left[n] * each[n] * job.stages[n].resources.get("cpu", 1) for n in each)
+    cpu_seconds = sum(left[n] * each[n] * job.stages[n].resources.get("cpu", 1) for n in each)
     longest = max(sum(each.get(s.name, 0) for s in job.chain(target)) for target in job.targets)
-    return max(task / max(NodeResources.here().cpu, 1), longest)
+    return max(cpu_seconds / max(NodeResources.here().cpu, 1), longest)
 
 
 def _downloads(setup: Setup, past: read.PastCosts) -> int:

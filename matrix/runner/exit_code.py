@@ -1,4 +1,4 @@
-"""What a finished run has to own up to: its exit code, and the reasons for it."""
+"""A finished run's exit code, and the notes that give the reasons for it."""
 
 from matrix.config.options import FailOn
 from matrix.db.read import Row
@@ -12,6 +12,7 @@ from matrix.steps._step import BASELINE
 
 
 def exit_code_for(*, is_faulty: bool, has_failed: bool) -> int:
+    """3 for a fault of the infrastructure, 1 for a failure that counts, or else 0."""
     return 3 if is_faulty else 1 if has_failed else 0
 
 
@@ -54,7 +55,7 @@ def unexpected_failures(session: Session) -> list[Result]:
 
 
 def new_failures(session: Session, baseline: Baseline, *, in_doubt: bool = False) -> list[Result]:
-    """`in_doubt` is whether a failure that has nothing to be compared with is new."""
+    """The unexpected failures that earlier cells lack; with `in_doubt`, also if there are none."""
     swept = {r.cell: r.outcome for r in session.swept_results() if r.status.is_evidence}
     beside = EarlierCells(session.axes, swept)
 
@@ -71,6 +72,7 @@ def new_failures(session: Session, baseline: Baseline, *, in_doubt: bool = False
 
 
 def unexpected_passes(session: Session) -> list[str]:
+    """A note for each swept cell that passes though an `[[expect]]` covers it."""
     return [
         f"Expected to fail ({result.expected}), but passes: {cell_name(result)}"
         for result in session.swept_results()
@@ -79,6 +81,7 @@ def unexpected_passes(session: Session) -> list[str]:
 
 
 def uncompared_passes(session: Session) -> list[str]:
+    """A note for each swept cell that passed with no reference for its outputs."""
     tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
     references = {task.inputs[BASELINE].key for task in tasks if BASELINE in task.inputs}
     stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
@@ -93,6 +96,7 @@ def uncompared_passes(session: Session) -> list[str]:
 
 
 def cell_name(result: Result) -> str:
+    """A result's target and values, for a message."""
     return f"{result.cell.target} {describe(result.cell.values)}".strip()
 
 

@@ -28,6 +28,7 @@ class Trial:
 
     @property
     def outcome(self) -> Outcome:
+        """The failure, or None for a pass."""
         return Failure(self.stage, self.attempt.fault.signature) if self.attempt.fault else None
 
 
@@ -45,6 +46,8 @@ class Reversal:
 
 
 class AttemptHistory:
+    """The attempts of each key, read from the store on first use, and the results they give."""
+
     def __init__(self, store: Store, *, rerun: bool) -> None:
         self.rerun = rerun
         self._renewed: set[str] = set()
@@ -72,6 +75,7 @@ class AttemptHistory:
         ]
 
     def add(self, attempt: Attempt) -> None:
+        """Count a new attempt, whose key has been looked up with `of`."""
         self._attempts[attempt.key].append(attempt)
         self.added += 1
         if self._attempts[attempt.key][0].run != attempt.run:
@@ -95,9 +99,7 @@ class AttemptHistory:
             for attempt in self.of(key):
                 if attempt.status.is_evidence:
                     seen[key, attempt.run].add(_signature(attempt))
-        return {signature for found in seen.values() if None in found for signature in found} - {
-            None
-        }
+        return {s for found in seen.values() if None in found for s in found if s is not None}
 
     def outdate(self, attempts: Iterable[Attempt]) -> None:
         """Stop counting these attempts, and all that read their outputs, in later runs too."""
@@ -129,15 +131,15 @@ class AttemptHistory:
             is_stray = not own and attempt.fault and self.has_passed(task.key)
             if not is_stray and counted.isdisjoint(own):
                 counted |= own
-                steps = {stages[by_uid[uid].key]: by_uid[uid] for uid in own if uid in by_uid}
-                is_whole = all(step.run == attempt.run for step in steps.values())
+                by_stage = {stages[by_uid[uid].key]: by_uid[uid] for uid in own if uid in by_uid}
+                is_whole = all(one.run == attempt.run for one in by_stage.values())
                 run = attempt.run if is_whole else None
-                trials.append(Trial(task.stage, attempt, own, run, steps))
+                trials.append(Trial(task.stage, attempt, own, run, by_stage))
         return trials
 
     def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
-        """None while a stage that the cell reaches has no attempt."""
-        telling: dict[str, Attempt] = {}
+        """The cell's result, or None while a stage that it reaches has no attempt."""
+        deciding: dict[str, Attempt] = {}
         for task in chain.tasks:
             if not (attempts := self.of(task.key)):
                 return None
@@ -145,11 +147,11 @@ class AttemptHistory:
                 if old.run != self._store.run and old.uid not in self.reused:
                     logger.info("reusing %s: %s in run %d", task.label, old.status, old.run)
                     self.reused.add(old.uid)
-            attempt, rate = _verdict(self._unless_rerun_in_vain(attempts))
-            telling[task.stage] = attempt
+            attempt, rate = _deciding_attempt(self._unless_rerun_in_vain(attempts))
+            deciding[task.stage] = attempt
             if not attempt.fault:
                 self.passed_on[task.stage].add(attempt.node)
-            if attempt.fault:
+            else:
                 status = attempt.status if rate is None else Status.FLAKY
                 return Result(
                     cell=cell,
@@ -157,7 +159,7 @@ class AttemptHistory:
                     status=status,
                     stage=task.stage,
                     fault=attempt.fault,
-                    attempts=telling,
+                    attempts=deciding,
                     rate=rate,
                     chain=chain,
                 )
@@ -168,12 +170,12 @@ class AttemptHistory:
             status=stop.status if stop else Status.PASS,
             stage=stop.stage if stop else cell.target,
             fault=stop.fault if stop else None,
-            attempts=telling,
+            attempts=deciding,
             chain=chain,
         )
 
     def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:
-        """Whoever asked for a new attempt and met a fault must not be given the old verdict."""
+        """The attempts to judge by. A rerun that met a fault must not get the old result."""
         own = [attempt for attempt in attempts if self.rerun and attempt.run == self._store.run]
         return own if own and not any(attempt.status.is_reusable for attempt in own) else attempts
 
@@ -182,7 +184,7 @@ def _signature(attempt: Attempt) -> str | None:
     return attempt.fault.signature if attempt.fault else None
 
 
-def _verdict(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:
+def _deciding_attempt(attempts: Sequence[Attempt]) -> tuple[Attempt, float | None]:
     """The latest attempt with the usual failure, or else the latest; and the rate, if flaky."""
     if len(attempts) == 1:
         return attempts[0], None

@@ -32,6 +32,8 @@ IMAGES = {"vulkan": "vulkan"}
 
 @dataclass(frozen=True, kw_only=True)
 class StageLayout:
+    """What a stage runs with, apart from its packages, for some values of the axes."""
+
     command: tuple[str, ...]
     files: tuple[File, ...]
     image: str
@@ -40,7 +42,7 @@ class StageLayout:
 
 @dataclass
 class StageLayouts:
-    """Reads the user's files once, so that every cell of a run sees the same ones."""
+    """Lays out a job's stages. It reads the user's files once, so that all cells see the same."""
 
     job: Job
     axes: Mapping[str, Axis]
@@ -55,6 +57,7 @@ class StageLayouts:
     """What `fixed` gives for each requirement so far."""
 
     def layout(self, stage: Stage, values: Values) -> StageLayout:
+        """The stage's command, files, image and resources for these values."""
         # A value that is a path may reach the stage by its MATRIX_AXIS_ variable alone.
         used = {
             name: values[name]
@@ -68,6 +71,7 @@ class StageLayouts:
         return self._layouts[key]
 
     def recipe(self, stage: Stage, values: Values) -> Recipe:
+        """What must be resolved to give the stage's environment for these values."""
         as_of = self.job.as_of
         if "date" in values:
             as_of = f"{values['date']}T23:59:59.999999+00:00"
@@ -85,6 +89,7 @@ class StageLayouts:
         )
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
+        """The stage's own requirements, and those of the axes that it installs."""
         pins = (
             self.axes[name].spec.requirement(values[name], x) for name, x in stage.installs.items()
         )
@@ -108,6 +113,7 @@ class StageLayouts:
         return self._snapshots[path]
 
     def variables(self, stage: Stage, values: Values) -> dict[str, str]:
+        """The environment variables that the stage gets."""
         # A date reaches a stage only through its lock, so two dates with one lock share attempts.
         used = {n: values[n] for n in stage.axes if n != "date" or stage.mentions(n)}
         return {
@@ -227,7 +233,7 @@ def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:
 
 
 def _demand(stage: Stage, used: Values, usual: Mapping[str, float], place: str) -> ResourceDemand:
-    """`usual` are the devices of a step, for a stage that does not say how many it wants."""
+    """A stage's resources. `usual` are its step's devices, for a stage that names none."""
     given, model = stage.resources, fill(stage.device, used)
     plain = ResourceDemand(cpu=float(given.get("cpu", 1)), memory=int(given.get("memory", 0)))
     amounts = {kind: given[kind] for kind in DEVICE_KINDS if kind in given} or usual

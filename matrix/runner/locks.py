@@ -40,12 +40,14 @@ class LockResolver:
     _locks: dict[Recipe, asyncio.Task[Lock]] = field(default_factory=dict)
 
     async def lock(self, recipe: Recipe) -> Lock:
+        """The recipe's lock. Raises `Unresolvable` if it has none."""
         if (locking := self.begin(recipe)).done():
             return locking.result()
         with self.progress.waiting("Getting interpreters and resolving locks."):
             return await locking
 
     def begin(self, recipe: Recipe) -> asyncio.Task[Lock]:
+        """Start resolving a recipe, unless that has begun already."""
         if recipe not in self._locks:
             self._locks[recipe] = asyncio.create_task(retried(lambda: self._resolve(recipe)))
             # It is no fault if a stage before it has an obstacle, and nobody asks how it ended.
@@ -57,11 +59,12 @@ class LockResolver:
         is_installed = interpreters.is_installed(self.uv.cache, recipe.python)
         return is_installed and self._was_resolved(recipe)
 
-    async def in_thread(self, task: Callable[[], T]) -> T:
+    async def in_thread(self, call: Callable[[], T]) -> T:
         """Do blocking work, such as reading the index, but never beside a timed attempt."""
-        return await self.executor.in_thread(task)
+        return await self.executor.in_thread(call)
 
     def python_version(self, request: str) -> str:
+        """The version of the interpreter that a request such as "3.11", or a path, gives."""
         return interpreters.interpreter(self.uv.cache, request).version
 
     @cached_property
@@ -120,7 +123,7 @@ class LockResolver:
     def _states(
         self, packages: list[str], until: datetime, answer: Lock | Unresolvable
     ) -> dict[str, str | None]:
-        """A later yank does not change what a lock's day had, but it may explain a conflict."""
+        """The state of each package's page. Later yanks count only for a conflict, not a lock."""
         self.index.read(packages)
         yanks = isinstance(answer, Unresolvable)
         return {name: self.index.state(name, until, yanks=yanks) for name in packages}

@@ -92,9 +92,8 @@ class OutsideChanges:
         keys, runs = {a.key for a in failed}, {a.run for a in failed}
         tasks = {task.key: task for r in self.runner.results.values() for task in r.chain.tasks}
         stages = {tasks[key].stage for key in keys if key in tasks}
-        beside = (
-            a for key in tasks if tasks[key].stage in stages for a in self.attempts.history.of(key)
-        )
+        history = self.attempts.history
+        beside = (a for key in tasks if tasks[key].stage in stages for a in history.of(key))
         has_passes = any(a.run in runs and not a.fault for a in beside)
         return len(failed) > len(keys) or (len(keys) > 1 and not has_passes)
 

@@ -1,10 +1,10 @@
-"""From a cell to its chain of keyed work."""
+"""Plans a cell: one task for each of its stages, with its lock and its key."""
 
 import asyncio
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from matrix.config import steps
 from matrix.config.job import Stage
@@ -25,12 +25,14 @@ from matrix.steps._step import BASELINE
 
 
 def status_for(error: MatrixError) -> Status:
+    """The status of a stage that this error kept from running."""
     if isinstance(error, Unresolvable):
         return Status.UNRESOLVABLE
     return Status.UNPLACEABLE if isinstance(error, Unplaceable) else Status.ERROR
 
 
 def compares(stage: Stage) -> bool:
+    """Whether the stage is a step that compares its outputs with a reference."""
     return bool(stage.step and "rtol" in steps.declaration(stage.step).options)
 
 
@@ -41,6 +43,8 @@ def _check_driver(lock: Lock, gpu: Device) -> None:
 
 @dataclass(kw_only=True)
 class Planner:
+    """Turns cells into chains of tasks. Cells that share a stage get the same task for it."""
+
     layouts: StageLayouts
     locks: LockResolver
     executor: Executor
@@ -48,7 +52,7 @@ class Planner:
     _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
 
     async def chain(self, cell: Cell, baseline: Task | None = None) -> Chain:
-        """`baseline` is the work whose outputs stand in for a missing reference."""
+        """The cell's tasks. The outputs of `baseline` stand in for a missing reference."""
         stages = self.chains[cell.target]
         names = [self._name_of(stage, cell, baseline) for stage in stages]
         new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._tasks]
@@ -68,6 +72,7 @@ class Planner:
         return Chain(tuple(tasks.values()))
 
     def recipe(self, stage: Stage, cell: Cell) -> Recipe:
+        """The recipe of a stage in this cell: its override, or else what the axes give."""
         return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
 
     def is_familiar(self, cell: Cell) -> bool:
@@ -77,6 +82,7 @@ class Planner:
 
     @cached_property
     def chains(self) -> dict[str, list[Stage]]:
+        """For each stage, its ancestors and then itself."""
         return {name: self.layouts.job.chain(name) for name in self.layouts.job.stages}
 
     @cached_property
@@ -85,7 +91,7 @@ class Planner:
         return {name: set(job.axes).difference(job.axes_of(name)) for name in job.stages}
 
     def _name_of(self, stage: Stage, cell: Cell, baseline: Task | None) -> Hashable:
-        """Equal for all the cells that share this stage's work."""
+        """A name that is equal for all the cells that share this stage's task."""
         return stage.name, self._used(stage, cell), cell.overrides, baseline
 
     def _used(self, stage: Stage, cell: Cell) -> tuple[tuple[str, str], ...]:
@@ -131,8 +137,7 @@ class Planner:
 
     async def _system(self, image: str) -> str:
         if image not in self._systems:
-            asking = retried(
-                lambda: self.executor.in_thread(lambda: self.locks.uv.sandbox.identify(image))
-            )
+            identify = partial(self.locks.uv.sandbox.identify, image)
+            asking = retried(lambda: self.executor.in_thread(identify))
             self._systems[image] = asyncio.create_task(asking)
         return await self._systems[image]

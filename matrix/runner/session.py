@@ -48,12 +48,8 @@ class Session:
         uv: Uv,
         executor: Executor,
     ) -> None:
-        self.job, self.axes, self.progress, self.executor = (
-            setup.job,
-            setup.axes,
-            progress,
-            executor,
-        )
+        self.job, self.axes = setup.job, setup.axes
+        self.progress, self.executor = progress, executor
         self.store = store = Store(db)
         store.begin(
             setup.job,
@@ -102,9 +98,8 @@ class Session:
             self.progress.cells(next(done), len(cells))
 
         budget = self.attempts.budget
-        await self._for_each(
-            sorted(cells, key=self._age) if budget else widest_first(self.job, cells), take
-        )
+        ordered = sorted(cells, key=self._age) if budget else widest_first(self.job, cells)
+        await self._for_each(ordered, take)
 
     def swept_results(self) -> list[Result]:
         """The results of the swept cells, in the sweep's order."""
@@ -131,13 +126,13 @@ class Session:
     ) -> None:
         waiting = iter(cells)
 
-        async def work() -> None:
+        async def worker() -> None:
             for cell in waiting:
                 await do(cell)
 
         budget = self.attempts.budget
         width = max(CELLS_AT_ONCE, CELLS_FOR_EACH_CORE * self.executor.cores)
-        await asyncio.gather(*(work() for _ in range(budget.width if budget else width)))
+        await asyncio.gather(*(worker() for _ in range(budget.width if budget else width)))
 
     def _age(self, cell: Cell) -> int:
         """How many swept values are newer than the cell's, over all axes that have an order."""
@@ -169,13 +164,13 @@ class Session:
         return None
 
     def _expected(self, result: Result) -> str | None:
-        for entry in self.job.expects:
-            if result.status.is_evidence and matches(entry, result.cell.values):
+        for pattern in self.job.expects:
+            if result.status.is_evidence and matches(pattern, result.cell.values):
                 texts = (result.fault.signature, result.fault.message) if result.fault else ()
-                # An entry with a signature alone does not say where the failure is due.
-                is_due = not texts and entry.axes
-                if is_due or any(re.search(entry.signature, text) for text in texts):
-                    return entry.reason or "expected"
+                # A pattern with a signature alone does not say where the failure is due.
+                is_due = not texts and pattern.axes
+                if is_due or any(re.search(pattern.signature, text) for text in texts):
+                    return pattern.reason or "expected"
         return None
 
 
@@ -209,6 +204,7 @@ def open_executor(
     address: str | None,
     is_pinned: bool = False,
 ) -> Iterator[tuple[Uv, Executor]]:
+    """Open the sandbox and the nodes, local or of a cluster, which end with the block."""
     with ExitStack() as stack:
         cache.lease()
         cache.clean_up()
@@ -223,8 +219,8 @@ def open_executor(
         threads = ThreadPoolExecutor(32)
         stack.callback(host.end_calls)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        home = LocalNode(uv, threads)
-        fleet: NodeGroup = cluster or stack.enter_context(closing(LocalRay(home)))
+        local = LocalNode(uv, threads)
+        nodes: NodeGroup = cluster or stack.enter_context(closing(LocalRay(local)))
         if cluster:
             cluster.open(uv)
-        yield uv, Executor(home, fleet, progress, is_pinned=is_pinned)
+        yield uv, Executor(local, nodes, progress, is_pinned=is_pinned)

@@ -33,6 +33,8 @@ from matrix.runner.workspace import Workspace
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """A checked job, with its axes resolved, its cells listed and its files read."""
+
     job: Job
     cache: Cache
     index: ReleaseIndex
@@ -46,19 +48,17 @@ class Setup:
 
 
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
-    """`frozen` are requirements that do not come from the job: those of two freeze files."""
+    """Check a job and resolve its axes. `frozen` are the requirements of two environment files."""
     cache, index, now = Cache.default(), ReleaseIndex(job.indexes, notice), datetime.now(UTC)
     details = job.from_files
     for note in details.notes:
         notice(note)
     catalog = Catalog(index=index, cache=cache, pre=job.pre, now=now)
     with ThreadPoolExecutor(8) as threads:
-        axes = dict(
-            zip(job.axes, threads.map(partial(job.resolve_axis, catalog), job.axes), strict=True)
-        )
-        cells = (sample if job.sample else sweep)(
-            job, {name: axis.swept for name, axis in axes.items()}
-        )
+        resolved = threads.map(partial(job.resolve_axis, catalog), job.axes)
+        axes = dict(zip(job.axes, resolved, strict=True))
+        swept = {name: axis.swept for name, axis in axes.items()}
+        cells = sample(job, swept) if job.sample else sweep(job, swept)
         ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
         workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
         varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}
@@ -69,9 +69,7 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         unpacked = downloads.unpack_archives(written_lines, details.hashes)
         layouts = StageLayouts(job, axes, workspace, varied, fixed_lines=dict(unpacked))
         files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
-        lines = sorted(
-            {*frozen, *(line for s in job.stages.values() for line in _wanted(s, layouts))}
-        )
+        lines = sorted({*frozen, *(r for s in job.stages.values() for r in _wanted(s, layouts))})
         list(threads.map(index.releases, job.indexes.tied))
         list(threads.map(index.releases, {Requirement(c).name for c in details.constraints}))
         list(threads.map(lambda line: _check_requirement(line, index), lines))
@@ -150,7 +148,7 @@ def _check_requirement(line: str, index: ReleaseIndex) -> None:
 def _minors(
     job: Job, axes: dict[str, Axis], catalog: Catalog, details: FileDetails
 ) -> Sequence[str]:
-    """No environment of a past day can have a Python that came later."""
+    """The Pythons to choose among. No environment of a past day can have one that came later."""
     every = catalog.minors()
     minors = [minor for minor in every if _suits(minor, details.pythons.values())] or every
     day = axes["date"].swept[0] if "date" in axes else job.as_of
@@ -160,12 +158,12 @@ def _minors(
 
 
 def _suits(python: str, ranges: Iterable[str]) -> bool:
-    versions = [python] if python.count(".") > 1 else [f"{python}.0", f"{python}.99"]
-    return all(any(SpecifierSet(text).filter(versions, prereleases=True)) for text in ranges)
+    samples = [python] if python.count(".") > 1 else [f"{python}.0", f"{python}.99"]
+    return all(any(SpecifierSet(text).filter(samples, prereleases=True)) for text in ranges)
 
 
 def _better_python(kept: str, wanted: Sequence[str], catalog: Catalog) -> str | None:
-    """The kept one may have been chosen for quite other releases."""
+    """A Python that suits more, if the kept one was chosen for quite other releases."""
     best = kept
     if not meets_all(kept, wanted, catalog.index):
         with suppress(InfrastructureError):  # The run itself may have no need of conda-forge.

@@ -1,4 +1,4 @@
-"""The package of the project in the job's folder, where it would hide an installed one."""
+"""Chooses which of the user's files a stage sees, from the job's folder and from outside it."""
 
 import os
 import re
@@ -42,56 +42,17 @@ SYSTEM = re.compile(
     r"/((s?bin|lib\w*|etc|proc|sys|boot|nix|dev(?!/shm/)|run(?!/media/)"
     r"|usr(?!/(src|local/share)/))(/.*)?|(var/tmp|tmp)?)"
 )
-"""The machine's own, which a stage under Docker takes from its image."""
+"""The machine's own paths, which a stage under Docker takes from its image."""
 MAX_OUTSIDE_FILES, MAX_OUTSIDE_BYTES = 10_000, 8 << 30
 MAX_LISTED = 5
 Files = dict[str, Path]
-"""By the name that a stage sees. That of an empty folder ends in "/"."""
-
-
-def own_package(
-    folder: Path, stage: Stage, files: Collection[str], varied: Iterable[str]
-) -> list[str]:
-    """Its import name if it must be left out, which may differ from the project's name."""
-    if not (tops := _top_packages(files)):
-        return []
-    project = Project.at(folder)
-    if not (package := _installed_one(tops, project, files)):
-        return []
-    wanted = list(map(Requirement, stage.requirements))
-    if project.name in {*varied, *(r.name for r in wanted if r.url != folder.as_uri())}:
-        return [package]
-    # The working tree is what was installed, and so does no harm unless its build adds files.
-    is_installed = any(r.url == folder.as_uri() for r in wanted)
-    is_partial = not project.states_version or any(name.endswith(COMPILED) for name in files)
-    return [package] if is_installed and is_partial and not _is_read(package, stage, files) else []
-
-
-def _top_packages(files: Collection[str]) -> list[str]:
-    return [
-        name.partition("/")[0]
-        for name in files
-        if re.fullmatch(r"[^/]+/__init__\.py", name) and not NOT_INSTALLED.fullmatch(name)
-    ]
-
-
-def _installed_one(tops: list[str], project: Project, files: Collection[str]) -> str | None:
-    """The one that bears the project's name or, as setuptools has it, the only one."""
-    named = [top for top in tops if canonicalize_name(top) == project.name]
-    has_src = any(re.fullmatch(r"src/[^/]+/__init__\.py", name) for name in files)
-    found = named or ([] if has_src else tops)
-    return found[0] if len(found) == 1 else None
-
-
-def _is_read(package: str, stage: Stage, files: Collection[str]) -> bool:
-    """Whether the command needs the folder itself: it holds tests, or a path leads into it."""
-    tests = re.compile(rf"{re.escape(package)}/(.*/)?(test_[^/]*|[^/]*_test)\.py")
-    paths = (word.removeprefix("./") for word in stage.command)
-    return any(map(tests.fullmatch, files)) or any(p.startswith(f"{package}/") for p in paths)
+"""Files by the name that a stage sees. That of an empty folder ends in "/"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workspace:
+    """The job's folder, as a source of files for stages."""
+
     folder: Path
     cache: Cache
     ours: Collection[Path]
@@ -103,6 +64,7 @@ class Workspace:
 
     @cached_property
     def default(self) -> Files:
+        """The files of a stage that names none."""
         return self.project(self.folder)
 
     def project(self, folder: Path) -> Files:
@@ -176,6 +138,7 @@ class Workspace:
         )
 
     def matching(self, globs: Iterable[str], place: str) -> Files:
+        """The files that these globs name. One that matches nothing is an error."""
         files: Files = {}
         for glob in globs:
             pattern = self.folder / Path(glob).expanduser()
@@ -193,14 +156,13 @@ class Workspace:
         return files
 
     def name_of(self, path: Path) -> str:
-        """Its place in the working folder: the same as here, or the top if from outside."""
+        """A path's name in the working folder: the same as here, or at the top if from outside."""
         plain = Path(os.path.normpath(path))
-        return (
-            str(plain.relative_to(self.folder)) if plain.is_relative_to(self.folder) else plain.name
-        )
+        is_inside = plain.is_relative_to(self.folder)
+        return str(plain.relative_to(self.folder)) if is_inside else plain.name
 
     def without_shadows(self, files: Files, packages: Iterable[str]) -> Files:
-        """Python looks in the working folder first, and would test one copy in every cell."""
+        """The files less modules named like these packages, which Python would import instead."""
         kept = dict(files)
         modules = [name for name in files if re.fullmatch(r"[^/]+(\.py|/__init__\.py)", name)]
         for package in packages:
@@ -210,11 +172,8 @@ class Workspace:
                     self.notice(
                         f"{module} in {self.folder} is left out: it would shadow {package}."
                     )
-                    kept = {
-                        n: p
-                        for n, p in kept.items()
-                        if n != name and not n.startswith(f"{module}/")
-                    }
+                    inside = f"{module}/"
+                    kept = {n: p for n, p in kept.items() if n != name and not n.startswith(inside)}
         return kept
 
     def _copy_of(self, given: str) -> Files:
@@ -307,6 +266,47 @@ class Workspace:
         return written.remembered_among(self.cache)
 
 
+def own_package(
+    folder: Path, stage: Stage, files: Collection[str], varied: Iterable[str]
+) -> list[str]:
+    """The import name of the folder's own package, if it would hide an installed one."""
+    if not (tops := _top_packages(files)):
+        return []
+    project = Project.at(folder)
+    if not (package := _installed_one(tops, project, files)):
+        return []
+    wanted = list(map(Requirement, stage.requirements))
+    if project.name in {*varied, *(r.name for r in wanted if r.url != folder.as_uri())}:
+        return [package]
+    # The working tree is what was installed, and so does no harm unless its build adds files.
+    is_installed = any(r.url == folder.as_uri() for r in wanted)
+    is_partial = not project.states_version or any(name.endswith(COMPILED) for name in files)
+    return [package] if is_installed and is_partial and not _is_read(package, stage, files) else []
+
+
+def _top_packages(files: Collection[str]) -> list[str]:
+    return [
+        name.partition("/")[0]
+        for name in files
+        if re.fullmatch(r"[^/]+/__init__\.py", name) and not NOT_INSTALLED.fullmatch(name)
+    ]
+
+
+def _installed_one(tops: list[str], project: Project, files: Collection[str]) -> str | None:
+    """The top package that bears the project's name or, as setuptools has it, the only one."""
+    named = [top for top in tops if canonicalize_name(top) == project.name]
+    has_src = any(re.fullmatch(r"src/[^/]+/__init__\.py", name) for name in files)
+    found = named or ([] if has_src else tops)
+    return found[0] if len(found) == 1 else None
+
+
+def _is_read(package: str, stage: Stage, files: Collection[str]) -> bool:
+    """Whether the command needs the folder itself: it holds tests, or a path leads into it."""
+    tests = re.compile(rf"{re.escape(package)}/(.*/)?(test_[^/]*|[^/]*_test)\.py")
+    paths = (word.removeprefix("./") for word in stage.command)
+    return any(map(tests.fullmatch, files)) or any(p.startswith(f"{package}/") for p in paths)
+
+
 def _is_empty(folder: Path) -> bool:
     return os.access(folder, os.R_OK) and folder.is_dir() and not any(folder.iterdir())
 
@@ -315,20 +315,12 @@ def _git_ignores(folder: Path) -> Callable[[Path, bool], bool]:
     git: list[str | Path] = ["git", "-C", folder]
     # Exit code 1 means a repository that does not ignore the folder as a whole.
     if shutil.which("git") and host.call([*git, "check-ignore", "--quiet", "."]).returncode == 1:
-        listing = [
-            *git,
-            "ls-files",
-            "-z",
-            "--others",
-            "--ignored",
-            "--exclude-standard",
-            "--directory",
-        ]
+        flags = ["-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+        listing = [*git, "ls-files", *flags]
         ignored = {str(folder / name) for name in host.call(listing).stdout.split("\0") if name}
         return lambda path, _: str(path) in ignored
     rules = folder / ".gitignore"
-    spec = GitIgnoreSpec.from_lines(
-        rules.read_text(errors="replace").splitlines() if rules.is_file() else []
-    )
+    lines = rules.read_text(errors="replace").splitlines() if rules.is_file() else []
+    spec = GitIgnoreSpec.from_lines(lines)
     start = len(str(folder).rstrip("/")) + 1
     return lambda path, is_folder: spec.match_file(str(path)[start:] + "/" * is_folder)

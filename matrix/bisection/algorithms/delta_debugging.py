@@ -12,9 +12,9 @@ WAYS = 4
 
 
 async def minimise(changes: Sequence[T], matters: Test[T]) -> list[T]:
-    """Given that all the changes together matter. One culprit in n costs about 1.5 log2(n) tests.
+    """A minimal subset of the changes that still matters, given that all of them together do.
 
-    It is one such set: others may exist.
+    Others may exist. One culprit in n costs about 1.5 log2(n) tests.
     """
 
     async def within(group: Sequence[T], held: frozenset[T]) -> list[T]:
@@ -66,7 +66,7 @@ async def isolate(
 
 
 async def shrink(items: Sequence[T], matters: Test[T]) -> list[T]:
-    """Given that all the items together matter. None of those returned can be dropped.
+    """`minimise`, testing parts in parallel first. All the items together must matter.
 
     What it asks depends on the answers alone, so a search that is begun again asks the same.
     """

@@ -22,6 +22,8 @@ SHARE = 0.3
 
 @dataclass(frozen=True)
 class MetricStep:
+    """Two positions between which a metric's median changes by more than noise."""
+
     before: int
     after: int
     was: float
@@ -36,34 +38,37 @@ def next_samples(samples: Samples, *, floor: float = 0) -> list[int]:
         return few
     if len(tested) < 2:
         return []
-    if _doubt(samples, tested[0], tested[-1]) > SURE:
+    if _p_value(samples, tested[0], tested[-1]) > SURE:
         return _repeats(samples, tested[0], tested[-1])
     for low, high in _candidates(samples, floor):
         between = [position for position in range(low + 1, high) if position not in samples]
-        unsure = _doubt(samples, low, high) > (LIKELY if between else SURE)
+        unsure = _p_value(samples, low, high) > (LIKELY if between else SURE)
         if probes := _repeats(samples, low, high) if unsure else between[len(between) // 2 :][:1]:
             return probes
     return []
 
 
 def steps(samples: Samples, *, floor: float = 0) -> list[MetricStep]:
+    """The steps that are certain, and have no unvisited position inside."""
     return [
-        MetricStep(low, high, median(samples[low]), median(samples[high]), 1 - doubt)
+        MetricStep(low, high, median(samples[low]), median(samples[high]), 1 - p_value)
         for low, high in sorted(_candidates(samples, floor))
-        if (doubt := _doubt(samples, low, high)) <= SURE
+        if (p_value := _p_value(samples, low, high)) <= SURE
         and all(position in samples for position in range(low, high))
     ]
 
 
 def ends_differ(samples: Samples, *, floor: float = 0) -> bool:
+    """Whether the outermost tested positions differ by more than noise and `floor`."""
     tested = sorted(position for position, values in samples.items() if values)
-    if len(tested) < 2 or _doubt(samples, tested[0], tested[-1]) > SURE:
+    if len(tested) < 2 or _p_value(samples, tested[0], tested[-1]) > SURE:
         return False
     first, last = median(samples[tested[0]]), median(samples[tested[-1]])
     return abs(last - first) > floor * abs(first)
 
 
 def is_exact(values: Sequence[float]) -> bool:
+    """Whether there are enough samples, all equal, to say that the metric never varies."""
     return len(values) >= FEWEST and len(set(values)) == 1
 
 
@@ -78,15 +83,15 @@ def _candidates(samples: Samples, floor: float) -> list[tuple[int, int]]:
 
 
 def _repeats(samples: Samples, low: int, high: int) -> list[int]:
-    """Both in turn, so that a machine that slows down slows both."""
+    """Which of two positions to measure again: both in turn, so that a slow spell slows both."""
     fewest = min(len(samples[low]), len(samples[high]))
-    hopeless = fewest >= MOST // 3 and _doubt(samples, low, high) > HOPELESS
+    hopeless = fewest >= MOST // 3 and _p_value(samples, low, high) > HOPELESS
     if fewest >= MOST or hopeless or (is_exact(samples[low]) and is_exact(samples[high])):
         return []
     return [position for position in (low, high) if len(samples[position]) == fewest]
 
 
-def _doubt(samples: Samples, low: int, high: int) -> float:
+def _p_value(samples: Samples, low: int, high: int) -> float:
     """The two-sided p-value of the Mann-Whitney test, by its normal approximation."""
     first, second = samples[low], samples[high]
     if is_exact(first) and is_exact(second):

@@ -9,6 +9,8 @@ from matrix.failures.status import VARYING, Outcome
 
 @dataclass(frozen=True)
 class Observation:
+    """The outcomes seen at one position."""
+
     outcomes: tuple[Outcome, ...] = ()
     """Independent runs. With none, the position is untestable."""
     spent: bool = False
@@ -30,6 +32,7 @@ class Segment:
 
 
 def segments(seen: Observations) -> list[Segment]:
+    """The positions with evidence, in order, with neighbours that share a key merged."""
     found: list[Segment] = []
     for position, point in sorted(_merge_varying(seen).items()):
         if found and point.key and point.key == found[-1].point.key:
@@ -40,6 +43,7 @@ def segments(seen: Observations) -> list[Segment]:
 
 
 def untested(seen: Observations, low: int, high: int) -> list[int]:
+    """The positions strictly between two that have not been visited."""
     return [position for position in range(low + 1, high) if position not in seen]
 
 

@@ -23,6 +23,8 @@ a disagreement. On a short line it stays likely: there a few lucky runs must not
 
 
 class Tally(NamedTuple):
+    """How many runs at a position showed the fault, and how many did not."""
+
     position: int
     hits: int
     misses: int
@@ -30,6 +32,8 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Posterior:
+    """The probabilities of where a fault is, and its expected rate."""
+
     faulty: tuple[float, ...]
     """For each tally."""
     flips: tuple[float, ...]
@@ -41,6 +45,7 @@ class Posterior:
 
 @lru_cache(maxsize=1 << 16)
 def posterior_of(tallies: tuple[Tally, ...]) -> Posterior:
+    """The posterior for two or more tallies, in order of position."""
     span = tallies[-1].position - tallies[0].position
     chances = [FLIPS * (b.position - a.position) / span for a, b in pairwise(tallies)]
     discount = span / (span + CAUTION)
@@ -62,6 +67,8 @@ def posterior_of(tallies: tuple[Tally, ...]) -> Posterior:
 
 
 class _Fit(NamedTuple):
+    """The posterior under one rate, with the log likelihood of that rate as `evidence`."""
+
     evidence: float
     faulty: list[float]
     flips: list[tuple[float, float]]

@@ -1,4 +1,8 @@
-"""One failure along a line: where it begins and ends, and what to run to become sure."""
+"""The search for where failures begin and end along a line, and what to run to become sure.
+
+It is a function of what has been seen, so resuming it and probing in parallel need no code of their
+own.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,131 +29,6 @@ RUNS_ON_ONE_LINE = 300
 LEAST_CONFIDENCE = 0.9
 
 
-class FailureRange:
-    """Gaps are numbered: gap `i` lies between the stretches `i` and `i + 1`."""
-
-    def __init__(self, failure: Failure, line: Sequence[Segment], seen: Observations) -> None:
-        self.failure = failure
-        self._line = line
-        self._seen = seen
-        counts = [(s.point.outcomes.count(failure), len(s.point.outcomes)) for s in line]
-        self._tallies = tuple(
-            Tally(s.first, hits, runs - hits) for s, (hits, runs) in zip(line, counts, strict=True)
-        )
-        self.hits = sum(tally.hits for tally in self._tallies)
-        self.is_intermittent = any(tally.hits and tally.misses for tally in self._tallies)
-
-    @cached_property
-    def posterior(self) -> Posterior:
-        return posterior_of(self._tallies)
-
-    @cached_property
-    def is_at(self) -> list[bool]:
-        """Until one position has been seen to go both ways, no pass is put down to luck."""
-        if self.is_intermittent:
-            return [chance > 0.5 for chance in self.posterior.faulty]
-        return [tally.hits > 0 for tally in self._tallies]
-
-    @cached_property
-    def edges(self) -> list[int]:
-        return [i for i in range(len(self._line) - 1) if self.is_at[i] != self.is_at[i + 1]]
-
-    @property
-    def rate(self) -> float | None:
-        """The share of runs that fail where the fault is, if some do not."""
-        faulty = [tally for tally, at in zip(self._tallies, self.is_at, strict=True) if at]
-        misses = sum(tally.misses for tally in faulty)
-        return 1 - misses / sum(t.hits + t.misses for t in faulty) if misses else None
-
-    def confidence(self, gap: int) -> float:
-        """That the failure begins or ends in this gap. Nothing until it has failed twice alike."""
-        confirmed = self._tallies[self._failing_side(gap)].hits >= 2
-        return self.posterior.flips[gap] if confirmed and not self._open(gap) else 0.0
-
-    def narrowing(self, count: int) -> list[int]:
-        """Untested positions in which a steady failure begins or ends."""
-        if self.is_intermittent:
-            return []
-        gaps = [
-            self._open(gap) for gap in self.edges if self._open(gap) and not self._is_vague(gap)
-        ]
-        return [p for gap in gaps for p in spread(gap, max(1, count // len(gaps)))]
-
-    def confirming(self, count: int) -> list[int]:
-        """The runs that would do most to settle what is still in doubt."""
-        if self.hits == 1:
-            lone = next(i for i, tally in enumerate(self._tallies) if tally.hits)
-            first = self._line[lone].point.outcomes.index(self.failure)
-            return self._again([lone], limit=first + RUNS_TO_RECUR)
-        doubtful = [gap for gap in self.edges if self.confidence(gap) < CONFIDENCE]
-        if not self.is_intermittent:
-            return [position for gap in doubtful for position in self._best_sides(gap)]
-        if not doubtful and (self.edges or self.posterior.uniform >= CONFIDENCE):
-            return []
-        likely = [
-            gap for gap in doubtful if self.posterior.flips[gap] > 0.5 and not self._open(gap)
-        ]
-        return [p for gap in likely for p in self._best_sides(gap)] or self._most_telling(count)
-
-    def _open(self, gap: int) -> list[int]:
-        return untested(self._seen, self._line[gap].last, self._line[gap + 1].first)
-
-    def _failing_side(self, gap: int) -> int:
-        return gap if self.is_at[gap] else gap + 1
-
-    def _is_vague(self, gap: int) -> bool:
-        """Two one-off texts side by side may be one failure with noise in it: repeat first."""
-        sides = [self._line[i].point for i in (gap, gap + 1)]
-        everywhere = [outcome for stretch in self._line for outcome in stretch.point.outcomes]
-        once = [all(o and everywhere.count(o) == 1 for o in side.outcomes) for side in sides]
-        return all(once) and not any(side.spent for side in sides)
-
-    def _again(self, indices: Sequence[int], limit: int = RUNS_AT_ONE_POSITION) -> list[int]:
-        chosen = (self._line[i] for i in indices)
-        return [s.first for s in chosen if not s.point.spent and len(s.point.outcomes) < limit]
-
-    def _best_sides(self, gap: int) -> list[int]:
-        """The two sides, first the one whose repeat should add more if the boundary is here."""
-        failing = self._failing_side(gap)
-        passing = 2 * gap + 1 - failing
-        if self._tallies[failing].hits < 2:
-            return self._again([failing]) and self._again([failing, passing])
-        rate = self.rate or 1
-        on_failing = rate * self._odds_after(gap, failing, hit=True)
-        if rate < 1:
-            on_failing += (1 - rate) * self._odds_after(gap, failing, hit=False)
-        is_better = on_failing > self._odds_after(gap, passing, hit=False)
-        return self._again([failing, passing] if is_better else [passing, failing])
-
-    def _odds_after(self, gap: int, side: int, *, hit: bool) -> float:
-        """The log odds of the boundary, were one more run to go this way."""
-        position, hits, misses = self._tallies[side]
-        repeated = Tally(position, hits + hit, misses + (not hit))
-        chance = posterior_of((*self._tallies[:side], repeated, *self._tallies[side + 1 :])).flips[
-            gap
-        ]
-        return log2(max(chance, 1e-300) / max(1 - chance, 1e-300))
-
-    def _most_telling(self, count: int) -> list[int]:
-        """The positions where one run says most about whether they have the fault."""
-        faulty, rate = self.posterior.faulty, self.posterior.rate
-        chances = {p: faulty[i] for i in range(len(self._line)) for p in self._again([i])}
-        for gap in range(len(self._line) - 1):
-            low, high = self._line[gap].last, self._line[gap + 1].first
-            slope = (faulty[gap + 1] - faulty[gap]) / (high - low)
-            chances |= {p: faulty[gap] + slope * (p - low) for p in self._open(gap)}
-        gains = {p: _entropy(u * rate) - u * _entropy(rate) for p, u in chances.items()}
-        return sorted(gains, key=gains.__getitem__, reverse=True)[:count]
-
-
-def _entropy(chance: float) -> float:
-    return -sum(p * log2(p) for p in (chance, 1 - chance) if p > 0)
-
-
-# The search for failures. It is a function of what has been seen, so resuming it and probing in
-# parallel need no code of their own.
-
-
 @dataclass(frozen=True)
 class Transition:
     """Two tested positions with different results, and nothing testable between them."""
@@ -164,14 +43,12 @@ class Transition:
 
 
 def next_probes(seen: Observations, *, count: int = 1) -> list[int]:
-    """The positions whose results would narrow the boundaries most; none once they are settled."""
+    """The positions whose results would narrow the transitions most; none once they are settled."""
     ranges = _ranges(seen)
-    probes = [position for failure_range in ranges for position in failure_range.narrowing(count)]
+    probes = [position for r in ranges for position in r.narrowing(count)]
     repeats = sum(len(point.outcomes) - 1 for point in seen.values() if point.outcomes)
     if not probes and repeats < RUNS_ON_ONE_LINE:
-        probes = [
-            position for failure_range in ranges for position in failure_range.confirming(count)
-        ]
+        probes = [position for r in ranges for position in r.confirming(count)]
     return list(dict.fromkeys(probes))[:count]
 
 
@@ -192,24 +69,22 @@ def outward_probes(seen: Observations, start: int, size: int) -> list[int]:
 
 
 def transitions(seen: Observations) -> list[Transition]:
-    """Each says that the result changes there, and nothing about changes that no probe met."""
+    """The places where the result surely changes. It may also change where no probe looked."""
     line, ranges = segments(seen), _ranges(seen)
     found = []
-    for gap in sorted({gap for failure_range in ranges for gap in failure_range.edges}):
-        sure = [t for t in ranges if gap in t.edges and t.confidence(gap) >= LEAST_CONFIDENCE]
+    for gap in sorted({gap for r in ranges for gap in r.edges}):
+        sure = [r for r in ranges if gap in r.edges and r.confidence(gap) >= LEAST_CONFIDENCE]
         if not sure:
             continue
-        sides = [next((t for t in sure if t.is_at[i]), None) for i in (gap, gap + 1)]
+        sides = [next((r for r in sure if r.is_at[i]), None) for i in (gap, gap + 1)]
         was, now = (
-            failure_range.failure if failure_range else _usual(line[i].point.outcomes)
-            for i, failure_range in enumerate(sides, gap)
+            r.failure if r else _usual(line[i].point.outcomes) for i, r in enumerate(sides, gap)
         )
-        confidence = prod(failure_range.confidence(gap) for failure_range in sides if failure_range)
-        rate = next(failure_range for failure_range in reversed(sides) if failure_range).rate
+        confidence = prod(r.confidence(gap) for r in sides if r)
+        rate = next(r for r in reversed(sides) if r).rate
         if was != now:
-            found.append(
-                Transition(line[gap].last, line[gap + 1].first, was, now, confidence, rate)
-            )
+            before, after = line[gap].last, line[gap + 1].first
+            found.append(Transition(before, after, was, now, confidence, rate))
     return found
 
 
@@ -219,9 +94,130 @@ def passes_needed(rate: float | None) -> int:
     return 1 if rate is None else min(ceil(log(1 - CONFIDENCE) / log(1 - 0.75 * rate)), 30)
 
 
+class FailureRange:
+    """Where one failure is along a line. Gap `i` lies between the segments `i` and `i + 1`."""
+
+    def __init__(self, failure: Failure, tested: Sequence[Segment], seen: Observations) -> None:
+        self.failure = failure
+        self._segments = tested
+        self._seen = seen
+        counts = [(s.point.outcomes.count(failure), len(s.point.outcomes)) for s in tested]
+        self._tallies = tuple(
+            Tally(s.first, hits, runs - hits)
+            for s, (hits, runs) in zip(tested, counts, strict=True)
+        )
+        self.hits = sum(tally.hits for tally in self._tallies)
+        self.is_intermittent = any(tally.hits and tally.misses for tally in self._tallies)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return posterior_of(self._tallies)
+
+    @cached_property
+    def is_at(self) -> list[bool]:
+        """Whether each segment has the failure. No pass counts as luck until one goes both ways."""
+        if self.is_intermittent:
+            return [chance > 0.5 for chance in self.posterior.faulty]
+        return [tally.hits > 0 for tally in self._tallies]
+
+    @cached_property
+    def edges(self) -> list[int]:
+        return [i for i in range(len(self._segments) - 1) if self.is_at[i] != self.is_at[i + 1]]
+
+    @property
+    def rate(self) -> float | None:
+        """The share of runs that fail where the fault is, if some do not."""
+        faulty = [tally for tally, at in zip(self._tallies, self.is_at, strict=True) if at]
+        misses = sum(tally.misses for tally in faulty)
+        return 1 - misses / sum(t.hits + t.misses for t in faulty) if misses else None
+
+    def confidence(self, gap: int) -> float:
+        """The chance that the failure begins or ends in this gap; 0 until it failed twice alike."""
+        confirmed = self._tallies[self._failing_side(gap)].hits >= 2
+        return self.posterior.flips[gap] if confirmed and not self._untested(gap) else 0.0
+
+    def narrowing(self, count: int) -> list[int]:
+        """Untested positions in which a steady failure begins or ends."""
+        if self.is_intermittent:
+            return []
+        gaps = [
+            left for gap in self.edges if (left := self._untested(gap)) and not self._is_vague(gap)
+        ]
+        return [p for gap in gaps for p in spread(gap, max(1, count // len(gaps)))]
+
+    def confirming(self, count: int) -> list[int]:
+        """The runs that would do most to settle what is still in doubt."""
+        if self.hits == 1:
+            lone = next(i for i, tally in enumerate(self._tallies) if tally.hits)
+            first = self._segments[lone].point.outcomes.index(self.failure)
+            return self._repeatable([lone], limit=first + RUNS_TO_RECUR)
+        doubtful = [gap for gap in self.edges if self.confidence(gap) < CONFIDENCE]
+        if not self.is_intermittent:
+            return [position for gap in doubtful for position in self._best_sides(gap)]
+        if not doubtful and (self.edges or self.posterior.uniform >= CONFIDENCE):
+            return []
+        likely = [
+            gap for gap in doubtful if self.posterior.flips[gap] > 0.5 and not self._untested(gap)
+        ]
+        return [p for gap in likely for p in self._best_sides(gap)] or self._most_informative(count)
+
+    def _untested(self, gap: int) -> list[int]:
+        return untested(self._seen, self._segments[gap].last, self._segments[gap + 1].first)
+
+    def _failing_side(self, gap: int) -> int:
+        return gap if self.is_at[gap] else gap + 1
+
+    def _is_vague(self, gap: int) -> bool:
+        """Two one-off texts side by side may be one failure with noise in it: repeat first."""
+        sides = [self._segments[i].point for i in (gap, gap + 1)]
+        everywhere = [outcome for segment in self._segments for outcome in segment.point.outcomes]
+        once = [all(o and everywhere.count(o) == 1 for o in side.outcomes) for side in sides]
+        return all(once) and not any(side.spent for side in sides)
+
+    def _repeatable(self, indices: Sequence[int], limit: int = RUNS_AT_ONE_POSITION) -> list[int]:
+        chosen = (self._segments[i] for i in indices)
+        return [s.first for s in chosen if not s.point.spent and len(s.point.outcomes) < limit]
+
+    def _best_sides(self, gap: int) -> list[int]:
+        """The two sides, first the one whose repeat should add more if the transition is here."""
+        failing = self._failing_side(gap)
+        passing = 2 * gap + 1 - failing
+        if self._tallies[failing].hits < 2:
+            return self._repeatable([failing]) and self._repeatable([failing, passing])
+        rate = self.rate or 1
+        on_failing = rate * self._odds_after(gap, failing, hit=True)
+        if rate < 1:
+            on_failing += (1 - rate) * self._odds_after(gap, failing, hit=False)
+        is_better = on_failing > self._odds_after(gap, passing, hit=False)
+        return self._repeatable([failing, passing] if is_better else [passing, failing])
+
+    def _odds_after(self, gap: int, side: int, *, hit: bool) -> float:
+        """The log odds of a transition in this gap, were one more run to go this way."""
+        position, hits, misses = self._tallies[side]
+        repeated = Tally(position, hits + hit, misses + (not hit))
+        tallies = (*self._tallies[:side], repeated, *self._tallies[side + 1 :])
+        chance = posterior_of(tallies).flips[gap]
+        return log2(max(chance, 1e-300) / max(1 - chance, 1e-300))
+
+    def _most_informative(self, count: int) -> list[int]:
+        """The positions where one run says most about whether they have the fault."""
+        faulty, rate = self.posterior.faulty, self.posterior.rate
+        chances = {p: faulty[i] for i in range(len(self._segments)) for p in self._repeatable([i])}
+        for gap in range(len(self._segments) - 1):
+            low, high = self._segments[gap].last, self._segments[gap + 1].first
+            slope = (faulty[gap + 1] - faulty[gap]) / (high - low)
+            chances |= {p: faulty[gap] + slope * (p - low) for p in self._untested(gap)}
+        gains = {p: _entropy(u * rate) - u * _entropy(rate) for p, u in chances.items()}
+        return sorted(gains, key=gains.__getitem__, reverse=True)[:count]
+
+
+def _entropy(chance: float) -> float:
+    return -sum(p * log2(p) for p in (chance, 1 - chance) if p > 0)
+
+
 def _ranges(seen: Observations) -> list[FailureRange]:
     line = segments(seen)
-    failures = dict.fromkeys(o for stretch in line for o in stretch.point.outcomes if o)
+    failures = dict.fromkeys(o for segment in line for o in segment.point.outcomes if o)
     return [FailureRange(failure, line, seen) for failure in failures] if len(line) > 1 else []
 
 
