@@ -185,9 +185,8 @@ class Bisector:
     async def _reachable(self, cells: Sequence[Cell]) -> list[Cell]:
         """Where a stage cannot be placed, the stage before it is searched in its stead."""
         job, results = self.context.job, self.context.runner.results
-        blocked = {
-            (c.target, results[c].stage) for c in cells if results[c].status is Status.UNPLACEABLE
-        }
+        found = (results[cell] for cell in cells)
+        blocked = {(r.cell.target, r.stage) for r in found if r.status is Status.UNPLACEABLE}
         shorter = [
             cell.up_to(job.stages[stage].ancestors[0], job)
             for target, stage in sorted(blocked)

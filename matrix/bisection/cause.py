@@ -56,14 +56,11 @@ class LockSwap:
         wanted = [self._loosened(line, changes) for line in self.recipe.requirements]
         pins = [pin(name, v) for name, v in changes.items() if v and name != PYTHON]
         latest = max(datetime.fromisoformat(lock.as_of) for lock in (self.base, self.other))
-        return Recipe(
+        return replace(
+            self.recipe,
             python=changes.get(PYTHON) or self.base.python,
             requirements=tuple(sorted({*filter(None, wanted), *pins})),
-            image=self.recipe.image,
-            exact=self.recipe.exact,
-            cuda=self.recipe.cuda,
             constraints=tuple(c for c in self.recipe.constraints if self._stays(c, changes)),
-            yanked=self.recipe.yanked,
             as_of="now" if latest >= self.locks.now else latest.isoformat(),
             keep=tuple(item for item in self.base.packages.items() if item[0] not in changes),
             otherwise=tuple(item for item in self.other.packages.items() if item[0] not in changes),
@@ -118,13 +115,9 @@ class CauseSearch:
             {task.stage: task.spec.lock for task in context.runner.results[cell].chain.tasks}
             for cell in (boundary.bad, boundary.good)
         )
-        swaps = {
-            name: LockSwap(
-                context.locks, context.planner.recipe(stage, boundary.bad), bad[name], good[name]
-            )
-            for stage in context.job.chain(boundary.bad.target)
-            if (name := stage.name) in bad and name in good
-        }
+        stages = (s for s in context.job.chain(boundary.bad.target) if s.name in bad.keys() & good)
+        recipes = {stage.name: context.planner.recipe(stage, boundary.bad) for stage in stages}
+        swaps = {s: LockSwap(context.locks, r, bad[s], good[s]) for s, r in recipes.items()}
         return cls(boundary, {stage: swap for stage, swap in swaps.items() if swap.differences})
 
     async def culprits(self) -> list[StagePackage]:

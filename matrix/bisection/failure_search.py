@@ -118,10 +118,8 @@ class FailureSearch:
             if self._rechecks[position] < passes_needed(transition.rate)
         }
         self._rechecks.update(positions)
-        runner, line = self.context.runner, self.line
-        await asyncio.gather(
-            *(runner.repeat(line.cell(p), line.fresh, execute=True) for p in positions)
-        )
+        runner, fresh, cells = self.context.runner, self.line.fresh, map(self.line.cell, positions)
+        await asyncio.gather(*(runner.repeat(cell, fresh, execute=True) for cell in cells))
         return bool(positions)
 
     def runs_that_saw(self, transition: Transition) -> set[int]:
@@ -192,12 +190,10 @@ class FailureSearch:
             + self._hiding_notes(transition)
             + [VARYING.signature] * (failure == VARYING),
         )
-        symptom = FailureSymptom(
-            self.context, line.fresh, failure, other, transition.rate, since=example.attempt.run
-        )
-        return Boundary(
-            finding, line, symptom, bad=line.cell(bad), good=line.cell(good), good_passes=not other
-        )
+        since = example.attempt.run
+        symptom = FailureSymptom(self.context, line.fresh, failure, other, transition.rate, since)
+        bad_cell, good_cell = line.cell(bad), line.cell(good)
+        return Boundary(finding, line, symptom, bad=bad_cell, good=good_cell, good_passes=not other)
 
     def _runs(self, transition: Transition) -> dict[int, set[int]]:
         """For each side, the runs that have seen it end as the transition says."""
@@ -253,11 +249,8 @@ class FailureSearch:
     def _passes(self, position: int, step: int) -> list[int]:
         """The positions in one direction that are known to work, nearest first."""
         seen = self.seen()
-        found = [
-            t.after if step > 0 else t.before
-            for t in self.transitions()
-            if not (t.now if step > 0 else t.was)
-        ]
+        edges = ((t.after, t.now) if step > 0 else (t.before, t.was) for t in self.transitions())
+        found = [side for side, failure in edges if not failure]
         beyond = [p for p in found if (p - position) * step > 0 and not any(seen[p].outcomes)]
         return beyond[::step]
 

@@ -22,11 +22,8 @@ class Neighbourhood:
     def explains(self, result: Result) -> bool:
         cell, centre = result.cell, self.centre
         is_alike = (cell.target, result.outcome) == (centre.cell.target, centre.outcome)
-        return (
-            bool(self.needs)
-            and is_alike
-            and all(cell.values[n] in self.needs[n] for n in self.needs)
-        )
+        needs = self.needs
+        return bool(needs) and is_alike and all(cell.values[n] in needs[n] for n in needs)
 
 
 async def with_neighbours(

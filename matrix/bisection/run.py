@@ -82,10 +82,8 @@ class JobRun:
 
     def bisect(self, ends: PinnedEnds | FileEnds) -> RunSummary:
         """Search between the ends. With no finding, the notes say why and the exit code is 1."""
-        setup = self.setup
-        pairs = (
-            [] if isinstance(ends, FileEnds) else ends_of(setup.job, setup.axes, setup.cells, ends)
-        )
+        job, axes, cells = self.setup.job, self.setup.axes, self.setup.cells
+        pairs = ends_of(job, axes, cells, ends) if isinstance(ends, PinnedEnds) else []
         reasons: list[str] = []
 
         async def investigate(bisector: Bisector) -> None:

@@ -26,9 +26,8 @@ def unrelated_axes(context: SearchContext, findings: Sequence[Finding]) -> list[
                 suspect.add((axis, failure.signature))
             elif axis in context.job.axes_of(failure.stage):
                 steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)
-    messages = {
-        r.outcome: error_line(f.signature, f.message) for r in tested.values() if (f := r.fault)
-    }
+    faults = {result.outcome: result.fault for result in tested.values() if result.fault}
+    messages = {outcome: error_line(f.signature, f.message) for outcome, f in faults.items()}
     return [
         f"{axis} is not the cause: every tested value ({', '.join(map(short, ordered))}) "
         f"fails alike at {failure.stage}: {messages[failure]}"

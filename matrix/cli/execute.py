@@ -1,4 +1,4 @@
-"""What the commands that run jobs share: print a job's plan, or carry it out and print that."""
+"""What the commands that run jobs share: print a job's plan, or run it and print the result."""
 
 import json
 import sys
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from matrix.nightly.webhook import Webhook
 
 
-def carry_out(
+def execute_job(
     job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str] = ()
 ) -> None:
     """Print the plan for `--dry-run`; or else `act` on the job, print the run and exit."""
@@ -37,7 +37,7 @@ def carry_out(
         if options.dry_run:
             print_plan(job, options, frozen)
         else:
-            _carry_out(job, options, act, frozen)
+            _run_and_print(job, options, act, frozen)
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def faults_as_json(options: Options) -> Iterator[None]:
         raise
 
 
-def carry_out_nights(
+def execute_nights(
     jobs: Sequence[Options], budget: float | None, webhook: "Webhook | None"
 ) -> NoReturn:
     """Run a night of each job, print and post the summary, and exit."""
@@ -89,7 +89,7 @@ def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
         terminal.show(plan_report(job, setup.cells, attempts, likely))
 
 
-def _carry_out(
+def _run_and_print(
     job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str]
 ) -> None:
     progress, path = Progress(), options.db.resolve()

@@ -32,7 +32,7 @@ def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify 
 
     matrix nightly jobs/mine.toml jobs/other.toml --budget 2h --notify SLACK_WEBHOOK
     """
-    from matrix.cli.execute import carry_out_nights, print_plan
+    from matrix.cli.execute import execute_nights, print_plan
     from matrix.nightly.command import budget_seconds
     from matrix.nightly.jobs import load_nightly
     from matrix.nightly.webhook import Webhook
@@ -43,7 +43,7 @@ def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify 
         for options in jobs:
             print_plan(load_nightly(options), options)
     else:
-        carry_out_nights(jobs, limit, webhook)
+        execute_nights(jobs, limit, webhook)
 
 
 @commands.command()

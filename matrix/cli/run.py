@@ -35,10 +35,11 @@ def run(
 
     matrix run --axis onnx=">=1.14,<1.18" --with numpy -- python check.py
     """
-    from matrix.cli.execute import carry_out
+    from matrix.cli.execute import execute_job
     from matrix.config.load import load
 
-    carry_out(load(options), options, lambda run: run.sweep(search=not no_bisect, fail_on=fail_on))
+    job = load(options)
+    execute_job(job, options, lambda run: run.sweep(search=not no_bisect, fail_on=fail_on))
 
 
 @commands.command()
@@ -60,7 +61,7 @@ def bisect(
     matrix bisect --good date==2024-06-01 --bad date==2024-07-01 --with onnx -- pytest
     """
     from matrix.bisection.python_ends import pythons_of_ends
-    from matrix.cli.execute import carry_out, faults_as_json
+    from matrix.cli.execute import execute_job, faults_as_json
     from matrix.config.ends import FileEnds, load_bisection
     from matrix.config.translation import translate
     from matrix.envs.releases import ReleaseIndex
@@ -78,4 +79,4 @@ def bisect(
         frozen = ends.good.requirements + ends.bad.requirements
         if options.dry_run and ends.notes:
             typer.echo("\n".join(ends.notes), err=True)
-    carry_out(job, options, lambda run: run.bisect(ends), frozen)
+    execute_job(job, options, lambda run: run.bisect(ends), frozen)

@@ -149,7 +149,7 @@ def _chosen(
 
 
 def _results(db: Database, runs: Sequence[int]) -> pd.DataFrame:
-    """The view `results`. Making Python objects is most of the cost, so repeats come as one text."""
+    """The view `results`. Python objects are most of the cost, so repeats come as one text."""
     names, own = db.columns("results"), dict(OWN)
     alike = [name for name in names if name not in (*own, "job", "started_at")]
     query = f"SELECT {', '.join(own)}, json_array({', '.join(alike)}) FROM results"
@@ -203,7 +203,7 @@ def _widened(frame: pd.DataFrame, axes: pd.DataFrame) -> pd.DataFrame:
 
 
 def _metric_columns(objects: Iterable[str]) -> pd.DataFrame:
-    """A row for each JSON object of numbers, and a column for each name. Rows run to millions."""
+    """A row for each JSON object of numbers, and a column for each name. Made for millions."""
     rows: defaultdict[Names, list[int]] = defaultdict(list)
     values: defaultdict[Names, array[float]] = defaultdict(lambda: array("d"))
     for at, metrics in enumerate(map(_loads, objects)):

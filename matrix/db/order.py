@@ -66,9 +66,5 @@ def axis_values(db: Database, run: Row, cells: Iterable[Row]) -> dict[str, list[
         for name, value in cell["axes"].items():
             seen.setdefault(name, {}).setdefault(value)
     listed = parameters(db, [run["id"]])
-    return {
-        name: sorted(values, key=version_key)
-        if has_own_order(values, parameter=name in listed)
-        else list(values)
-        for name, values in seen.items()
-    }
+    ordered = {name for name in seen if has_own_order(seen[name], parameter=name in listed)}
+    return {n: sorted(seen[n], key=version_key) if n in ordered else list(seen[n]) for n in seen}

@@ -10,10 +10,8 @@ from matrix.db.database import Database
 from matrix.errors import InputError, suggestion
 
 Row = dict[str, Any]
-JSON_COLUMNS = {
-    *("axes", "metrics", "skipped", "requires", "cause", "metric", "works", "notes", "packages"),
-    "held",
-}
+JSON_COLUMNS = {"axes", "metrics", "packages", "held", "notes"}
+JSON_COLUMNS |= {"skipped", "requires", "cause", "metric", "works"}
 FORGOTTEN_CELLS = """(
     SELECT id FROM cells WHERE attempt IN (SELECT uid FROM attempts WHERE forgotten_at NOT NULL)
 )"""

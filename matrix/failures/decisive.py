@@ -104,12 +104,8 @@ def _childs_error(before: Lines, line: str, relays: int) -> ErrorText | None:
 
 
 def _without_asides(lines: Lines, tracebacks: list[Traceback]) -> Lines:
-    said_aside = {
-        line
-        for traceback in tracebacks
-        if traceback.is_aside
-        for line in (traceback.preamble, lines[traceback.start], traceback.message[0])
-    }
+    asides = (traceback for traceback in tracebacks if traceback.is_aside)
+    said_aside = {line for t in asides for line in (t.preamble, lines[t.start], t.message[0])}
     return [line for line in lines if line not in said_aside]
 
 

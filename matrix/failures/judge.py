@@ -94,13 +94,8 @@ def fault_for(status: Status, ending: Ending, fail_if_log: str | None) -> Fault 
         return untested_fault(ending.log.strip().rpartition("\n")[2].removeprefix(f"{status}: "))
     if ended := ENDED.search(ending.log[-200:]):
         return Fault(signature=ended[1], message=ended[1])
-    return fault_of(
-        status,
-        ending.log,
-        exit_code=ending.exit_code,
-        signal=ending.signal,
-        fail_if_log=fail_if_log,
-    )
+    code, signal = ending.exit_code, ending.signal
+    return fault_of(status, ending.log, exit_code=code, signal=signal, fail_if_log=fail_if_log)
 
 
 def untested_fault(reason: str) -> Fault:

@@ -196,9 +196,8 @@ def _no_tests(
     if not is_untested:
         return None
     reasons = [line for line in lines if _PYTEST_REASON.match(line)][-3:]
-    return ErrorText(
-        "no test ran", "\n".join([f"no test ran to a result: {last.totals}", *reasons])
-    )
+    message = "\n".join([f"no test ran to a result: {last.totals}", *reasons])
+    return ErrorText("no test ran", message)
 
 
 def _is_runners_exit(later: Lines, exit_code: int | None) -> bool:

@@ -105,9 +105,9 @@ class AttemptRunner:
     async def _walk(
         self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool
     ) -> None:
-        tasks = {
-            k: v for task in chain.tasks for k, v in (task.upstream | {task.key: task}).items()
-        }
+        tasks: dict[str, Task] = {}
+        for task in chain.tasks:
+            tasks |= task.upstream | {task.key: task}
         own = {task.key for task in chain.tasks if task.stage in fresh}
         chosen: dict[str, str] = {}
         for key, task in tasks.items():
@@ -141,11 +141,8 @@ class AttemptRunner:
     def _stored(
         self, task: Task, lineage: Lineage, taken: set[str], *, is_read: bool, is_fresh: bool
     ) -> Attempt | None:
-        free = [
-            attempt
-            for attempt in self.history.of(task.key)
-            if attempt.uid not in taken and (attempt.run == self.store.run or not self.rerun)
-        ]
+        known = (a for a in self.history.of(task.key) if a.run == self.store.run or not self.rerun)
+        free = [attempt for attempt in known if attempt.uid not in taken]
         passed = [attempt for attempt in free if attempt.status is Status.PASS]
         if not passed and not is_fresh:
             return next(iter(free), None)

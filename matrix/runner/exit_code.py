@@ -28,14 +28,11 @@ def fault_notes(session: Session, baseline: Baseline) -> list[str]:
     ]
     found = []
     if errors and errors[0].fault:
-        found.append(
-            f"A fault left {count(len(errors), 'cell')} without a result: {errors[0].fault.message}"
-        )
+        cells = count(len(errors), "cell")
+        found.append(f"A fault left {cells} without a result: {errors[0].fault.message}")
     if lost and lost[0].fault:
-        found.append(
-            f"{count(len(lost), 'cell')} that could be placed last time no longer can: "
-            f"{lost[0].fault.message}"
-        )
+        cells, why = count(len(lost), "cell"), lost[0].fault.message
+        found.append(f"{cells} that could be placed last time no longer can: {why}")
     if not any(result.status.is_evidence for result in swept):
         found.append("No cell could be tested.")
     return found

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from matrix.db.store import Store
 from matrix.executor.task import Chain
@@ -68,11 +69,8 @@ class AttemptHistory:
             return attempts
         # A limit that was hit in a crowd is void once the stage has done otherwise alone.
         alone = {a.status for a in attempts if a.alone and a.status.is_evidence}
-        return [
-            a
-            for a in attempts
-            if a.alone or not (a.status.is_limit and alone and a.status not in alone)
-        ]
+        void = {a.status for a in attempts if a.status.is_limit and alone and a.status not in alone}
+        return [a for a in attempts if a.alone or a.status not in void]
 
     def add(self, attempt: Attempt) -> None:
         """Count a new attempt, whose key has been looked up with `of`."""
@@ -140,6 +138,7 @@ class AttemptHistory:
     def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
         """The cell's result, or None while a stage that it reaches has no attempt."""
         deciding: dict[str, Attempt] = {}
+        result = partial(Result, cell=cell, origin=origin, attempts=deciding, chain=chain)
         for task in chain.tasks:
             if not (attempts := self.of(task.key)):
                 return None
@@ -149,30 +148,13 @@ class AttemptHistory:
                     self.reused.add(old.uid)
             attempt, rate = _deciding_attempt(self._unless_rerun_in_vain(attempts))
             deciding[task.stage] = attempt
-            if not attempt.fault:
-                self.passed_on[task.stage].add(attempt.node)
-            else:
+            if attempt.fault:
                 status = attempt.status if rate is None else Status.FLAKY
-                return Result(
-                    cell=cell,
-                    origin=origin,
-                    status=status,
-                    stage=task.stage,
-                    fault=attempt.fault,
-                    attempts=deciding,
-                    rate=rate,
-                    chain=chain,
-                )
-        stop = chain.blocker
-        return Result(
-            cell=cell,
-            origin=origin,
-            status=stop.status if stop else Status.PASS,
-            stage=stop.stage if stop else cell.target,
-            fault=stop.fault if stop else None,
-            attempts=deciding,
-            chain=chain,
-        )
+                return result(status=status, stage=task.stage, fault=attempt.fault, rate=rate)
+            self.passed_on[task.stage].add(attempt.node)
+        if blocker := chain.blocker:
+            return result(status=blocker.status, stage=blocker.stage, fault=blocker.fault)
+        return result(status=Status.PASS, stage=cell.target, fault=None)
 
     def _unless_rerun_in_vain(self, attempts: list[Attempt]) -> list[Attempt]:
         """The attempts to judge by. A rerun that met a fault must not get the old result."""

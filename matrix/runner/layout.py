@@ -90,9 +90,7 @@ class StageLayouts:
 
     def requirements(self, stage: Stage, values: Values) -> tuple[str, ...]:
         """The stage's own requirements, and those of the axes that it installs."""
-        pins = (
-            self.axes[name].spec.requirement(values[name], x) for name, x in stage.installs.items()
-        )
+        pins = (self.axes[n].spec.requirement(values[n], x) for n, x in stage.installs.items())
         return tuple(sorted({self.fixed(line) for line in (*pins, *stage.requirements)}))
 
     def fixed(self, line: str) -> str:

@@ -136,11 +136,8 @@ class Session:
 
     def _age(self, cell: Cell) -> int:
         """How many swept values are newer than the cell's, over all axes that have an order."""
-        return sum(
-            self.axes[name].swept[::-1].index(value)
-            for name, value in cell.axes
-            if self.axes[name].spec.is_ordered
-        )
+        axes = ((self.axes[name], value) for name, value in cell.axes)
+        return sum(axis.swept[::-1].index(value) for axis, value in axes if axis.spec.is_ordered)
 
     async def _baseline(self, cell: Cell) -> Task | None:
         """For a model that comes with no reference, the oldest passing cell's last stage."""

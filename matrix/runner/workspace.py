@@ -101,9 +101,8 @@ class Workspace:
             if not (os.path.isfile(path) or ("/" in given and os.path.isdir(path))):  # noqa: PTH112, PTH113
                 continue
             within = list(takewhile(lambda part: part != self.folder, (path, *path.parents)))
-            is_ignored = path.is_relative_to(self.folder) and any(
-                p in self._ignored for p in within
-            )
+            is_inside = path.is_relative_to(self.folder)
+            is_ignored = is_inside and any(part in self._ignored for part in within)
             if is_ignored and not any(self._is_junk(part, part.is_dir()) for part in within):
                 files |= self._limited(given, path, self.name_of(path))
         return files
@@ -285,11 +284,8 @@ def own_package(
 
 
 def _top_packages(files: Collection[str]) -> list[str]:
-    return [
-        name.partition("/")[0]
-        for name in files
-        if re.fullmatch(r"[^/]+/__init__\.py", name) and not NOT_INSTALLED.fullmatch(name)
-    ]
+    inits = (name for name in files if re.fullmatch(r"[^/]+/__init__\.py", name))
+    return [name.partition("/")[0] for name in inits if not NOT_INSTALLED.fullmatch(name)]
 
 
 def _installed_one(tops: list[str], project: Project, files: Collection[str]) -> str | None:

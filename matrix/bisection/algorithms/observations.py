@@ -56,15 +56,11 @@ def spread(positions: list[int], count: int) -> list[int]:
 def _merge_varying(seen: Observations) -> Observations:
     """Once a position has failed three times and never alike, one-off texts are one failure."""
     distinct = {point.key or position: point for position, point in seen.items()}
-    counts = Counter(
-        outcome for point in distinct.values() for outcome in point.outcomes if outcome
-    )
+    counts = Counter(o for point in distinct.values() for o in point.outcomes if o)
     once = {failure for failure, count in counts.items() if count == 1}
     if all(len(once.intersection(point.outcomes)) < 3 for point in seen.values()):
         return seen
     return {
-        position: replace(
-            point, outcomes=tuple(VARYING if o in once else o for o in point.outcomes)
-        )
-        for position, point in seen.items()
+        position: replace(p, outcomes=tuple(VARYING if o in once else o for o in p.outcomes))
+        for position, p in seen.items()
     }

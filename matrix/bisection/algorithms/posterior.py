@@ -92,10 +92,8 @@ def _fit(tallies: tuple[Tally, ...], chances: list[float], rate: float, discount
     marginals, flips = [faulty], []
     sound = faulty = 1.0
     for i in reversed(range(len(chances))):
-        sound, faulty = (
-            sound * shows[i + 1][0] / scales[i + 1],
-            faulty * shows[i + 1][1] / scales[i + 1],
-        )
+        sound = sound * shows[i + 1][0] / scales[i + 1]
+        faulty = faulty * shows[i + 1][1] / scales[i + 1]
         flips.append((forward[i][1] * chances[i] * sound, forward[i][0] * chances[i] * faulty))
         moved = chances[i] * (sound - faulty)
         sound, faulty = sound - moved, faulty + moved

@@ -77,9 +77,8 @@ def transitions(seen: Observations) -> list[Transition]:
         if not sure:
             continue
         sides = [next((r for r in sure if r.is_at[i]), None) for i in (gap, gap + 1)]
-        was, now = (
-            r.failure if r else _usual(line[i].point.outcomes) for i, r in enumerate(sides, gap)
-        )
+        usual = [_usual(line[i].point.outcomes) for i in (gap, gap + 1)]
+        was, now = (r.failure if r else other for r, other in zip(sides, usual, strict=True))
         confidence = prod(r.confidence(gap) for r in sides if r)
         rate = next(r for r in reversed(sides) if r).rate
         if was != now:
@@ -101,11 +100,8 @@ class FailureRange:
         self.failure = failure
         self._segments = tested
         self._seen = seen
-        counts = [(s.point.outcomes.count(failure), len(s.point.outcomes)) for s in tested]
-        self._tallies = tuple(
-            Tally(s.first, hits, runs - hits)
-            for s, (hits, runs) in zip(tested, counts, strict=True)
-        )
+        hits = [(s, s.point.outcomes.count(failure)) for s in tested]
+        self._tallies = tuple(Tally(s.first, n, len(s.point.outcomes) - n) for s, n in hits)
         self.hits = sum(tally.hits for tally in self._tallies)
         self.is_intermittent = any(tally.hits and tally.misses for tally in self._tallies)
 
@@ -140,9 +136,8 @@ class FailureRange:
         """Untested positions in which a steady failure begins or ends."""
         if self.is_intermittent:
             return []
-        gaps = [
-            left for gap in self.edges if (left := self._untested(gap)) and not self._is_vague(gap)
-        ]
+        untried = {gap: self._untested(gap) for gap in self.edges}
+        gaps = [left for gap, left in untried.items() if left and not self._is_vague(gap)]
         return [p for gap in gaps for p in spread(gap, max(1, count // len(gaps)))]
 
     def confirming(self, count: int) -> list[int]:
@@ -156,9 +151,7 @@ class FailureRange:
             return [position for gap in doubtful for position in self._best_sides(gap)]
         if not doubtful and (self.edges or self.posterior.uniform >= CONFIDENCE):
             return []
-        likely = [
-            gap for gap in doubtful if self.posterior.flips[gap] > 0.5 and not self._untested(gap)
-        ]
+        likely = [g for g in doubtful if self.posterior.flips[g] > 0.5 and not self._untested(g)]
         return [p for gap in likely for p in self._best_sides(gap)] or self._most_informative(count)
 
     def _untested(self, gap: int) -> list[int]:
