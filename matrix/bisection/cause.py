@@ -236,7 +236,7 @@ async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary])
             for cells in [boundary.sides_at({name: value})]
             if value not in holds and not any(is_excluded(context.job, cell) for cell in cells)
         }
-        answers = await asyncio.gather(*starmap(boundary.symptom.parts, pairs.values()))
+        answers = await asyncio.gather(*starmap(boundary.symptom.tells_apart, pairs.values()))
         holds.update(zip(pairs, answers, strict=True))
         if free := [value for value in pairs if holds[value] is False]:
             requires[name] = sorted(filter(holds.get, holds), key=axis.position.__getitem__)

@@ -63,7 +63,7 @@ class FailureSymptom:
                 break
         return None
 
-    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+    async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether `bad` has the failure and `good` does not; None if that cannot be told."""
         shown = await self.shows(bad, firmly=True)
         if shown:

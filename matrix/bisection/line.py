@@ -82,7 +82,7 @@ class Symptom(Protocol):
         `firmly` is for an answer that goes into a finding, and costs more runs.
         """
 
-    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+    async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether it sets these two cells apart as well; None if that cannot be told."""
 
 

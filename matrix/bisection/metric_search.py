@@ -178,7 +178,7 @@ class MetricSymptom:
             return None
         return abs(median(samples) - self.bad) < abs(median(samples) - self.good)
 
-    async def parts(self, good: Cell, bad: Cell) -> bool | None:
+    async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether the two differ in the same direction. Other axes may move the level of both."""
         other = await self.search.symptom(good, bad, self.fresh)
         if not all(map(self.search.samples, (good, bad))):

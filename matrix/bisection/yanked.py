@@ -41,7 +41,7 @@ async def search_with_yanked(
         for boundary in again.boundaries:
             plain = (replace(cell, overrides=()) for cell in (boundary.good, boundary.bad))
             is_known = _identity(boundary) in map(_identity, [*bisector.boundaries, *added])
-            if not (is_known or await boundary.symptom.parts(*plain)):
+            if not (is_known or await boundary.symptom.tells_apart(*plain)):
                 boundary.finding.notes.extend(await _note(context, boundary, found_with=True))
                 added.append(boundary)
     return added
