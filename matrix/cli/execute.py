@@ -1,4 +1,4 @@
-"""What the commands that run jobs share: print a job's plan, or carry it out and print that."""
+"""What the commands that run jobs share: print a job's plan, or run it and print the result."""
 
 import json
 import sys
@@ -28,19 +28,21 @@ if TYPE_CHECKING:
     from matrix.nightly.webhook import Webhook
 
 
-def carry_out(
+def execute_job(
     job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str] = ()
 ) -> None:
+    """Print the plan for `--dry-run`; or else `act` on the job, print the run and exit."""
     check_metric(job, options.metric or "")
     with faults_as_json(options):
         if options.dry_run:
             print_plan(job, options, frozen)
         else:
-            _carry_out(job, options, act, frozen)
+            _run_and_print(job, options, act, frozen)
 
 
 @contextmanager
 def faults_as_json(options: Options) -> Iterator[None]:
+    """With `--json`, print a document even if an infrastructure error ends the block."""
     try:
         yield
     except InfrastructureError as error:
@@ -49,30 +51,32 @@ def faults_as_json(options: Options) -> Iterator[None]:
         raise
 
 
-def carry_out_nights(
+def execute_nights(
     jobs: Sequence[Options], budget: float | None, webhook: "Webhook | None"
 ) -> NoReturn:
+    """Run a night of each job, print and post the summary, and exit."""
     from matrix.nightly import summary
     from matrix.nightly.jobs import open_nightly
 
     as_json = jobs[0].json
-    with open_nightly(jobs[0].db) as shift:
-        for done in shift.work(jobs, budget):
+    with open_nightly(jobs[0].db) as nightly:
+        for done in nightly.work(jobs, budget):
             if not done.night:
                 print("error:", *done.document["notes"], file=sys.stderr)
             elif not as_json:
                 terminal.show([*done.lines(), ""])
-        code = summary.exit_code(shift.entries)
-        problems = shift.notify(webhook) if webhook else []
+        code = summary.exit_code(nightly.entries)
+        problems = nightly.notify(webhook) if webhook else []
         for problem in problems:
             print(problem, file=sys.stderr)
         if as_json and code != 2:
-            print(json.dumps(summary.document(shift.entries, problems)), flush=True)
-        shift.complete()
+            print(json.dumps(summary.document(nightly.entries, problems)), flush=True)
+        nightly.complete()
     raise typer.Exit(code)
 
 
 def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
+    """Print a job's cells, attempts and estimate, without running anything."""
     setup = set_up(job, options.db.resolve(), Progress().notice, frozen)
     planned = distinct_attempts(job, setup.cells)
     attempts = {stage: len(values) for stage, values in planned.items()}
@@ -85,7 +89,7 @@ def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
         terminal.show(plan_report(job, setup.cells, attempts, likely))
 
 
-def _carry_out(
+def _run_and_print(
     job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str]
 ) -> None:
     progress, path = Progress(), options.db.resolve()
@@ -96,15 +100,12 @@ def _carry_out(
                 summary = act(JobRun(setup, options, db, progress))
             except Interrupted as interruption:
                 summary = interruption.summary
+            run, executed, reused = summary.run, summary.executed, summary.reused
             if options.json:
-                print(
-                    json.dumps(summary_document(db, summary.run, summary.executed, summary.reused))
-                )
+                print(json.dumps(summary_document(db, run, executed, reused)))
             else:
-                counted = (
-                    f"{count(summary.executed, 'attempt')} executed, {summary.reused:,} reused."
-                )
-                terminal.show([*terminal.run_report(db, summary.run), counted])
+                counted = f"{count(executed, 'attempt')} executed, {reused:,} reused."
+                terminal.show([*terminal.run_report(db, run), counted])
     finally:
         written.remember(setup.cache, [path])
     raise typer.Exit(summary.exit_code)

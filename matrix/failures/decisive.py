@@ -1,4 +1,4 @@
-"""Diagnostics of compilers and linkers."""
+"""Finds the decisive error in a log: of tests, a traceback, a crash, a compiler or a last line."""
 
 import re
 from signal import Signals
@@ -63,8 +63,71 @@ _REACH = 300
 MAX_RELAYS = 4
 
 
+def decisive_error(lines: Lines, exit_code: int | None, *, relays: int = 0) -> ErrorText | None:
+    """The error that ended a program, or None if its log holds nothing but chatter."""
+    if tests := failing_tests_in(lines):
+        return tests
+    tracebacks = tracebacks_in(lines)
+    own = [traceback for traceback in tracebacks if not traceback.is_aside]
+    if own and not own[-1].was_survived(exit_code):
+        child = _childs_error(lines[: own[-1].start], own[-1].message[0], relays)
+        return child or error_of_tracebacks(own)
+
+    said = statements(_without_asides(lines, tracebacks))
+    if said and (child := _childs_error(lines[: _last_index(lines, said[-1])], said[-1], relays)):
+        return child
+    if said and said[-1].startswith("error: "):
+        return _plain(said[-1], exit_code)
+    if signal := announced_signal(lines):
+        return crash_in(lines, signal)
+    if diagnostic := diagnostic_in(lines):
+        return diagnostic
+    if said:
+        return _plain(_last_complaint(said), exit_code)
+    if tracebacks:
+        return error_of_tracebacks(tracebacks)
+    indented = [line for line in lines if line[:1].isspace() and not is_chatter(line.strip())]
+    return _plain(indented[-1], exit_code) if indented and is_complaint(indented[-1]) else None
+
+
+def _childs_error(before: Lines, line: str, relays: int) -> ErrorText | None:
+    """The error behind a line that says only that a child process failed."""
+    if relays >= MAX_RELAYS or not is_relay(line):
+        return None
+    if signal := announced_signal([line]):
+        return crash_in(before, signal)
+    child = decisive_error(before, relayed_exit_code(line), relays=relays + 1)
+    if child is None or is_complaint(child.gist) or announced_signal(before):
+        return child
+    # The child may have been silent, and this line mere progress: neither alone is safe.
+    return ErrorText(f"{without_noise(line)}, after {child.gist}", f"{child.message}\n{line}")
+
+
+def _without_asides(lines: Lines, tracebacks: list[Traceback]) -> Lines:
+    asides = (traceback for traceback in tracebacks if traceback.is_aside)
+    said_aside = {line for t in asides for line in (t.preamble, lines[t.start], t.message[0])}
+    return [line for line in lines if line not in said_aside]
+
+
+def _last_index(lines: Lines, line: str) -> int:
+    return max(index for index, other in enumerate(lines) if other == line)
+
+
+def _last_complaint(said: Lines) -> str:
+    """The last line, unless it is harmless and closely follows one that calls itself an error."""
+    if is_complaint(said[-1]):
+        return said[-1]
+    return next((line for line in reversed(said[-NEARBY:]) if is_labelled_error(line)), said[-1])
+
+
+def _plain(line: str, exit_code: int | None) -> ErrorText:
+    """The line may be mere progress, so an exit code that was chosen is part of the gist."""
+    code = "" if exit_code in (0, 1, None) else f" (exit code {exit_code})"
+    return ErrorText(without_noise(line) + code, line.strip())
+
+
 def diagnostic_in(lines: Lines) -> ErrorText | None:
-    """The first error, from which the others tend to follow; none if the program went on."""
+    """A compiler's or linker's first error, which others tend to follow; none if it went on."""
     found = [
         (index, match)
         for index, line in enumerate(lines)
@@ -83,6 +146,7 @@ def _beside_excerpts(lines: Lines) -> list[str]:
 
 
 def signal_name(number: int) -> str:
+    """A signal's name, such as SIGSEGV."""
     try:
         return Signals(number).name
     except ValueError:
@@ -98,6 +162,7 @@ def announced_signal(lines: Lines) -> str | None:
 
 
 def crash_in(lines: Lines, signal: str) -> ErrorText:
+    """The error of a process that a signal killed: its last words, or where it stood."""
     # Only a deliberate death has last words. Before any other, such a line is a coincidence.
     if signal in ("SIGABRT", "SIGTRAP", "SIGILL") and (words := _last_words(lines)):
         return ErrorText(f"{signal}: {words.gist}", words.message)
@@ -131,7 +196,7 @@ def _faulthandler_dump(lines: Lines) -> Lines:
 
 
 def _innermost_frame(dump: Lines) -> Frame | None:
-    """Of the thread that died: where the others stood is chance."""
+    """The innermost frame of the thread that died: where the others stood is chance."""
     is_current = False
     for line in dump:
         if not line.startswith(" "):
@@ -139,72 +204,3 @@ def _innermost_frame(dump: Lines) -> Frame | None:
         elif is_current and (frame := _FRAME.fullmatch(line)):
             return Frame(frame["file"], frame["function"])
     return None
-
-
-def decisive_error(lines: Lines, exit_code: int | None, *, relays: int = 0) -> ErrorText | None:
-    """None if the log holds nothing but chatter."""
-    if tests := failing_tests_in(lines):
-        return tests
-    tracebacks = tracebacks_in(lines)
-    own = [traceback for traceback in tracebacks if not traceback.is_aside]
-    if own and not own[-1].was_survived(exit_code):
-        last = own[-1]
-        return _childs_error(lines[: last.start], last.message[0], relays) or error_of_tracebacks(
-            own
-        )
-
-    said = statements(_without_asides(lines, tracebacks))
-    if said and (child := _childs_error(lines[: _last_index(lines, said[-1])], said[-1], relays)):
-        return child
-    if said and said[-1].startswith("error: "):
-        return _plain(said[-1], exit_code)
-    if signal := announced_signal(lines):
-        return crash_in(lines, signal)
-    if diagnostic := diagnostic_in(lines):
-        return diagnostic
-    if said:
-        return _plain(_last_complaint(said), exit_code)
-    if tracebacks:
-        return error_of_tracebacks(tracebacks)
-    indented = [line for line in lines if line[:1].isspace() and not is_chatter(line.strip())]
-    return _plain(indented[-1], exit_code) if indented and is_complaint(indented[-1]) else None
-
-
-def _childs_error(before: Lines, line: str, relays: int) -> ErrorText | None:
-    """The error behind a line that says only that a child process failed."""
-    if relays >= MAX_RELAYS or not is_relay(line):
-        return None
-    if signal := announced_signal([line]):
-        return crash_in(before, signal)
-    child = decisive_error(before, relayed_exit_code(line), relays=relays + 1)
-    if child is None or is_complaint(child.gist) or announced_signal(before):
-        return child
-    # The child may have been silent, and this line mere progress: neither alone is safe.
-    return ErrorText(f"{without_noise(line)}, after {child.gist}", f"{child.message}\n{line}")
-
-
-def _without_asides(lines: Lines, tracebacks: list[Traceback]) -> Lines:
-    said_aside = {
-        line
-        for traceback in tracebacks
-        if traceback.is_aside
-        for line in (traceback.preamble, lines[traceback.start], traceback.message[0])
-    }
-    return [line for line in lines if line not in said_aside]
-
-
-def _last_index(lines: Lines, line: str) -> int:
-    return max(index for index, other in enumerate(lines) if other == line)
-
-
-def _last_complaint(said: Lines) -> str:
-    """The last line, unless it is harmless and closely follows one that calls itself an error."""
-    if is_complaint(said[-1]):
-        return said[-1]
-    return next((line for line in reversed(said[-NEARBY:]) if is_labelled_error(line)), said[-1])
-
-
-def _plain(line: str, exit_code: int | None) -> ErrorText:
-    """The line may be mere progress, so an exit code that was chosen is part of the gist."""
-    code = "" if exit_code in (0, 1, None) else f" (exit code {exit_code})"
-    return ErrorText(without_noise(line) + code, line.strip())

@@ -9,6 +9,8 @@ from matrix.failures.status import VARYING, Outcome
 
 @dataclass(frozen=True)
 class Observation:
+    """The outcomes seen at one position."""
+
     outcomes: tuple[Outcome, ...] = ()
     """Independent runs. With none, the position is untestable."""
     spent: bool = False
@@ -30,6 +32,7 @@ class Segment:
 
 
 def segments(seen: Observations) -> list[Segment]:
+    """The positions with evidence, in order, with neighbours that share a key merged."""
     found: list[Segment] = []
     for position, point in sorted(_merge_varying(seen).items()):
         if found and point.key and point.key == found[-1].point.key:
@@ -40,6 +43,7 @@ def segments(seen: Observations) -> list[Segment]:
 
 
 def untested(seen: Observations, low: int, high: int) -> list[int]:
+    """The positions strictly between two that have not been visited."""
     return [position for position in range(low + 1, high) if position not in seen]
 
 
@@ -52,15 +56,11 @@ def spread(positions: list[int], count: int) -> list[int]:
 def _merge_varying(seen: Observations) -> Observations:
     """Once a position has failed three times and never alike, one-off texts are one failure."""
     distinct = {point.key or position: point for position, point in seen.items()}
-    counts = Counter(
-        outcome for point in distinct.values() for outcome in point.outcomes if outcome
-    )
+    counts = Counter(o for point in distinct.values() for o in point.outcomes if o)
     once = {failure for failure, count in counts.items() if count == 1}
     if all(len(once.intersection(point.outcomes)) < 3 for point in seen.values()):
         return seen
     return {
-        position: replace(
-            point, outcomes=tuple(VARYING if o in once else o for o in point.outcomes)
-        )
-        for position, point in seen.items()
+        position: replace(p, outcomes=tuple(VARYING if o in once else o for o in p.outcomes))
+        for position, p in seen.items()
     }
