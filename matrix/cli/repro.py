@@ -143,7 +143,8 @@ def repro(
         case, cache = load(database, finding, cell), Cache.default()
         small = reduced_case(database, cache, case, _notice)
     folder = output or Path(f"repro-{case.name}")
-    terminal.show(repro_listing(write_repro(case, small, cache, folder, with_model=with_model)))
+    packer = write_repro(case, small, cache, folder, _notice, with_model=with_model)
+    terminal.show(repro_listing(packer))
 
 
 @contextmanager
@@ -153,13 +154,14 @@ def _replay(
     from matrix.cache.directory import Cache
     from matrix.db.database import open_database
     from matrix.repro.case import load
+    from matrix.repro.old_steps import with_runnable_steps
     from matrix.repro.replay import Replay
 
     with open_database(db) as database:
         yield Replay(
             db=database,
             cache=Cache.default(),
-            case=load(database, finding, cell),
+            case=with_runnable_steps(load(database, finding, cell), Cache.default(), _notice),
             sandbox=None if sandbox == AUTO else sandbox,
             notice=_notice,
         )

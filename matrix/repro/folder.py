@@ -23,10 +23,12 @@ from matrix.failures.judge import ENDED
 from matrix.failures.status import VARYING, Status
 from matrix.repro import bug_report, script
 from matrix.repro.case import Case, Side
+from matrix.repro.old_steps import with_runnable_steps
 from matrix.repro.output import copy_for_user, new_folder
 from matrix.repro.packing import Packer, models_of, named_files, with_copies
 from matrix.repro.privacy import Privacy
 from matrix.repro.reduced import ReducedCase
+from matrix.repro.replay import Notice
 from matrix.repro.requirements import python_of, requirements
 from matrix.repro.user_files import UserFiles
 from matrix.sandbox.images import BASES, DEBIAN, is_ours
@@ -149,7 +151,13 @@ def _ending(attempt: Row) -> str:
 
 
 def write_repro(
-    case: Case, small: ReducedCase | None, cache: Cache, path: Path, *, with_model: bool
+    case: Case,
+    small: ReducedCase | None,
+    cache: Cache,
+    path: Path,
+    notice: Notice,
+    *,
+    with_model: bool,
 ) -> Packer:
     """Returns what was packed and what was not."""
     harmless, replaced = (small.harmless, small.replaced) if small else (set(), set())
@@ -163,7 +171,7 @@ def write_repro(
                 file.content in harmless or (with_model and file.content not in replaced)
             ),
         )
-        Repro(small.case if small else case, packer).write()
+        Repro(with_runnable_steps(small.case if small else case, cache, notice), packer).write()
     return packer
 
 

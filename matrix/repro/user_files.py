@@ -50,6 +50,12 @@ class UserFiles:
         what = f"{found[0]} has changed" if found else f"{file.path} has gone from {self._folder}"
         raise InputError(f"{what} since the run, and the cache no longer holds it. {AGAIN}")
 
+    def is_available(self, file: File) -> bool:
+        """Whether the cache holds the file, or can get it back."""
+        with suppress(InputError):
+            return bool(self.stored(file))
+        return False
+
     def source(self, package: str, url: str) -> Path:
         """The cache's copy of a local project or wheel."""
         name = url.removeprefix(sources.LOCAL)

@@ -24,6 +24,7 @@ from matrix.failures.status import VARYING, Status
 from matrix.formatting import count, error_line, printable
 from matrix.progress import Progress
 from matrix.repro.case import Case, Side
+from matrix.repro.old_steps import with_runnable_steps
 from matrix.repro.replay import TaskLoader, indexes_of
 from matrix.repro.user_files import UserFiles
 from matrix.runner.attempts import AttemptRunner
@@ -101,6 +102,7 @@ class ReduceOptions:
 def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary:
     _check(case)
     cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
+    case = with_runnable_steps(case, cache, progress.notice)
     default = f"reduced-{case.name}"
     for path in [request.output] if request.output else [default + end for end in FORMATS]:
         OutputFiles(cache, Path(path)).check()

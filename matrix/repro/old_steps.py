@@ -1,0 +1,55 @@
+"""Lets a stored task run although the step that it ran belongs to an earlier matrix."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from matrix.cache.directory import Cache
+from matrix.cache.files import File, snapshot
+from matrix.config import steps
+from matrix.db.tasks import StoredTask
+from matrix.executor.task import TaskSpec
+from matrix.repro.case import Case
+from matrix.repro.user_files import UserFiles
+
+
+def with_runnable_steps(case: Case, cache: Cache, notice: Callable[[str], None]) -> Case:
+    """Return the case with today's sources for each step whose stored ones cannot be had.
+
+    The tasks keep their stored keys, by which their artefacts and reductions are found.
+    """
+    tasks: dict[str, StoredTask] = {}
+    stages = []
+    for task in case.tasks:  # Each comes after those that it reads.
+        if spec := _todays_spec(task, UserFiles(cache, case.job)):
+            stages.append(task.stage)
+        inputs = {name: tasks[read.key] for name, read in task.inputs.items()}
+        tasks[task.key] = replace(task, spec=spec or task.spec, inputs=inputs)
+    if stages:
+        notice(
+            f"Today's steps are used for {', '.join(dict.fromkeys(stages))}: the run had those of "
+            "another matrix, which the cache no longer holds. The result may differ."
+        )
+    sides = (replace(s, tasks={n: tasks[t.key] for n, t in s.tasks.items()}) for s in case.sides)
+    return replace(case, sides=tuple(sides))
+
+
+def _todays_spec(task: StoredTask, user_files: UserFiles) -> TaskSpec | None:
+    """Replace all of a step's modules together. None if there is no need, or no such step today."""
+    spec, prefix = task.spec, f"{steps.PACKAGE}."
+    if not task.is_step or all(map(user_files.is_available, filter(_is_built_in, spec.files))):
+        return None
+    *words, options = spec.command
+    module = next(word for word in words if word.startswith(prefix)).removeprefix(prefix)
+    if not (path := steps.FOLDER / f"{module.replace('.', '/')}.py").is_file():
+        return None
+    if (name := module.replace("_", "-")) in steps.names():
+        defaults = {key: option.default for key, option in steps.declaration(name).options.items()}
+        options = json.dumps(defaults | json.loads(options))
+    files = [file for file in spec.files if not _is_built_in(file)]
+    files += snapshot(user_files.cache, steps.module_sources(path))
+    return replace(spec, command=(*words, options), files=tuple(sorted(files)))
+
+
+def _is_built_in(file: File) -> bool:
+    return file.path.startswith(f"{steps.PACKAGE}/") and not file.path.startswith(f"{steps.OWN}/")
