@@ -1,4 +1,4 @@
-"""What a job's completed nights knew and said."""
+"""Compares tonight's cells with a job's completed nights, and words what has changed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,14 +20,17 @@ MOST_LINES = 12
 
 @dataclass(frozen=True, kw_only=True)
 class PastNights:
+    """What a job's completed nights found and reported."""
+
     reported: Baseline
     searched: Baseline
-    """Without the nights whose search was cut short, so that tonight takes it up again."""
+    """`reported` without the nights whose search was cut short, which tonight resumes."""
     alarms: list[Row]
     findings: set[tuple[str | None, ...]]
 
     @classmethod
     def of(cls, session: Session, db: Database) -> "PastNights":
+        """Read them from the database."""
         job = session.job
         return cls(
             reported=Baseline(job, session.axes, nights.results(db, job.name)),
@@ -47,7 +50,10 @@ class PastNights:
         )
 
     def unannounced(self, findings: Iterable[Finding], swept: Iterable[Result]) -> list[Finding]:
-        """Work that a budget put off meets old boundaries again. One that has come back is news."""
+        """Drop the findings that were reported before, unless their failure came or went again.
+
+        Work that a budget put off meets old boundaries again.
+        """
         earlier = self.reported.evidence.earlier
         turned = {
             signature
@@ -64,11 +70,9 @@ class PastNights:
         ]
 
 
-def _signature(fault: Fault | None) -> str | None:
-    return fault.signature if fault else None
-
-
 class ChangeKind(StrEnum):
+    """How a cell's result differs from earlier nights."""
+
     FAILING = "failing"
     FLAKY = "flaky"
     UNTESTABLE = "untestable"
@@ -83,12 +87,15 @@ class ChangeKind(StrEnum):
 
 @dataclass(frozen=True)
 class CellChange:
+    """One cell's change. An alarm makes the night exit with 1."""
+
     kind: ChangeKind
     result: Result
     is_alarm: bool = False
 
 
 def changes(session: Session, past: PastNights) -> list[CellChange]:
+    """Return how tonight's swept cells differ from the completed nights."""
     # A failure whose older neighbours were left for tomorrow could never be judged later.
     new = exit_code.new_failures(session, past.reported, in_doubt=session.left > 0)
     raised = {result.cell for result in new if not past.was_raised(result)}
@@ -115,29 +122,45 @@ def changes(session: Session, past: PastNights) -> list[CellChange]:
     return [change for result in session.swept_results() for change in of(result)]
 
 
+def _of_pass(result: Result, baseline: Baseline) -> Iterator[CellChange]:
+    before = baseline.evidence.of(result.cell)
+    passes = [row for row in before if row["status"] == Status.PASS]
+    if result.expected and not any(row["expected"] for row in passes):
+        yield CellChange(ChangeKind.UNEXPECTED_PASS, result)
+    elif before and not passes:
+        yield CellChange(ChangeKind.FIXED, result)
+
+
+def _of_untestable(result: Result, past: PastNights) -> Iterator[CellChange]:
+    before = [Status(row["status"]) for row in past.reported.latest.of(result.cell)]
+    was_tested = bool(before) and all(status.is_evidence for status in before)
+    if was_tested and result.status is not Status.ERROR and not past.was_raised(result):
+        yield CellChange(ChangeKind.UNTESTABLE, result, is_alarm=True)
+
+
 def change_lines(changed: Sequence[CellChange]) -> list[str]:
-    """One line for the cells that changed alike, and the alarms first."""
+    """Return one line for each group of cells that changed alike, the alarms first."""
     groups: dict[tuple[ChangeKind, object], list[Result]] = {}
     for change in sorted(changed, key=lambda change: not change.is_alarm):
         groups.setdefault((change.kind, _group(change.result)), []).append(change.result)
-    return _few(
-        [
-            f"{kind.phrase.capitalize()}: {_example(results)}"
-            for (kind, _), results in groups.items()
-        ]
-    )
+    lines = [f"{kind.phrase.capitalize()}: {_example(same)}" for (kind, _), same in groups.items()]
+    return _first_lines(lines)
 
 
 def first_night(session: Session, changed: Sequence[CellChange]) -> list[str]:
-    """What does not pass from the start is no change, but is said once."""
-    said = {change.result.cell for change in changed}
+    """Return the first night's notes: what fails from the start is no change, but is said once."""
+    reported = {change.result.cell for change in changed}
     groups: dict[object, list[Result]] = {}
     for result in session.swept_results():
-        is_said = result.cell in said or result.status is Status.ERROR
-        if result.fault and not (result.expected or is_said):
+        is_reported = result.cell in reported or result.status is Status.ERROR
+        if result.fault and not (result.expected or is_reported):
             groups.setdefault(_group(result), []).append(result)
     lines = [f"From the start: {_example(results)}" for results in groups.values()]
-    return ["No earlier night of this job was completed.", *_few(lines)]
+    return ["No earlier night of this job was completed.", *_first_lines(lines)]
+
+
+def _signature(fault: Fault | None) -> str | None:
+    return fault.signature if fault else None
 
 
 def _group(result: Result) -> object:
@@ -155,22 +178,6 @@ def _example(results: Sequence[Result]) -> str:
     return exit_code.cell_name(results[-1]) + more + _detail(results[-1])
 
 
-def _few(lines: list[str]) -> list[str]:
+def _first_lines(lines: list[str]) -> list[str]:
     more = f"And {len(lines) - MOST_LINES:,} more such lines; `matrix results` has every cell."
     return lines[:MOST_LINES] + [more] * (len(lines) > MOST_LINES)
-
-
-def _of_pass(result: Result, baseline: Baseline) -> Iterator[CellChange]:
-    before = baseline.evidence.of(result.cell)
-    passes = [row for row in before if row["status"] == Status.PASS]
-    if result.expected and not any(row["expected"] for row in passes):
-        yield CellChange(ChangeKind.UNEXPECTED_PASS, result)
-    elif before and not passes:
-        yield CellChange(ChangeKind.FIXED, result)
-
-
-def _of_untestable(result: Result, past: PastNights) -> Iterator[CellChange]:
-    before = [Status(row["status"]) for row in past.reported.latest.of(result.cell)]
-    was_tested = bool(before) and all(status.is_evidence for status in before)
-    if was_tested and result.status is not Status.ERROR and not past.was_raised(result):
-        yield CellChange(ChangeKind.UNTESTABLE, result, is_alarm=True)

@@ -1,7 +1,7 @@
 """The nightly command that a schedule runs, and what it needs from its surroundings."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import time
 from itertools import pairwise
@@ -23,6 +23,8 @@ PART = r"(\d+(?:\.\d+)?)([hms]|$)"
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduledCommand:
+    """The `matrix nightly` command that a crontab or a workflow runs."""
+
     jobs: Mapping[str, Job]
     """By the word that names each on the command line; none does for a command after `--`."""
     flags: Sequence[str]
@@ -41,9 +43,8 @@ class ScheduledCommand:
         at: str,
         notify: str | None,
     ) -> Self:
-        for word in (*jobs, *flags, *command):
-            _check(word)
-        _refuse_secrets(flags, command)
+        """Check the arguments of `matrix schedule`, and refuse any that hold a secret."""
+        _refuse_secrets(jobs, flags, command)
         secrets = [n for job in jobs.values() for s in job.stages.values() for n in s.pass_env]
         secrets += [r.token_env for j in jobs.values() for r in j.indexes.registries if r.token_env]
         if notify is not None:
@@ -52,31 +53,27 @@ class ScheduledCommand:
         return cls(jobs=jobs, flags=flags, command=command, at=_time(at), secrets=secrets)
 
     def words(self, jobs: Sequence[str], *more: str) -> list[str]:
-        """What follows `matrix`."""
+        """Return the arguments that follow `matrix`."""
         command = ["--", *self.command] if self.command else []
         return ["nightly", *filter(None, jobs), *self.flags, *more, *command]
 
     def variables(self, names: re.Pattern[str]) -> tuple[dict[str, str], list[str]]:
-        """The matching variables that may be written down, and the names of all secrets."""
+        """Return the matching variables that may be written down, and the names of all secrets."""
         found = {
             name: value
             for name, value in sorted(host.VARIABLES.items())
             if names.fullmatch(name) and (value or name in MEANINGFUL_IF_EMPTY)
         }
-        secrets = sorted(
-            {*self.secrets, *(n for n, value in found.items() if _is_secret(n, value))}
-        )
+        secrets = sorted({*self.secrets, *(n for n in found if _is_secret(n, found[n]))})
         return {name: value for name, value in found.items() if name not in secrets}, secrets
 
 
-def _is_secret(name: str, value: str) -> bool:
-    is_place = name.endswith(("_PATH", "_FILE")) or name.startswith("GIT_CONFIG_KEY_")
-    return bool(
-        (is_secret_name(name) and not is_place)
-        or MAY_HOLD_LOGIN.search(name)
-        # Not `redact`, since a proxy may be written without a scheme, and a token in a query.
-        or re.search(r"@|://\S*\?|\n", value)
-    )
+def budget_seconds(budget: str) -> float:
+    """Parse a `--budget`, such as `1h30m`."""
+    total = sum(float(amount) * UNITS[unit] for amount, unit in re.findall(PART, budget))
+    if not (re.fullmatch(f"({PART})+", budget) and total):
+        raise InputError(f'--budget "{budget}": write a time above zero, such as 2h, 1h30m or 90s.')
+    return total
 
 
 def _time(text: str) -> time:
@@ -85,25 +82,26 @@ def _time(text: str) -> time:
     return time(int(match[1]), int(match[2]))
 
 
-def _check(word: str) -> None:
-    if re.search(r"https?://[^/\s]+@", word):
-        raise InputError(
-            f'"{host.redact(word)}" holds credentials, which a schedule must not. '
-            f"Put them in ~/.netrc, or the default index's URL in {INDEX_VARIABLES[0]}."
-        )
+def _is_secret(name: str, value: str) -> bool:
+    is_path = name.endswith(("_PATH", "_FILE")) or name.startswith("GIT_CONFIG_KEY_")
+    return bool(
+        (is_secret_name(name) and not is_path)
+        or MAY_HOLD_LOGIN.search(name)
+        # Not `redact`, since a proxy may be written without a scheme, and a token in a query.
+        or re.search(r"@|://\S*\?|\n", value)
+    )
 
 
-def _refuse_secrets(flags: Sequence[str], command: Sequence[str]) -> None:
+def _refuse_secrets(jobs: Iterable[str], flags: Sequence[str], command: Sequence[str]) -> None:
+    for word in (*jobs, *flags, *command):
+        if re.search(r"https?://[^/\s]+@", word):
+            raise InputError(
+                f'"{host.redact(word)}" holds credentials, which a schedule must not. '
+                f"Put them in ~/.netrc, or the default index's URL in {INDEX_VARIABLES[0]}."
+            )
     given = [value.partition("=")[0] for flag, value in pairwise(flags) if flag == "--env"]
     if names := [*filter(is_secret_name, given), *dict(typed_secrets(command))]:
         raise InputError(
             f"the value of {names[0]} would be written into the schedule. "
             f'Give the stage pass_env = ["{names[0]}"] in a job file instead.'
         )
-
-
-def budget_seconds(budget: str) -> float:
-    total = sum(float(amount) * UNITS[unit] for amount, unit in re.findall(PART, budget))
-    if not (re.fullmatch(f"({PART})+", budget) and total):
-        raise InputError(f'--budget "{budget}": write a time above zero, such as 2h, 1h30m or 90s.')
-    return total

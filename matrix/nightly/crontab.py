@@ -1,4 +1,4 @@
-"""A routine as one line of a crontab."""
+"""A scheduled command as one line of a crontab."""
 
 import os
 import re
@@ -36,34 +36,34 @@ LONGEST_LINE = 1000
 
 @dataclass(frozen=True)
 class Crontab:
-    routine: ScheduledCommand
+    """Writes and installs the crontab line of a scheduled command."""
+
+    scheduled: ScheduledCommand
     db: Path
 
     def text(self) -> str:
-        at = self.routine.at
-        return f"{at.minute} {at.hour} * * * {self._command()} {self._mark()}\n"
+        """Return the line."""
+        at = self.scheduled.at
+        return f"{at.minute} {at.hour} * * * {self._command()} {self._marker()}\n"
 
     def install(self) -> str:
         """Replace the line of these very jobs, and leave every other as it is."""
-        lines = _listed().split("\n")
-        others = "\n".join(line for line in lines if not line.endswith(self._mark())).rstrip("\n")
-        done = subprocess.run(
-            ["crontab", "-"],
-            input=os.fsencode(f"{others}\n" * bool(others) + self.text()),
-            capture_output=True,
-        )
+        lines = _installed_crontab().split("\n")
+        others = "\n".join(line for line in lines if not line.endswith(self._marker())).rstrip("\n")
+        table = os.fsencode(f"{others}\n" * bool(others) + self.text())
+        done = subprocess.run(["crontab", "-"], input=table, capture_output=True)
         if done.returncode:
-            raise InfrastructureError(
-                f"crontab refused the line: {os.fsdecode(done.stderr).strip()}"
-            )
+            reason = os.fsdecode(done.stderr).strip()
+            raise InfrastructureError(f"crontab refused the line: {reason}")
         return "Installed in your crontab."
 
     def advice(self) -> list[str]:
-        _, secrets = self.routine.variables(CARRIED)
+        """Return what the user should know or do for the line to work."""
+        _, secrets = self.scheduled.variables(CARRIED)
         too_long = f"Some crons refuse a line over {LONGEST_LINE} bytes: move flags into the job."
         lines = ", ".join(f"{name}='...'" for name in secrets)
         return [
-            f"It runs at {self.routine.at:%H:%M} local time, and logs to {self._log}.",
+            f"It runs at {self.scheduled.at:%H:%M} local time, and logs to {self._log}.",
             *[too_long] * (len(os.fsencode(self.text())) > LONGEST_LINE),
             *[f"Write {lines} into {_secrets_file()}, readable by you alone."] * bool(secrets),
         ]
@@ -73,11 +73,11 @@ class Crontab:
         return self.db.with_name("nightly.log")
 
     def _command(self) -> str:
-        variables, secrets = self.routine.variables(CARRIED)
+        variables, secrets = self.scheduled.variables(CARRIED)
         variables |= {"PATH": self._path()}
         # -P, or a matrix.py in the user's folder would be run instead.
         program = [sys.executable, "-P", "-m", "matrix"]
-        words = self.routine.words(list(self.routine.jobs), "--db", str(self.db))
+        words = self.scheduled.words(list(self.scheduled.jobs), "--db", str(self.db))
         steps = [
             *[f'f={_quoted(_secrets_file())}; set -a; [ ! -f "$f" ] || . "$f"'] * bool(secrets),
             f"cd {_quoted(Path.cwd())}",
@@ -88,14 +88,14 @@ class Crontab:
         return " && ".join(steps)
 
     def _path(self) -> str:
-        """Not the whole of the user's PATH, which alone may be more than cron takes."""
-        pythons = (name for job in self.routine.jobs.values() for name in _pythons(job))
+        """A short PATH: the user's whole one may alone be more than cron takes."""
+        pythons = (name for job in self.scheduled.jobs.values() for name in _pythons(job))
         names = [*(name for name in pythons if name and "/" not in name), *PROGRAMS]
         found = [str(Path(path).absolute().parent) for path in map(shutil.which, names) if path]
         return ":".join(dict.fromkeys([*found, "/usr/bin", "/bin"]))
 
-    def _mark(self) -> str:
-        jobs = sorted(str(job.file or job.name) for job in self.routine.jobs.values())
+    def _marker(self) -> str:
+        jobs = sorted(str(job.file or job.name) for job in self.scheduled.jobs.values())
         return f"# matrix {digest(str(self.db.resolve()), jobs)[:12]}"
 
 
@@ -106,7 +106,7 @@ def _pythons(job: Job) -> list[str | None]:
 
 
 def _quoted(word: str | Path) -> str:
-    """Cron ends a command at a bare `%`, and some crons make one backslash of two."""
+    """Quote for the shell and cron, which ends a command at `%` and may halve backslashes."""
     if "\n" in str(word):
         raise InputError(f"{str(word)!r}: a crontab cannot hold a line break. Use a job file.")
     pieces = re.split(r"(%)|(?<=\\)(?=\\)", str(word))
@@ -117,13 +117,12 @@ def _secrets_file() -> Path:
     return user_config_path("matrix") / "secrets"
 
 
-def _listed() -> str:
+def _installed_crontab() -> str:
     if not shutil.which("crontab"):
         raise InputError("--install: there is no crontab program. Install cron, or use --github.")
     done = host.call(["crontab", "-l"])
     # Any other failure must not pass for an empty table, which would then replace the user's.
     if done.returncode and not re.search(r"no crontab|No such file", done.stderr):
-        raise InfrastructureError(
-            f"crontab -l failed, so nothing was changed: {done.stderr.strip()}"
-        )
+        reason = done.stderr.strip()
+        raise InfrastructureError(f"crontab -l failed, so nothing was changed: {reason}")
     return done.stdout

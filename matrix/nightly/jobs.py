@@ -26,66 +26,62 @@ from matrix.report.documents import empty_document, summary_document
 from matrix.runner.setup import set_up
 
 
-def load_nightly(options: Options) -> Job:
-    raw, file = draft(options)
-    return build({"as_of": "now"} | raw, file, options)
-
-
 @dataclass
 class NightlyJobs:
+    """Runs the jobs of one `matrix nightly`, notifies, and records their nights as completed."""
+
     db: Path
-    held: ExitStack
+    locks: ExitStack
     """Keeps each job to this process until its night is recorded."""
     entries: list[NightSummary] = field(default_factory=list)
     _is_undelivered: bool = False
 
     def work(self, jobs: Sequence[Options], budget: float | None) -> Iterator[NightSummary]:
-        """Each job may use an equal share of what is left of the budget."""
+        """Run each job's night in turn, with an equal share of what is left of the budget."""
         end = budget and time.monotonic() + budget
         for done, options in enumerate(jobs):
             now = time.monotonic()
-            self.entries.append(self._entry(options, end and now + (end - now) / len(jobs[done:])))
+            deadline = end and now + (end - now) / len(jobs[done:])
+            self.entries.append(self._summary_of(options, deadline))
             yield self.entries[-1]
 
     def notify(self, webhook: Webhook) -> list[str]:
         """Post what earlier nights could not, then tonight's summary. Returns what went wrong."""
         try:
             self._post_overdue(webhook)
-            webhook.post([entry.text() for entry in self.entries])
+            webhook.post([summary.text() for summary in self.entries])
         except InfrastructureError as error:
             self._is_undelivered = True
             return [f"Not notified: {error} Any news is posted with the next night's."]
         return []
 
     def complete(self) -> None:
-        """The very last step: until then, an interruption leaves every alarm to be raised again."""
-        for entry in self.entries:
-            if night := entry.completed:
-                unsent = entry.text() if self._is_undelivered and entry.has_news else None
+        """Record the nights. Call it last: an interruption before it leaves every alarm due."""
+        for summary in self.entries:
+            if night := summary.completed:
+                unsent = summary.text() if self._is_undelivered and summary.has_changes else None
+                run, searched, raised = night.summary.run, night.searched, night.raised
                 with open_database(self.db) as db:
-                    run = night.summary.run
-                    nights.complete(
-                        db, run, searched=night.searched, raised=night.raised, unsent=unsent
-                    )
+                    nights.complete(db, run, searched=searched, raised=raised, unsent=unsent)
 
-    def _entry(self, options: Options, deadline: float | None) -> NightSummary:
+    def _summary_of(self, options: Options, deadline: float | None) -> NightSummary:
         name = options.job or "nightly"
         try:
             job = load_nightly(options)
             name = job.name
-            self._claim(job)
+            self._lock(job)
             return self._run(job, options, deadline)
         except (MatrixError, OSError) as error:
             code = error.exit_code if isinstance(error, MatrixError) else 3
             return NightSummary(job=name, exit_code=code, document=empty_document(str(error)))
 
-    def _claim(self, job: Job) -> None:
-        if any(entry.job == job.name for entry in self.entries):
+    def _lock(self, job: Job) -> None:
+        if any(summary.job == job.name for summary in self.entries):
             raise InputError(f'{job.place}: two jobs are named "{job.name}". Give one a name.')
         # Not beside the database, where a stage would find it among its files.
         path = Cache.default().folder("nights") / digest(str(self.db), job.name)
         try:
-            self.held.enter_context(FileLock(path, blocking=False))
+            self.locks.enter_context(FileLock(path, blocking=False))
         except Timeout:
             raise InfrastructureError(
                 f"another nightly of {job.name} is still running. Wait for it, or give a --budget."
@@ -99,14 +95,14 @@ class NightlyJobs:
             summary = night.summary
             return NightSummary(
                 job=job.name,
-                exit_code=night.summary.exit_code,
+                exit_code=summary.exit_code,
                 document=summary_document(db, summary.run, summary.executed, summary.reused),
                 night=night,
-                findings=read.of_runs(db, "findings", [night.summary.run]),
+                findings=read.of_runs(db, "findings", [summary.run]),
             )
 
     def _post_overdue(self, webhook: Webhook) -> None:
-        if jobs := [entry.job for entry in self.entries if entry.night]:
+        if jobs := [summary.job for summary in self.entries if summary.night]:
             with open_database(self.db) as db:
                 for run, text in nights.unsent(db, jobs).items():
                     webhook.post([f"From an earlier night:\n{text}"])
@@ -115,6 +111,13 @@ class NightlyJobs:
 
 @contextmanager
 def open_nightly(db: Path) -> Iterator[NightlyJobs]:
-    with ExitStack() as held:
-        held.callback(written.remember, Cache.default(), [db.resolve()])
-        yield NightlyJobs(db.resolve(), held)
+    """Give a `NightlyJobs`, and release its jobs' locks at the end."""
+    with ExitStack() as locks:
+        locks.callback(written.remember, Cache.default(), [db.resolve()])
+        yield NightlyJobs(db.resolve(), locks)
+
+
+def load_nightly(options: Options) -> Job:
+    """Load a job that resolves as of now, unless it has a date of its own."""
+    raw, file = draft(options)
+    return build({"as_of": "now"} | raw, file, options)

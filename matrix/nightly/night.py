@@ -14,11 +14,13 @@ from matrix.runner.attempts import Budget, OutOfTime
 from matrix.runner.session import open_session
 
 SWEEP_SHARE = 0.75
-"""Of a budget. A sweep that never fits would otherwise leave the search no time on any night."""
+"""The sweep's share of a budget. One that never fits would else leave the search no time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Night:
+    """The result of one job's night."""
+
     summary: RunSummary
     changes: list[CellChange]
     left: int
@@ -27,50 +29,53 @@ class Night:
 
     @property
     def raised(self) -> set[Failure]:
+        """The failures for which this night raised an alarm."""
         return {c.result.outcome for c in self.changes if c.is_alarm and c.result.outcome}
 
 
 def run_night(run: JobRun, deadline: float | None) -> Night:
+    """Sweep and search until the `time.monotonic()` deadline, and store the run."""
     with open_session(run.setup, run.options, run.db, run.progress, "nightly") as session:
         past = PastNights.of(session, run.db)
         with run.progress.live():
-            found = asyncio.run(_task(run, NightSearch(session, run.db, past), deadline))
+            found = asyncio.run(
+                _sweep_and_search(run, NightSearch(session, run.db, past), deadline)
+            )
         changed, faults = changes(session, past), exit_code.fault_notes(session, past.reported)
+        left = f"The budget left {count(session.left, 'cell')} for the next night."
         notes = [
             *faults,
             *change_lines(changed),
             *session.outside.notes,
             *found.notes,
-            *[f"The budget left {count(session.left, 'cell')} for the next night."]
-            * bool(session.left),
+            *[left] * bool(session.left),
             *["The budget ran out in the search; the next night goes on."] * found.is_cut,
             *([] if past.reported.rows else first_night(session, changed)),
             *exit_code.uncompared_passes(session),
         ]
         findings = past.unannounced(found.findings, session.swept_results())
         session.store.finish(findings, list(dict.fromkeys(notes)))
-        code = exit_code.exit_code_for(
-            is_faulty=bool(faults), has_failed=any(c.is_alarm for c in changed)
-        )
-        return Night(
-            summary=RunSummary.of(session, code),
-            changes=changed,
-            left=session.left,
-            searched=not found.is_cut,
-        )
+        has_failed = any(change.is_alarm for change in changed)
+        code = exit_code.exit_code_for(is_faulty=bool(faults), has_failed=has_failed)
+        summary = RunSummary.of(session, code)
+        return Night(summary=summary, changes=changed, left=session.left, searched=not found.is_cut)
 
 
-async def _task(run: JobRun, search: NightSearch, deadline: float | None) -> SearchResult:
+async def _sweep_and_search(
+    run: JobRun, search: NightSearch, deadline: float | None
+) -> SearchResult:
     if deadline is None:
         await search.session.sweep(run.setup.cells)
         found = await search.run()
     else:
-        found = await _work_until(run, search, deadline)
+        found = await _sweep_and_search_until(run, search, deadline)
     await search.session.refresh()
     return found
 
 
-async def _work_until(run: JobRun, search: NightSearch, deadline: float) -> SearchResult:
+async def _sweep_and_search_until(
+    run: JobRun, search: NightSearch, deadline: float
+) -> SearchResult:
     session, start = search.session, time.monotonic()
     budget = session.attempts.budget = Budget(
         deadline=start + SWEEP_SHARE * (deadline - start),

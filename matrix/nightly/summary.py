@@ -14,6 +14,8 @@ from matrix.report.finding import finding_text
 
 @dataclass(frozen=True, kw_only=True)
 class NightSummary:
+    """One job's night as it is reported, or why the job could not be run."""
+
     job: str
     exit_code: int
     document: Row
@@ -24,14 +26,16 @@ class NightSummary:
 
     @property
     def completed(self) -> Night | None:
-        """A night with a fault is compared with nothing later, so all its news comes again."""
+        """The night, unless it had a fault: then its changes are all reported again later."""
         return self.night if self.exit_code in (0, 1) else None
 
     @property
-    def has_news(self) -> bool:
+    def has_changes(self) -> bool:
+        """Whether there is a finding or a changed cell to report."""
         return bool(self.findings or (self.night and self.night.changes))
 
     def lines(self) -> list[Text]:
+        """Return the lines for the terminal."""
         return [
             Text(printable(f"{self.job}: {self._verdict()}"), "bold"),
             *map(finding_text, self.findings),
@@ -40,9 +44,11 @@ class NightSummary:
         ]
 
     def text(self) -> str:
+        """Return the lines as plain text, for a webhook."""
         return "\n".join(line.plain for line in self.lines())
 
     def changes(self) -> list[Row]:
+        """Return the `changes` of the JSON."""
         ids = {
             (cell["target"], *cell["axes"].items()): cell["id"]
             for cell in self.document["cells"]
@@ -58,11 +64,11 @@ class NightSummary:
         if not self.night:
             return "NOT RUN"
         kinds = Counter(change.kind for change in self.night.changes)
-        news = [f"{count(amount, 'cell')} {kind.phrase}" for kind, amount in kinds.items()]
-        news += [count(len(self.findings), "finding")] * bool(self.findings)
+        changed = [f"{count(amount, 'cell')} {kind.phrase}" for kind, amount in kinds.items()]
+        changed += [count(len(self.findings), "finding")] * bool(self.findings)
         if self.exit_code == 3:
-            return ", ".join(["INCOMPLETE", *news])
-        return ", ".join(news) or "nothing new" + " so far" * bool(self.night.left)
+            return ", ".join(["INCOMPLETE", *changed])
+        return ", ".join(changed) or "nothing new" + " so far" * bool(self.night.left)
 
     def _tally(self) -> str:
         run = self.document
@@ -73,31 +79,35 @@ class NightSummary:
         )
 
 
-def exit_code(entries: Sequence[NightSummary]) -> int:
-    """2 promises that nothing was run, so one bad job among others is a fault of the night."""
-    codes = {entry.exit_code for entry in entries}
+def exit_code(summaries: Sequence[NightSummary]) -> int:
+    """Return the code for all jobs. 2 promises that none ran, so one bad job of several gives 3."""
+    codes = {summary.exit_code for summary in summaries}
     return 3 if 2 in codes and len(codes) > 1 else max(codes)
 
 
-def document(entries: Sequence[NightSummary], notes: Sequence[str]) -> Row:
-    """The JSON of `run` over all the jobs, with what changed, and each job's own part in it."""
-    runs = [entry.document for entry in entries]
+def document(summaries: Sequence[NightSummary], notes: Sequence[str]) -> Row:
+    """Return the JSON of `run` over all the jobs, with what changed and each job's part."""
+    runs = [summary.document for summary in summaries]
     return {
         "run": max(filter(None, (run["run"] for run in runs)), default=None),
         **{name: sum(run[name] for run in runs) for name in ("executed", "reused")},
         **{
-            name: [row | {"job": entry.job} for entry in entries for row in entry.document[name]]
+            name: [
+                row | {"job": summary.job}
+                for summary in summaries
+                for row in summary.document[name]
+            ]
             for name in ("cells", "findings")
         },
-        "changes": [change for entry in entries for change in entry.changes()],
+        "changes": [change for summary in summaries for change in summary.changes()],
         "notes": [*(note for run in runs for note in run["notes"]), *notes],
         "jobs": [
             {
-                "job": entry.job,
-                "run": entry.document["run"],
-                "exit_code": entry.exit_code,
-                "left": entry.night.left if entry.night else 0,
+                "job": summary.job,
+                "run": summary.document["run"],
+                "exit_code": summary.exit_code,
+                "left": summary.night.left if summary.night else 0,
             }
-            for entry in entries
+            for summary in summaries
         ],
     }

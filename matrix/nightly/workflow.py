@@ -1,4 +1,4 @@
-"""A routine as a GitHub Actions workflow, which keeps its database between nights."""
+"""A scheduled command as a GitHub Actions workflow, which keeps its database between nights."""
 
 import json
 import os
@@ -29,12 +29,15 @@ HEADER = "# Written by `matrix schedule`."
 
 @dataclass(frozen=True)
 class Workflow:
-    routine: ScheduledCommand
+    """Writes and installs the workflow file of a scheduled command."""
+
+    scheduled: ScheduledCommand
 
     def text(self) -> str:
+        """Return the workflow's YAML."""
         variables, secrets = self._variables()
-        jobs = [self._in_repository(word, job) for word, job in self.routine.jobs.items()]
-        words = self.routine.words(jobs)
+        jobs = [self._in_repository(word, job) for word, job in self.scheduled.jobs.items()]
+        words = self.scheduled.words(jobs)
         folder = Path.cwd().relative_to(self._root)
         steps = [
             *[f"cd {_quoted(str(folder))}"] * bool(folder.parts),
@@ -48,7 +51,7 @@ class Workflow:
         source = _source()
         body = template.render(
             name=self._name,
-            at=self.routine.at,
+            at=self.scheduled.at,
             db=DEFAULT_DB,
             source=source and _quoted(source),
             variable=SOURCE,
@@ -58,6 +61,7 @@ class Workflow:
         return f"{HEADER}\n{body}\n"
 
     def install(self) -> str:
+        """Write the file into the repository, and return a line that says so."""
         path = self._root / ".github" / "workflows" / f"{self._name}.yml"
         if path.exists() and not path.read_text(errors="replace").startswith(HEADER):
             raise InputError(f"--install: {path} was not written by matrix. Move it away first.")
@@ -66,18 +70,19 @@ class Workflow:
         return f"Wrote {path}; commit it to the default branch."
 
     def advice(self) -> list[str]:
+        """Return what the user should know or do for the workflow to work."""
         _, secrets = self._variables()
         source = f"Set the repository variable {SOURCE} to where pip gets matrix, such as git+URL."
         return [
-            f"It runs at {self.routine.at:%H:%M} UTC, and keeps {DEFAULT_DB} in GitHub's cache.",
+            f"It runs at {self.scheduled.at:%H:%M} UTC, and keeps {DEFAULT_DB} in GitHub's cache.",
             *[f"Add the repository secrets {', '.join(secrets)}."] * bool(secrets),
             *[source] * (not _source()),
         ]
 
     def _variables(self) -> tuple[dict[str, str], list[str]]:
-        variables, secrets = self.routine.variables(CARRIED)
+        variables, secrets = self.scheduled.variables(CARRIED)
         # A runner has no token file.
-        cluster = ["RAY_AUTH_TOKEN"] * ("--address" in self.routine.flags)
+        cluster = ["RAY_AUTH_TOKEN"] * ("--address" in self.scheduled.flags)
         return variables, sorted({*secrets, *cluster})
 
     @cached_property
@@ -87,8 +92,8 @@ class Workflow:
 
     @property
     def _name(self) -> str:
-        """Of the file and of the cache, so no other set of jobs may share it."""
-        names = "+".join(sorted(job.name for job in self.routine.jobs.values()))
+        """The name of the file and of the cache, which no other set of jobs may share."""
+        names = "+".join(sorted(job.name for job in self.scheduled.jobs.values()))
         plain = re.sub(r"[^A-Za-z0-9_-]+", "-", names).strip("-")[:40]
         return f"nightly-{plain}" + f"-{digest(names)[:6]}" * (plain != names)
 

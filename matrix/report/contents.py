@@ -13,6 +13,8 @@ MOST_EARLIER = 29
 
 
 class ReportContents:
+    """A run's cells, findings and predecessors: the input of each report format."""
+
     def __init__(self, db: Database, number: int) -> None:
         self.db = db
         self.run = read.run(db, number)
@@ -27,15 +29,18 @@ class ReportContents:
 
     @property
     def summary(self) -> str:
+        """One line that counts the cells and findings."""
         cells = cell_tally([cell["status"] for cell in self.swept])
         return f"{cells}, {count(len(self.findings), 'finding')}"
 
     @property
     def newest_passing(self) -> list[read.Row]:
+        """The newest passing cell of each target."""
         return newest_passing(self.db, self.run, self.cells) if self._is_sweep else []
 
     @cached_property
     def comparison(self) -> Comparison | None:
+        """The differences from the previous run, if there is one."""
         for earlier in self.earlier[-1:]:
             cells = read.of_runs(self.db, "results", [earlier["id"]]) + self.cells
             return Comparison.of((earlier["id"], self.run["id"]), cells, cells)

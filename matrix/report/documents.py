@@ -5,16 +5,8 @@ from matrix.db.database import Database
 from matrix.db.read import Row
 
 CELL = (
-    "target",
-    "axes",
-    "origin",
-    "status",
-    "stage",
-    "signature",
-    "message",
-    "metrics",
-    "rate",
-    "expected",
+    *("target", "axes", "origin", "status", "stage"),
+    *("signature", "message", "metrics", "rate", "expected"),
 )
 FINDING = (
     *("id", "kind", "axis", "before", "after", "stage", "skipped", "requires", "cause"),
@@ -23,25 +15,21 @@ FINDING = (
 
 
 def run_document(db: Database, number: int) -> Row:
+    """Return a stored run's cells, findings and notes."""
+    cells, findings = read.of_runs(db, "results", [number]), read.of_runs(db, "findings", [number])
     return {
         "run": number,
-        "cells": [
-            {"id": cell["cell"], **{name: cell[name] for name in CELL}}
-            for cell in read.of_runs(db, "results", [number])
-        ],
-        "findings": [
-            {name: finding[name] for name in FINDING}
-            for finding in read.of_runs(db, "findings", [number])
-        ],
+        "cells": [{"id": cell["cell"], **{name: cell[name] for name in CELL}} for cell in cells],
+        "findings": [{name: finding[name] for name in FINDING} for finding in findings],
         "notes": read.run(db, number)["notes"],
     }
 
 
 def summary_document(db: Database, run: int, executed: int, reused: int) -> Row:
-    """What `--json` prints of a run that has just ended."""
+    """Return what `--json` prints of a run that has just ended."""
     return {"run": run, "executed": executed, "reused": reused} | run_document(db, run)
 
 
 def empty_document(why: str) -> Row:
-    """In place of a run that could not begin."""
+    """Return what `--json` prints of a run that could not begin."""
     return {"run": None, "executed": 0, "reused": 0, "cells": [], "findings": [], "notes": [why]}

@@ -1,4 +1,4 @@
-"""How the locks of a finding's two cells differ, and what is known of the releases in question."""
+"""A finding in words, how the locks of its two cells differ, and their releases' notes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,44 +14,15 @@ COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magent
 INDENT = "\n" + " " * 7
 
 
-@dataclass(frozen=True)
-class ReleaseNotes:
-    dates: Mapping[tuple[str, str], date] = field(default_factory=dict)
-    """When each package and version was released."""
-    notes: Mapping[str, str] = field(default_factory=dict)
-    """The address of each package's release notes."""
-
-    def dated(self, package: str, version: str | None) -> str:
-        day = self.dates.get((package, version or ""))
-        return short(version or "absent") + f" ({day})" * bool(day)
-
-
-def differences(before: Row, after: Row) -> list[Difference]:
-    """Between two cells, in the stages that both have. The interpreter is the package `python`."""
-    found = []
-    for stages in zip(before["stages"], after["stages"], strict=False):
-        one, other = ({"python": stage["python"], **stage["packages"]} for stage in stages)
-        found += [
-            Difference(stages[0]["stage"], name, one.get(name), other.get(name))
-            for name in sorted({*one, *other})
-            if one.get(name) != other.get(name)
-        ]
-    return found
-
-
-def is_cause(difference: Difference, finding: Row) -> bool:
-    place = (difference.stage, difference.package)
-    return any((item["stage"], item["package"]) == place for item in finding["cause"])
-
-
 def finding_text(finding: Row, *, more: bool = True) -> Text:
+    """Return a finding for the terminal: the answer, the evidence, the cause, what works."""
     needs = " and ".join(f"{name} {' or '.join(v)}" for name, v in finding["requires"].items())
     answer = f"{finding['axis']} {short(finding['before'])} -> {short(finding['after'])}"
     place = f"at {finding['stage']}" + (f", only with {short(needs)}" if needs else "")
     rate = f"; fails in about {finding['rate']:.0%} of runs" if finding["rate"] else ""
     works = "as before" if finding["metric"] else "works"
     lines = [
-        shift_text(finding["metric"]) if finding["metric"] else error_of(finding),
+        metric_text(finding["metric"]) if finding["metric"] else error_of(finding),
         f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
         *finding["notes"],
         f"cause: {_cause(finding)}",
@@ -67,6 +38,13 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
     )
 
 
+def metric_text(metric: Row) -> str:
+    """Say how a metric has changed."""
+    ratio = f" ({metric['ratio'] - 1:+.1%})" if metric["ratio"] is not None else ""
+    went = f"{metric['name']} goes {metric['direction']}"
+    return f"{went}, from {metric['before']:.4g} to {metric['after']:.4g}{ratio}"
+
+
 def _cause(finding: Row) -> str:
     changes = (
         change + f" in {' and '.join(stages)}" * (stages != [finding["stage"]])
@@ -76,7 +54,7 @@ def _cause(finding: Row) -> str:
 
 
 def by_change(cause: list[Row], arrow: str = "->") -> list[tuple[str, list[str]]]:
-    """Each difference between the locks, with the stages that it is in."""
+    """Return each difference between the locks in words, with the stages that it is in."""
     stages: dict[str, list[str]] = {}
     for item in cause:
         before, after = (short(item[side] or "absent") for side in ("before", "after"))
@@ -84,7 +62,35 @@ def by_change(cause: list[Row], arrow: str = "->") -> list[tuple[str, list[str]]
     return list(stages.items())
 
 
-def shift_text(metric: Row) -> str:
-    ratio = f" ({metric['ratio'] - 1:+.1%})" if metric["ratio"] is not None else ""
-    went = f"{metric['name']} goes {metric['direction']}"
-    return f"{went}, from {metric['before']:.4g} to {metric['after']:.4g}{ratio}"
+@dataclass(frozen=True)
+class ReleaseNotes:
+    """The dates and the release notes that could be found for a finding's packages."""
+
+    dates: Mapping[tuple[str, str], date] = field(default_factory=dict)
+    """When each package and version was released."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """The address of each package's release notes."""
+
+    def dated(self, package: str, version: str | None) -> str:
+        """Return a version with its date, if that is known."""
+        day = self.dates.get((package, version or ""))
+        return short(version or "absent") + f" ({day})" * bool(day)
+
+
+def differences(before: Row, after: Row) -> list[Difference]:
+    """Return how two cells' locks differ in shared stages. `python` counts as a package."""
+    found = []
+    for stages in zip(before["stages"], after["stages"], strict=False):
+        one, other = ({"python": stage["python"], **stage["packages"]} for stage in stages)
+        found += [
+            Difference(stages[0]["stage"], name, one.get(name), other.get(name))
+            for name in sorted({*one, *other})
+            if one.get(name) != other.get(name)
+        ]
+    return found
+
+
+def is_cause(difference: Difference, finding: Row) -> bool:
+    """Whether a difference between the locks was shown to cause the finding."""
+    place = (difference.stage, difference.package)
+    return any((item["stage"], item["package"]) == place for item in finding["cause"])

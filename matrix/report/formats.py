@@ -18,6 +18,7 @@ MARK = "<!-- Written by `matrix report`, which may replace it. -->"
 
 
 def write_report(db: Database, run: int, path: Path) -> None:
+    """Write a run's report, but never over a file that is not one."""
     is_summary = str(path) == host.VARIABLES.get("GITHUB_STEP_SUMMARY")
     if not (render := markdown if is_summary else FORMATS.get(path.suffix.lower())):
         suffixes = " or ".join(", ".join(FORMATS).rsplit(", ", 1))

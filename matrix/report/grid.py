@@ -34,6 +34,7 @@ class Grid:
 
 
 def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[RenderableType]:
+    """Yield a table for each target, and then the key to the failures' numbers."""
     marks = marks_of(cells, axes)
     for grid in lay_out(cells, axes):
         yield Text.assemble((grid.target, "bold"), f"  {describe(grid.held)}" if grid.held else "")
@@ -49,16 +50,24 @@ def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Rende
         yield ""
 
 
+def lay_out(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Grid]:
+    """Arrange the cells in a grid for each target."""
+    ordered = sorted(cells, key=lambda cell: _sort_key(cell, axes))
+    for target, group in groupby(ordered, key=lambda cell: cell["target"]):
+        yield _grid(target, list(group), axes)
+
+
 def marks_of(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Marks:
-    """The swept cells' failures come first, so that every report numbers them alike."""
+    """Number the distinct failures, the swept cells' first, so that all reports agree."""
     marks: Marks = {}
-    for cell in sorted(cells, key=lambda cell: (cell["origin"] != "sweep", _place(cell, axes))):
+    for cell in sorted(cells, key=lambda cell: (cell["origin"] != "sweep", _sort_key(cell, axes))):
         if cell["signature"] is not None:
             marks.setdefault((cell["stage"], cell["signature"]), (len(marks) + 1, cell))
     return marks
 
 
 def mark(cell: Row, marks: Marks) -> str:
+    """Return what a grid shows for a cell, such as `fail [2]`."""
     if cell["signature"] is None:
         return str(cell["status"])
     rate = f" {cell['rate']:.0%}" if cell["rate"] else ""
@@ -66,14 +75,28 @@ def mark(cell: Row, marks: Marks) -> str:
 
 
 def tally_marks(grid: Grid, marks: Marks) -> str:
-    """What stands in for a grid that is too long to read."""
+    """Count a grid's marks, in place of a grid that is too long to read."""
     return tally((mark(cell, marks) for cell in grid.cells), MOST_MARKS)
 
 
-def lay_out(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[Grid]:
-    ordered = sorted(cells, key=lambda cell: _place(cell, axes))
-    for target, group in groupby(ordered, key=lambda cell: cell["target"]):
-        yield _grid(target, list(group), axes)
+def newest_passing(db: Database, run: Row, cells: Sequence[Row]) -> list[Row]:
+    """Return each swept target's newest passing cell. The first axis counts most.
+
+    A search's cells count too, except for a commit, whose place among the others is not stored.
+    """
+
+    def counts(cell: Row) -> bool:
+        is_placed = (
+            value in run["axes"].get(name, ()) or has_own_order([value], parameter=False)
+            for name, value in cell["axes"].items()
+        )
+        return cell["origin"] != "probe" and cell["target"] in targets and all(is_placed)
+
+    targets = {cell["target"] for cell in cells if cell["origin"] == "sweep"}
+    passing = [c for c in cells if c["status"] == Status.PASS and c["axes"] and counts(c)]
+    axes = axis_values(db, run, passing)
+    passing.sort(key=lambda cell: _sort_key(cell, axes))
+    return list({cell["target"]: cell for cell in passing}.values())
 
 
 def _grid(target: str, cells: list[Row], axes: Mapping[str, list[str]]) -> Grid:
@@ -115,29 +138,9 @@ def _colour(cell: Row) -> str:
     return "red" if status.is_failure and not cell["expected"] else "yellow"
 
 
-def _place(cell: Row, axes: Mapping[str, list[str]]) -> tuple[str, list[int]]:
+def _sort_key(cell: Row, axes: Mapping[str, list[str]]) -> tuple[str, list[int]]:
     return cell["target"], _positions(cell["axes"], axes)
 
 
 def _positions(values: Mapping[str, str], axes: Mapping[str, list[str]]) -> list[int]:
     return [axes[name].index(v) for name, v in values.items() if v in axes.get(name, ())]
-
-
-def newest_passing(db: Database, run: Row, cells: Sequence[Row]) -> list[Row]:
-    """For each swept target, by the order of the axes: the first one counts most.
-
-    A search's cells count too, except for a commit, whose place among the others is not stored.
-    """
-
-    def counts(cell: Row) -> bool:
-        is_placed = (
-            value in run["axes"].get(name, ()) or has_own_order([value], parameter=False)
-            for name, value in cell["axes"].items()
-        )
-        return cell["origin"] != "probe" and cell["target"] in targets and all(is_placed)
-
-    targets = {cell["target"] for cell in cells if cell["origin"] == "sweep"}
-    passing = [c for c in cells if c["status"] == Status.PASS and c["axes"] and counts(c)]
-    axes = axis_values(db, run, passing)
-    passing.sort(key=lambda cell: _place(cell, axes))
-    return list({cell["target"]: cell for cell in passing}.values())

@@ -16,12 +16,13 @@ COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit(contents: ReportContents) -> str:
+    """Return a run as JUnit XML."""
     run = contents.run
     root = Element("testsuites", name=run["job"])
     for target in dict.fromkeys(cell["target"] for cell in contents.swept):
         suite = SubElement(root, "testsuite", name=target, timestamp=run["started_at"][:19])
         suite.extend(_case(contents, c) for c in contents.swept if c["target"] == target)
-    if reason := _why_not_green(contents):
+    if reason := _why_not_success(contents):
         suite = SubElement(root, "testsuite", name="matrix")
         case = SubElement(suite, "testcase", name="the run", classname=run["job"], time="0")
         SubElement(case, "error", message=reason)
@@ -55,7 +56,7 @@ def _case(contents: ReportContents, cell: Row) -> Element:
     return case
 
 
-def _why_not_green(contents: ReportContents) -> str | None:
+def _why_not_success(contents: ReportContents) -> str | None:
     """Cells that were never run, or all skipped, must not read as a success."""
     if not contents.run["finished_at"]:
         return "It has not finished."
@@ -66,6 +67,5 @@ def _why_not_green(contents: ReportContents) -> str | None:
 def _totals(cases: Sequence[Element]) -> dict[str, str]:
     seconds = sum(float(case.attrib["time"]) for case in cases)
     counts = {n: sum(case.find(tag) is not None for case in cases) for n, tag in COUNTED.items()}
-    return {"tests": str(len(cases)), "time": f"{seconds:.3f}"} | {
-        name: str(number) for name, number in counts.items()
-    }
+    totals = {"tests": len(cases), "time": f"{seconds:.3f}", **counts}
+    return {name: str(total) for name, total in totals.items()}

@@ -1,4 +1,4 @@
-"""Text in Markdown, set as code so that no markup, link or @mention in it takes effect."""
+"""A run as Markdown. Users' text is always code, where no markup, link or @mention works."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,27 +14,8 @@ WIDEST = 500
 CUT_SHORT = "The rest is too long for a comment: `matrix report` writes it all as a page."
 
 
-def code(text: str) -> str:
-    line = " ".join(printable(text).split()) or " "
-    fence, space = _fence(line, 1), " " * ("`" in line)
-    return f"{fence}{space}{line}{space}{fence}"
-
-
-def block(text: str, language: str = "text") -> str:
-    lines = printable(text).rstrip()
-    return f"{_fence(lines, 3)}{language}\n{lines}\n{_fence(lines, 3)}"
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-# A run for a pull request or a job summary.
-#
-# Users' text is always code, where no markup, link or @mention takes effect.
-
-
 def markdown(contents: ReportContents) -> str:
+    """Return a run for a pull request or a job summary, cut to fit a comment."""
     kept, room = [], MOST_CHARACTERS
     for block in _blocks(contents):
         room -= len(block) + 2
@@ -42,6 +23,23 @@ def markdown(contents: ReportContents) -> str:
         if room <= 0:
             break
     return "\n\n".join(kept) + "\n"
+
+
+def code(text: str) -> str:
+    """Return any text as inline code, on one line."""
+    line = " ".join(printable(text).split()) or " "
+    fence, space = _fence(line, 1), " " * ("`" in line)
+    return f"{fence}{space}{line}{space}{fence}"
+
+
+def block(text: str, language: str = "text") -> str:
+    """Return any text as a fenced block."""
+    lines = printable(text).rstrip()
+    return f"{_fence(lines, 3)}{language}\n{lines}\n{_fence(lines, 3)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _blocks(contents: ReportContents) -> Iterator[str]:
@@ -57,8 +55,8 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
     yield from _section("Notes", _list(map(_code, [*run["notes"], *newest])))
     if comparison := contents.comparison:
         changes = (
-            f"**{kind}**, {count(len(cells), 'cell')}: {_code(story)}"
-            for (kind, story), cells in comparison.groups.items()
+            f"**{kind}**, {count(len(cells), 'cell')}: {_code(description)}"
+            for (kind, description), cells in comparison.groups.items()
         )
         summary = f"{comparison.summary.capitalize()}."
         yield from _section(f"Since run {comparison.before}", [summary, *_list(changes)])

@@ -18,16 +18,17 @@ if TYPE_CHECKING:
 COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 
 
-def node_rows(members: Sequence["RayNode"]) -> list[Row]:
-    """A driver's own passing node, which has no cores, is of no interest once it has gone."""
+def node_rows(nodes: Sequence["RayNode"]) -> list[Row]:
+    """Return the nodes as JSON, less the dead ones with no cores, which were only drivers."""
     return [
-        {"host": m.host, "ip": m.ip, "head": m.is_head, "alive": m.is_alive, "cpu": cpu}
-        for m in members
-        if (cpu := m.resources.get("CPU", 0)) or m.is_alive
+        {"host": n.host, "ip": n.ip, "head": n.is_head, "alive": n.is_alive, "cpu": cpu}
+        for n in nodes
+        if (cpu := n.resources.get("CPU", 0)) or n.is_alive
     ]
 
 
 def cluster_report(address: str, nodes: Sequence[Row]) -> Iterator[RenderableType]:
+    """Yield the table of a cluster's nodes."""
     table = Table("host", "address", "cores", "state", box=None)
     for node in nodes:
         state = ("alive" if node["alive"] else "dead") + ", head" * node["head"]
@@ -38,6 +39,7 @@ def cluster_report(address: str, nodes: Sequence[Row]) -> Iterator[RenderableTyp
 
 
 def doctor_report(nodes: Mapping[str, Sequence["Check"]]) -> Iterator[RenderableType]:
+    """Yield the results of `matrix doctor` for each node."""
     for name, checks in nodes.items():
         yield Text(name, "bold")
         for check in checks:
@@ -46,6 +48,7 @@ def doctor_report(nodes: Mapping[str, Sequence["Check"]]) -> Iterator[Renderable
 
 
 def gc_report(nodes: Mapping[str, GcResult], limit: int) -> Iterator[RenderableType]:
+    """Yield what `matrix gc` freed on each node."""
     for name, done in nodes.items():
         kept = " A run is using the rest." * (done.after > limit and done.is_in_use)
         freed = format_bytes(done.before - done.after)

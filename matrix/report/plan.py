@@ -13,6 +13,7 @@ LISTED = 200
 def plan_report(
     job: Job, cells: Sequence[Cell], attempts: Mapping[str, int], likely: Estimate
 ) -> Iterator[str]:
+    """Yield the planned cells, the attempts that they take, and an estimate of the time."""
     for cell in cells[:LISTED]:
         yield f"{cell.target}  {describe(cell.values)}".rstrip()
     if len(cells) > LISTED:

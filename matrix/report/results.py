@@ -19,11 +19,13 @@ from matrix.report.tables import OutputFormat, TextTable
 
 
 def print_csv(db: Database, runs: Sequence[int], where: Sequence[str]) -> None:
+    """Print the cells of these runs that meet the conditions."""
     cells = select(read.of_runs(db, "results", runs), where)
     print(TextTable.flattened(cells, db.columns("results")).csv())
 
 
 def print_run(db: Database, run: int, where: Sequence[str], form: OutputFormat) -> None:
+    """Print a run, or those of its cells that meet the conditions."""
     if form is OutputFormat.JSON:
         print(json.dumps(_document(db, run, where)))
     else:
@@ -33,6 +35,7 @@ def print_run(db: Database, run: int, where: Sequence[str], form: OutputFormat) 
 def print_comparison(
     db: Database, run: int, other: str, where: Sequence[str], form: OutputFormat
 ) -> None:
+    """Print how a run differs from `other`, which is a run's number or `previous`."""
     runs = (_earlier(db, run, other), run)
     cells = read.of_runs(db, "results", runs)
     comparison = Comparison.of(runs, cells, select(cells, where))

@@ -23,6 +23,8 @@ WIDEST_PADDED = 80
 
 
 class OutputFormat(Enum):
+    """What `--json` and `--csv` choose between."""
+
     TEXT = auto()
     JSON = auto()
     CSV = auto()
@@ -36,12 +38,14 @@ class OutputFormat(Enum):
 
 @dataclass(frozen=True)
 class TextTable:
+    """Rows under named columns."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
     @classmethod
     def flattened(cls, rows: Sequence[Row], columns: Iterable[str]) -> Self:
-        """A column for each axis and each metric, as `matrix.results()` has them."""
+        """Make a table with a column for each axis and metric, as `matrix.results()` has."""
         fixed = [name for name in columns if name not in ("axes", "metrics")]
         inner = [
             (group, name)
@@ -54,31 +58,28 @@ class TextTable:
         )
 
     def written(self, form: OutputFormat) -> str:
-        return {
-            OutputFormat.TEXT: self.text,
-            OutputFormat.JSON: self.json,
-            OutputFormat.CSV: self.csv,
-        }[form]()
+        """Return the table in a format."""
+        if form is OutputFormat.TEXT:
+            return "\n".join(self._lines())
+        return self.json() if form is OutputFormat.JSON else self.csv()
 
     def csv(self) -> str:
+        """Return CSV in which a spreadsheet finds no formula."""
         text = io.StringIO()
         # Quoted throughout, or a spreadsheet that splits at semicolons could still find a formula.
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerows(map(_inert, row) for row in (self.columns, *self.rows))
+        writer.writerows(map(_spreadsheet_safe, row) for row in (self.columns, *self.rows))
         return text.getvalue().removesuffix("\n")
 
     def json(self) -> str:
+        """Return a JSON list with an object for each row."""
         names = _distinct(self.columns)
         return json.dumps([dict(zip(names, map(_plain, row), strict=True)) for row in self.rows])
 
-    def text(self) -> str:
-        return "\n".join(self._lines())
-
     def _lines(self) -> Iterator[str]:
         header, *rows = ([_one_line(value) for value in row] for row in (self.columns, *self.rows))
-        widths = [
-            min(max(map(cell_len, c)), WIDEST_PADDED) for c in zip(header, *rows, strict=True)
-        ]
+        columns = zip(header, *rows, strict=True)
+        widths = [min(max(map(cell_len, column)), WIDEST_PADDED) for column in columns]
         for row in (header, ["-" * width for width in widths], *rows):
             padded = (t + " " * (width - cell_len(t)) for t, width in zip(row, widths, strict=True))
             yield "  ".join(padded).rstrip()
@@ -91,7 +92,7 @@ def _plain(value: object) -> object:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _inert(value: object) -> object:
+def _spreadsheet_safe(value: object) -> object:
     if not isinstance(value, str):
         return _plain(value)
     text = printable(value)

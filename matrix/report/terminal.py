@@ -19,14 +19,15 @@ LOG_END = 20
 
 
 def show(parts: Iterable[RenderableType]) -> None:
-    console = Console(
-        width=None if sys.stdout.isatty() else 160, markup=False, highlight=False, emoji=False
-    )
+    """Print the parts of a report, with nothing in them taken for markup."""
+    width = None if sys.stdout.isatty() else 160
+    console = Console(width=width, markup=False, highlight=False, emoji=False)
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text | str))
 
 
 def run_report(db: Database, number: int) -> Iterator[RenderableType]:
+    """Yield a run's grids, findings and notes."""
     run = read.run(db, number)
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
@@ -55,6 +56,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
 def finding_report(
     db: Database, number: int, release_notes: ReleaseNotes
 ) -> Iterator[RenderableType]:
+    """Yield what `matrix show ID` prints: the finding, its locks' differences and its logs."""
     finding = read.finding(db, number)
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
     yield finding_text(finding, more=False)
@@ -66,9 +68,8 @@ def finding_report(
     for stage, changes in groupby(differences(*sides), lambda change: change.stage):
         yield Text(f"\nThe locks of {stage} differ in", "bold")
         for change in changes:
-            old, new = (
-                release_notes.dated(change.package, v) for v in (change.before, change.after)
-            )
+            old = release_notes.dated(change.package, change.before)
+            new = release_notes.dated(change.package, change.after)
             mark = "   the cause" * is_cause(change, finding)
             yield printable(f"  {change.package} {old} -> {new}{mark}")
     for package, link in release_notes.notes.items():
@@ -86,6 +87,7 @@ def finding_report(
 
 
 def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
+    """Yield what `matrix show --cell ID` prints: each stage's status, lock and log."""
     cell = read.cell(db, number)
     yield Text(f"Cell {number} of run {cell['run']}: {cell['status']} at {cell['stage']}", "bold")
     yield printable(f"{describe(cell['axes'])} ({cell['origin']}){_measured(cell)}")
@@ -102,6 +104,7 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
 
 
 def log_end(log: str) -> str:
+    """Return the last lines of a log, safe to print."""
     return "\n".join(line[:500] for line in printable(log).rstrip().splitlines()[-LOG_END:])
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from matrix.cache.directory import Cache
 from matrix.credentials import is_secret_name
@@ -13,7 +13,7 @@ from matrix.envs.lock import pin
 from matrix.errors import InputError
 from matrix.formatting import short
 from matrix.report import markdown
-from matrix.report.finding import ReleaseNotes, differences, is_cause, shift_text
+from matrix.report.finding import ReleaseNotes, differences, is_cause, metric_text
 from matrix.report.terminal import log_end
 from matrix.repro.case import Case, Side
 from matrix.repro.packing import Packer, models_of, named_files
@@ -24,6 +24,7 @@ SHORT_SCRIPT = 6000
 
 
 def title(case: Case) -> str:
+    """Return the one-line title of a bug report or a repro."""
     if not (finding := case.finding):
         cell = case.bad.cell
         return f"{case.bad.label}: {cell['status']} at {cell['stage']}"
@@ -32,12 +33,14 @@ def title(case: Case) -> str:
 
 
 def bug_report(case: Case, cache: Cache, release_notes: ReleaseNotes) -> str:
+    """Return the Markdown of `matrix show --markdown`, without secrets or local paths."""
     privacy = Privacy.of(case, cache)
     scripts = dict(_scripts(case, UserFiles(cache, case.job), privacy))
     return _render("report.md.j2", case, privacy, release_notes=release_notes, scripts=scripts)
 
 
 def readme(case: Case, packer: Packer, plan: Row, dockerfiles: list[str]) -> str:
+    """Return the README of a repro's folder."""
     more = {"packer": packer, "plan": plan, "dockerfiles": dockerfiles}
     return _render("readme.md.j2", case, packer.privacy, release_notes=ReleaseNotes(), **more)
 
@@ -50,24 +53,20 @@ def _render(template: str, case: Case, privacy: Privacy, **more: object) -> str:
         return markdown.block(privacy.scrub(text), language)
 
     cells = [side.cell for side in case.sides]
-    return (
-        _templates()
-        .get_template(template)
-        .render(
-            case=case,
-            finding=case.finding,
-            title=title(case),
-            differences=differences(*cells) if case.finding else [],
-            code=code,
-            entry=lambda text: code(text).replace("|", r"\|"),
-            block=block,
-            **more,
-        )
+    return _template(template).render(
+        case=case,
+        finding=case.finding,
+        title=title(case),
+        differences=differences(*cells) if case.finding else [],
+        code=code,
+        table_code=lambda text: code(text).replace("|", r"\|"),
+        block=block,
+        **more,
     )
 
 
 @cache
-def _templates() -> Environment:
+def _template(name: str) -> Template:
     templates = Environment(
         loader=PackageLoader("matrix.repro"),
         undefined=StrictUndefined,
@@ -75,9 +74,9 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals |= {"is_cause": is_cause, "shift_text": shift_text}
+    templates.globals |= {"is_cause": is_cause, "metric_text": metric_text}
     templates.filters |= {"pins": _pins, "commands": _commands, "log": _log}
-    return templates
+    return templates.get_template(name)
 
 
 def _pins(stage: Row) -> str:
@@ -99,7 +98,7 @@ def _commands(side: Side) -> str:
 
 
 def _log(side: Side) -> str:
-    """Nothing of a stage that was given the host's variables: it may have printed one."""
+    """The end of a failing side's log, unless it was given host variables, which it may print."""
     task = side.tasks.get(side.stage)
     return log_end(side.failures[0]["log"]) if side.failures and not (task and task.passed) else ""
 

@@ -1,5 +1,6 @@
-"""What is handed on: one cell, or the two cells of a finding, read back from the database."""
+"""Reads one cell, or the two cells of a finding, back from the database with their tasks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from matrix.db import read, tasks
@@ -9,24 +10,29 @@ from matrix.db.tasks import StoredTask
 from matrix.errors import InputError, suggestion
 from matrix.formatting import describe, error_of, short
 
+Notice = Callable[[str], None]
+"""Tells the user one line."""
 SIDE_NAMES = {"break": ("good", "bad"), "fix": ("bad", "good")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Side:
+    """One cell of a case, with its stored tasks and the attempts that show its result."""
+
     name: str
     """`good` or `bad`; `before` or `after` where neither simply passes; `cell` for one alone."""
     label: str
     cell: Row
     tasks: dict[str, StoredTask]
     attempts: dict[str, str]
-    """The uid of the telling attempt of each stage that was reached."""
+    """The uid of the attempt that decided each stage that was reached."""
     stage: str
     """The stage at which it shows what is claimed."""
     failures: list[Row]
     """Attempts of that stage that ended alike; none if the claim is that it passes."""
 
     def task(self, stage: str | None = None) -> StoredTask:
+        """Return a stage's task, by default that of `self.stage`, or raise with why it has none."""
         stage, place = stage or self.stage, f"cell {self.cell['cell']}"
         if stage in self.tasks:
             return self.tasks[stage]
@@ -40,6 +46,7 @@ class Side:
         raise InputError(f'{place} has no stage "{stage}". {suggestion(stage, self.tasks)}')
 
     def untested(self) -> InputError:
+        """Return the error that says that this cell was not tested, and why."""
         cell = self.cell
         return InputError(
             f"cell {cell['cell']} was not tested ({cell['status']} at {cell['stage']}): "
@@ -49,12 +56,14 @@ class Side:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """A stored finding or cell: what `show`, `shell`, `export`, `repro` and `reduce` work on."""
+
     name: str
     """For a folder: `3` for a finding, `cell-31` for a cell."""
     job: Row
     finding: Row | None
     sides: tuple[Side, ...]
-    """In the axis's order."""
+    """One cell, or a finding's two in the order of its axis."""
 
     @property
     def good(self) -> Side:
@@ -68,18 +77,18 @@ class Case:
 
     @property
     def subject(self) -> str:
-        """Equal for a finding and its repeats in later runs."""
-        return " ".join(
-            side.tasks[side.stage].key for side in self.sides if side.stage in side.tasks
-        )
+        """An identifier that a finding shares with its repeats in later runs."""
+        return " ".join(s.tasks[s.stage].key for s in self.sides if s.stage in s.tasks)
 
     @property
     def tasks(self) -> list[StoredTask]:
+        """The distinct tasks of all sides, each after those that it reads."""
         lasts = (task for side in self.sides for task in side.tasks.values())
         return list({key: task for last in lasts for key, task in last.route.items()}.values())
 
 
 def load(db: Database, finding: int | None, cell: int | None) -> Case:
+    """Read the case of a finding or of a cell. Exactly one id must be given."""
     if finding is not None and cell is None:
         return _of_finding(db, read.finding(db, finding))
     if cell is not None and finding is None:

@@ -13,7 +13,7 @@ from matrix.repro.user_files import UserFiles
 
 
 def export(replay: Replay, side: Side, path: Path) -> None:
-    """A subfolder with the outputs of each stage that passed, and a lock for every stage."""
+    """Write a folder with the outputs of each stage that passed, and every stage's lock."""
     user_files = UserFiles(replay.cache, replay.case.job)
     side.task(next(iter(side.tasks), None))  # Refuses a cell of which no stage could be tried.
     passed = [stage["stage"] for stage in side.cell["stages"] if stage["status"] == "pass"]

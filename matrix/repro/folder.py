@@ -1,4 +1,4 @@
-"""A repro's Dockerfile: the system of its stages, and a Python to run its script."""
+"""`matrix repro`: writes the folder with the script, its plan, the locks and a Dockerfile."""
 
 import json
 import math
@@ -22,13 +22,12 @@ from matrix.executor.execute import THREAD_COUNTS
 from matrix.failures.judge import ENDED
 from matrix.failures.status import VARYING, Status
 from matrix.repro import bug_report, script
-from matrix.repro.case import Case, Side
+from matrix.repro.case import Case, Notice, Side
 from matrix.repro.old_steps import with_runnable_steps
 from matrix.repro.output import copy_for_user, new_folder
 from matrix.repro.packing import Packer, models_of, named_files, with_copies
 from matrix.repro.privacy import Privacy
 from matrix.repro.reduced import ReducedCase
-from matrix.repro.replay import Notice
 from matrix.repro.requirements import python_of, requirements
 from matrix.repro.user_files import UserFiles
 from matrix.sandbox.images import BASES, DEBIAN, is_ours
@@ -42,112 +41,14 @@ ENV PIP_CERT=/etc/ssl/certs/ca-certificates.crt
 """
 LIMITS = {Status.TIMEOUT: script.TIMEOUT, Status.OOM: script.OUT_OF_MEMORY}
 LOG_END = 1 << 20
-GLUE = re.compile(r"\W*(from|in|after|exit|code|\d+)?\W*")
-"""What a signature adds to the words of a log, and which the log can only have by chance."""
+FILLER = re.compile(r"\W*(from|in|after|exit|code|\d+)?\W*")
+"""Words that a signature adds to those of a log, which the log can have only by chance."""
 METRIC_RUNS = 5
 VARIABLES = {
     "LANG": "C.UTF-8",
     "USER": "matrix",
     **dict.fromkeys(("PYTHONUNBUFFERED", "PYTHONFAULTHANDLER", "PYTHONDONTWRITEBYTECODE"), "1"),
 }
-
-
-def dockerfile(images: Iterable[str], arguments: Sequence[str]) -> str:
-    """`arguments` are for the script. A user's own image is the base, and must have Python."""
-    wanted = sorted(set(images))
-    own = [image for image in wanted if not is_ours(image)]
-    layers = dict.fromkeys(layer for image in wanted if is_ours(image) for layer in _layers(image))
-    command = json.dumps(["python3", "repro.py", *arguments])
-    return "".join(
-        [
-            f"ARG BASE={own[0] if own else f'debian:{DEBIAN}-slim'}\nFROM $BASE\n",
-            *([] if own else [*layers, PYTHON]),
-            f"COPY . /repro\nWORKDIR /repro\nENTRYPOINT []\nCMD {command}\n",
-        ]
-    )
-
-
-def is_fixed(image: str) -> bool:
-    """Whether it is one particular system, and not a base that others can be added to."""
-    return image not in BASES
-
-
-def _layers(image: str) -> list[str]:
-    """The instructions of a base image's recipe, after those of the bases under it."""
-    name, _, version = image.partition(":")
-    recipe = (host.shipped("images") / name / "Dockerfile").read_text()
-    own = re.split(r"(?m)^FROM .*\n", recipe)[-1]
-    if version:
-        own = re.sub(r"(?m)(?<=^ARG VERSION=).*", version, own)
-    parent = BASES[name]
-    return [*(_layers(parent) if parent else []), own]
-
-
-def recorded_ending(side: Side, privacy: Privacy, *, varies: bool) -> Row:
-    """The ending, the words that every log of that failure has, and what its last exception may be.
-
-    Of a failure that `varies` from run to run, only the ending is known.
-    """
-    if not side.failures:
-        if side.name == "cell" and side.cell["status"] != Status.PASS:
-            raise side.untested()
-        return _only(script.PASS)
-    attempt = side.failures[0]
-    status = Status(attempt["status"])
-    if not status.is_reusable:
-        raise side.untested()
-    if ENDED.search(attempt["log"]):
-        raise InputError(
-            f"in cell {side.cell['cell']} matrix {attempt['signature']}. "
-            "A repro's script has no such limit, and would let it loose on another machine."
-        )
-    if status in LIMITS or varies:
-        return _only(LIMITS.get(status) or _ending(attempt))
-    start = 0 if _ending(attempt) == script.MATCH else -LOG_END
-    logs = [failure["log"][start:] for failure in side.failures]
-    said = phrases(privacy.hide(attempt["signature"]), logs)
-    exception = script.last_exception(logs[0])
-    # Without words to look for, even the lack of an exception tells this failure from others.
-    is_telling = not said or (exception and exception in attempt["signature"])
-    return {
-        "ending": _ending(attempt),
-        "phrases": said,
-        "exceptions": list(dict.fromkeys(map(script.last_exception, logs))) if is_telling else [],
-        "silent": not any(log.strip() for log in logs),
-    }
-
-
-def _only(ending: str) -> Row:
-    return {"ending": ending, "phrases": [], "exceptions": [], "silent": False}
-
-
-def phrases(signature: str, logs: Sequence[str]) -> list[str]:
-    """The longest stretches of a signature that all of the logs have word for word."""
-    parts = re.split(r"<\w+>", signature)
-    found = (
-        phrase for part in parts for phrase in _stretches(part, logs) if not GLUE.fullmatch(phrase)
-    )
-    return list(dict.fromkeys(found))
-
-
-def _stretches(text: str, logs: Sequence[str]) -> Iterator[str]:
-    def is_said(words: str) -> bool:
-        return all(script.says(log, words.strip()) for log in logs)
-
-    stretch = ""
-    for token in re.findall(r"\s*(?:\w+|\S)", text):
-        if is_said(stretch + token):
-            stretch += token
-        else:
-            yield stretch.strip()
-            stretch = token if is_said(token) else ""
-    yield stretch.strip()
-
-
-def _ending(attempt: Row) -> str:
-    if attempt["signal"]:
-        return f"signal {attempt['signal']}"
-    return f"exit code {attempt['exit_code']}" if attempt["exit_code"] else script.MATCH
 
 
 def write_repro(
@@ -159,8 +60,8 @@ def write_repro(
     *,
     with_model: bool,
 ) -> Packer:
-    """Returns what was packed and what was not."""
-    harmless, replaced = (small.harmless, small.replaced) if small else (set(), set())
+    """Write a repro's folder. The result says what was packed and what was not."""
+    shareable, replaced = (small.shareable, small.replaced) if small else (set(), set())
     with new_folder(cache, path) as folder:
         packer = Packer(
             folder=folder,
@@ -168,7 +69,7 @@ def write_repro(
             privacy=Privacy.of(case, cache),
             models=models_of(case.tasks, case.job) | replaced,
             may_pack=lambda file: (
-                file.content in harmless or (with_model and file.content not in replaced)
+                file.content in shareable or (with_model and file.content not in replaced)
             ),
         )
         Repro(with_runnable_steps(small.case if small else case, cache, notice), packer).write()
@@ -177,10 +78,13 @@ def write_repro(
 
 @dataclass
 class Repro:
+    """Turns a case into the files of a repro, of which `repro.json` tells the script what to do."""
+
     case: Case
     packer: Packer
 
     def write(self) -> None:
+        """Fill the packer's folder."""
         folder, plan = self.packer.folder, self._plan()
         (folder / "repro.json").write_text(json.dumps(plan, indent=2) + "\n")
         copy_for_user(script.__file__, folder / "repro.py")
@@ -193,7 +97,7 @@ class Repro:
 
     @cached_property
     def _routes(self) -> dict[str, dict[str, StoredTask]]:
-        """The works of each side, the good one first."""
+        """The tasks of each side, the good one first."""
         return {side.name: side.task().route for side in (self.case.good, self.case.bad)}
 
     @cached_property
@@ -211,9 +115,14 @@ class Repro:
         return names
 
     @cached_property
+    def _images(self) -> dict[str, frozenset[str]]:
+        routes = self._routes.items()
+        return {side: frozenset(t.spec.image for t in route.values()) for side, route in routes}
+
+    @property
     def _systems_differ(self) -> bool:
-        images = [{task.spec.image for task in route.values()} for route in self._routes.values()]
-        return len({frozenset(filter(is_fixed, side)) for side in images}) > 1
+        """Base images do not count: one Dockerfile can have the layers of them all."""
+        return len({images.difference(BASES) for images in self._images.values()}) > 1
 
     def _plan(self) -> Row:
         tasks = {key: task for route in self._routes.values() for key, task in route.items()}
@@ -241,15 +150,10 @@ class Repro:
         }
 
     def _metric(self) -> Row | None:
-        if not (self.case.finding and (shift := self.case.finding["metric"])):
+        if not (self.case.finding and (step := self.case.finding["metric"])):
             return None
-        name = shift["name"].removeprefix(f"{self.case.finding['stage']}.")
-        return {
-            "name": name,
-            "before": shift["before"],
-            "after": shift["after"],
-            "runs": METRIC_RUNS,
-        }
+        name = step["name"].removeprefix(f"{self.case.finding['stage']}.")
+        return {"name": name, "before": step["before"], "after": step["after"], "runs": METRIC_RUNS}
 
     def _stage(self, task: StoredTask) -> Row:
         spec, scrub = task.spec, self.packer.privacy.scrub
@@ -285,14 +189,14 @@ class Repro:
         }
 
     def _python(self, task: StoredTask) -> str:
-        """As it was asked for. A path is its minor version, unless the sides differ within that."""
+        """The version as requested. Of a path: the minor one, unless the sides differ within it."""
         lock = task.spec.lock
         if not is_path(lock.python):
             return lock.python
         minor = python_of(lock).rpartition(".")[0]
         versions = {python_of(other.spec.lock) for other in self.case.tasks}
-        rivals = [version for version in versions if version.startswith(f"{minor}.")]
-        return python_of(lock) if len(rivals) > 1 else minor
+        same_minor = [version for version in versions if version.startswith(f"{minor}.")]
+        return python_of(lock) if len(same_minor) > 1 else minor
 
     def _requirements(self, task: StoredTask) -> list[str]:
         lock = requirements(task.spec.lock, self.packer.user_files)
@@ -301,10 +205,96 @@ class Repro:
         return lock.write(self.packer.folder, self._names[task.key])
 
     def _dockerfiles(self) -> dict[str, str]:
-        images = {
-            side: [task.spec.image for task in route.values()]
-            for side, route in self._routes.items()
-        }
+        images = self._images
         if self._systems_differ:
             return {f"Dockerfile.{side}": dockerfile(images[side], [side]) for side in images}
         return {"Dockerfile": dockerfile((i for side in images.values() for i in side), [])}
+
+
+def recorded_ending(side: Side, privacy: Privacy, *, varies: bool) -> Row:
+    """Return how a side must end: its exit, the phrases in its log and its last exception.
+
+    Of a failure that `varies` from run to run, only the ending is known.
+    """
+    if not side.failures:
+        if side.name == "cell" and side.cell["status"] != Status.PASS:
+            raise side.untested()
+        return _ending_only(script.PASS)
+    attempt = side.failures[0]
+    status = Status(attempt["status"])
+    if not status.is_reusable:
+        raise side.untested()
+    if ENDED.search(attempt["log"]):
+        raise InputError(
+            f"in cell {side.cell['cell']} matrix {attempt['signature']}. "
+            "A repro's script has no such limit, and would let it loose on another machine."
+        )
+    if status in LIMITS or varies:
+        return _ending_only(LIMITS.get(status) or _ending(attempt))
+    start = 0 if _ending(attempt) == script.MATCH else -LOG_END
+    logs = [failure["log"][start:] for failure in side.failures]
+    said = phrases(privacy.hide(attempt["signature"]), logs)
+    exception = script.last_exception(logs[0])
+    # Without words to look for, even the lack of an exception tells this failure from others.
+    is_distinctive = not said or (exception and exception in attempt["signature"])
+    return {
+        "ending": _ending(attempt),
+        "phrases": said,
+        "exceptions": list(dict.fromkeys(map(script.last_exception, logs)))
+        if is_distinctive
+        else [],
+        "silent": not any(log.strip() for log in logs),
+    }
+
+
+def _ending_only(ending: str) -> Row:
+    return {"ending": ending, "phrases": [], "exceptions": [], "silent": False}
+
+
+def _ending(attempt: Row) -> str:
+    if attempt["signal"]:
+        return f"signal {attempt['signal']}"
+    return f"exit code {attempt['exit_code']}" if attempt["exit_code"] else script.MATCH
+
+
+def phrases(signature: str, logs: Sequence[str]) -> list[str]:
+    """Return the longest parts of a signature that all of the logs have word for word."""
+    parts = re.split(r"<\w+>", signature)
+    found = dict.fromkeys(phrase for part in parts for phrase in _shared_phrases(part, logs))
+    return [phrase for phrase in found if not FILLER.fullmatch(phrase)]
+
+
+def _shared_phrases(text: str, logs: Sequence[str]) -> Iterator[str]:
+    def is_said(words: str) -> bool:
+        return all(script.says(log, words.strip()) for log in logs)
+
+    stretch = ""
+    for token in re.findall(r"\s*(?:\w+|\S)", text):
+        if is_said(stretch + token):
+            stretch += token
+        else:
+            yield stretch.strip()
+            stretch = token if is_said(token) else ""
+    yield stretch.strip()
+
+
+def dockerfile(images: Iterable[str], arguments: Sequence[str]) -> str:
+    """Return a Dockerfile that runs the script. A user's image is the base, and needs Python."""
+    wanted = sorted(set(images))
+    own = [image for image in wanted if not is_ours(image)]
+    layers = dict.fromkeys(layer for image in wanted if is_ours(image) for layer in _layers(image))
+    command = json.dumps(["python3", "repro.py", *arguments])
+    base, setup = (own[0], "") if own else (f"debian:{DEBIAN}-slim", "".join(layers) + PYTHON)
+    run = f"COPY . /repro\nWORKDIR /repro\nENTRYPOINT []\nCMD {command}\n"
+    return f"ARG BASE={base}\nFROM $BASE\n{setup}{run}"
+
+
+def _layers(image: str) -> list[str]:
+    """The instructions of a base image's recipe, after those of the bases under it."""
+    name, _, version = image.partition(":")
+    recipe = (host.shipped("images") / name / "Dockerfile").read_text()
+    own = re.split(r"(?m)^FROM .*\n", recipe)[-1]
+    if version:
+        own = re.sub(r"(?m)(?<=^ARG VERSION=).*", version, own)
+    parent = BASES[name]
+    return [*(_layers(parent) if parent else []), own]

@@ -13,6 +13,7 @@ from matrix.repro.packing import Packer, Withheld
 
 
 def export_listing(side: Side, folder: Path) -> Iterator[str]:
+    """Yield the lines that say what `matrix export` wrote."""
     cell = side.cell
     yield printable(f"Wrote cell {cell['cell']} ({describe(cell['axes'])}) to {folder}:")
     yield from _contents(folder)
@@ -21,6 +22,7 @@ def export_listing(side: Side, folder: Path) -> Iterator[str]:
 
 
 def repro_listing(packer: Packer) -> Iterator[str]:
+    """Yield the lines that say what `matrix repro` packed and left out."""
     yield printable(f"Packed into {packer.folder}:")
     yield from _contents(packer.folder)
     if packer.withheld:
@@ -28,7 +30,7 @@ def repro_listing(packer: Packer) -> Iterator[str]:
         yield from (printable(f"  {path}: {why}") for path, why in packer.withheld.items())
     if Withheld.DATA in packer.withheld.values():
         yield "--with-model packs models and data too."
-    for path in packer.telltale:
+    for path in packer.with_local_paths:
         yield printable(f"{path} itself names a path of this machine. Edit it before you send it.")
     first = f"Add {', '.join(packer.missing)}, then try" if packer.missing else "Try"
     yield printable(f"{first} it: python3 {shlex.quote(str(packer.folder / 'repro.py'))}")

@@ -1,7 +1,6 @@
 """Lets a stored task run although the step that it ran belongs to an earlier matrix."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 
 from matrix.cache.directory import Cache
@@ -9,11 +8,11 @@ from matrix.cache.files import File, snapshot
 from matrix.config import steps
 from matrix.db.tasks import StoredTask
 from matrix.executor.task import TaskSpec
-from matrix.repro.case import Case
+from matrix.repro.case import Case, Notice
 from matrix.repro.user_files import UserFiles
 
 
-def with_runnable_steps(case: Case, cache: Cache, notice: Callable[[str], None]) -> Case:
+def with_runnable_steps(case: Case, cache: Cache, notice: Notice) -> Case:
     """Return the case with today's sources for each step whose stored ones cannot be had.
 
     The tasks keep their stored keys, by which their artefacts and reductions are found.

@@ -13,14 +13,12 @@ from matrix.errors import InputError
 
 @contextmanager
 def new_folder(cache: Cache, path: Path) -> Iterator[Path]:
-    """An empty folder to fill. If filling it fails, nothing is left."""
+    """Give an empty folder to fill. If filling it fails, nothing is left."""
     existed = path.exists()
-    try:
+    with _explaining_errors(path):
         if existed and not (path.is_dir() and next(path.iterdir(), None) is None):
             raise _taken(path)
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _unwritable(path, error) from None
     try:
         yield path
     except BaseException:
@@ -31,23 +29,20 @@ def new_folder(cache: Cache, path: Path) -> Iterator[Path]:
 
 
 def check_free(cache: Cache, path: Path) -> None:
-    """A file may be written where there is none, or over matrix's own."""
-    try:
+    """Raise unless the path is writable, and either free or a file that matrix wrote."""
+    with _explaining_errors(path):
         if path.exists() and not (path.is_file() and written.is_remembered(cache, path.resolve())):
             raise _taken(path)
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise _unwritable(path, error) from None
 
 
 def new_file(cache: Cache, path: Path, text: str) -> None:
+    """Write a text file, but never over one of the user's."""
     check_free(cache, path)
-    try:
+    with _explaining_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise _unwritable(path, error) from None
     written.remember(cache, [path])
 
 
@@ -62,5 +57,10 @@ def _taken(path: Path) -> InputError:
     return InputError(f"{path} exists, and matrix overwrites nothing. Give another --output.")
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be written: {error.strerror}. Give another --output.")
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"{path} cannot be written: {error.strerror}. Give another --output."
+        raise InputError(message) from None

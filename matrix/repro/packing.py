@@ -22,16 +22,20 @@ CODE = re.compile(
     r"|Makefile|CMakeLists\.txt|requirements.*\.txt|(README|LICEN[CS]E|VERSION)(\.(md|rst|txt))?"
 )
 """Whatever is not known to be code counts as a model or data."""
-SCANNED = 4 << 20
+SCANNED_BYTES = 4 << 20
 
 
 class Withheld(StrEnum):
+    """Why a file is left out of a repro."""
+
     DATA = "a model or data"
     SECRET = "it may hold a credential"
 
 
 @dataclass(kw_only=True)
 class Packer:
+    """Copies files into a repro's folder, and records those that it leaves out."""
+
     folder: Path
     user_files: UserFiles
     privacy: Privacy
@@ -40,20 +44,22 @@ class Packer:
     may_pack: Callable[[File], bool]
     """Whether a model or data was asked for."""
     withheld: dict[str, Withheld] = field(default_factory=dict)
-    telltale: list[str] = field(default_factory=list)
+    with_local_paths: list[str] = field(default_factory=list)
     """Packed files whose own text names a path of this machine."""
     needed: set[str] = field(default_factory=set)
-    """The places of files that the script cannot do without."""
+    """The paths in the folder of the files that the script cannot do without."""
     _contents: dict[str, str] = field(default_factory=dict)
 
     @property
     def missing(self) -> list[str]:
+        """The files that the script needs and that were left out."""
         return sorted(self.needed.intersection(self.withheld))
 
     def lay_out(self, files: tuple[File, ...], name: str) -> dict[str, str]:
-        """Pack the files under `name`, or beside it if it has others of their names."""
+        """Pack files under `name`, or `name-2` if that has others. Returns where each went."""
         top, number = name, 1
-        files = tuple(map(self._as_file, files))
+        # An empty folder becomes an empty file in it, which git and zip files carry too.
+        files = tuple(file if file.content else File(f"{file.path}.keep", "") for file in files)
         while any(self._contents.get(f"{top}/{f.path}", f.content) != f.content for f in files):
             number += 1
             top = f"{name}-{number}"
@@ -61,30 +67,26 @@ class Packer:
             self.pack(file, f"{top}/{file.path}")
         return {file.path: f"{top}/{file.path}" for file in files}
 
-    def _as_file(self, file: File) -> File:
-        """An empty folder as an empty file in it, which git and zip files carry too."""
-        return file if file.content else File(f"{file.path}.keep", "")
-
-    def pack(self, file: File, place: str) -> None:
-        if place in self._contents:
+    def pack(self, file: File, path: str) -> None:
+        """Copy a file to a path in the folder, unless it must be withheld."""
+        if path in self._contents:
             return
-        self._contents[place] = file.content
+        self._contents[path] = file.content
         if not file.content:
-            (self.folder / place).parent.mkdir(parents=True, exist_ok=True)
-            (self.folder / place).touch()
-            return
-        if reason := self._reason(file, place):
-            self.withheld[place] = reason
-            return
-        copy_for_user(self.user_files.stored(file), self.folder / place)
-        if self.privacy.holds_path(self._text(file)):
-            self.telltale.append(place)
+            (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / path).touch()
+        elif reason := self._why_withheld(file, path):
+            self.withheld[path] = reason
+        else:
+            copy_for_user(self.user_files.stored(file), self.folder / path)
+            if self.privacy.holds_path(self._text(file)):
+                self.with_local_paths.append(path)
 
-    def _reason(self, file: File, place: str) -> Withheld | None:
+    def _why_withheld(self, file: File, path: str) -> Withheld | None:
         if self.privacy.holds_secret(file.path, ""):
             return Withheld.SECRET
         # By its name alone, an sdist cannot be told from resnet-50.tar.gz.
-        is_package = Path(place).parent == Path(FOLDER)
+        is_package = Path(path).parent == Path(FOLDER)
         if not (is_package or self._is_code(file) or self.may_pack(file)):
             return Withheld.DATA
         return Withheld.SECRET if self.privacy.holds_secret("", self._text(file)) else None
@@ -98,11 +100,11 @@ class Packer:
 
     def _text(self, file: File) -> str:
         with self.user_files.stored(file).open("rb") as opened:
-            return opened.read(SCANNED).decode(errors="replace")
+            return opened.read(SCANNED_BYTES).decode(errors="replace")
 
 
 def named_files(task: StoredTask) -> list[File]:
-    """The files that the command names, and so cannot do without."""
+    """Return the files that the command names, and so cannot do without."""
     words, _ = with_copies(task)
     if task.is_step:
         words = tuple(value for value in json.loads(words[-1]).values() if isinstance(value, str))
@@ -110,7 +112,7 @@ def named_files(task: StoredTask) -> list[File]:
 
 
 def with_copies(task: StoredTask) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The command and variables, naming the stage's copy of each outside path."""
+    """Return the command and variables, with the stage's copy in place of each outside path."""
     copies = set(map(outside_paths.copy_of, task.spec.files))
     return outside_paths.redirect(task.spec.command, task.spec.variables, copies)
 
@@ -123,7 +125,7 @@ def _named_in(words: Iterable[str], task: StoredTask) -> list[File]:
 
 
 def models_of(tasks: Iterable[StoredTask], job: Row) -> set[str]:
-    """The contents of the user's own files among those that stages were given as options."""
+    """Return the content hashes of the user's models and data: files given as stage options."""
     folder = Path(job["folder"])
     is_shipped = folder.is_relative_to(host.shipped("jobs"))
     return {

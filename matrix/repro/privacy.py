@@ -27,7 +27,7 @@ SIGNED_URL = re.compile(
 SECRET_TEXT = re.compile(
     rf"{TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY|://([^/\s:@]+:[^/\s@${{}}]+|[\w-]{{16,}})@"
 )
-EVERYONES = ("/", "/tmp", "/usr", "/usr/local")
+COMMON_PATHS = ("/", "/tmp", "/usr", "/usr/local")
 IN_CACHE = re.compile(
     r"(?<![\w.-])(?:/[^/\s\"':]+)+?/"
     r"(?:(environment)s/[0-9a-f-]{32,}|(python)s/[\d.]+|(scratch)/[0-9a-f-]{16,})"
@@ -37,13 +37,16 @@ IN_CACHE = re.compile(
 
 @dataclass(frozen=True)
 class Privacy:
+    """The secrets and local paths of a case, with the means to find and remove them."""
+
     secrets: Mapping[str, str]
-    """The name of the variable that holds each."""
+    """Each secret value, with the name of the variable that holds it."""
     paths: Mapping[str, str]
-    """What stands for each."""
+    """Each local path, with its placeholder."""
 
     @classmethod
     def of(cls, case: Case, cache: Cache) -> Self:
+        """Collect them from the case's tasks and job, and from this host."""
         given = [(n, host.VARIABLES.get(n, "")) for task in case.tasks for n in task.passed]
         for task in case.tasks:
             given += [item for item in task.spec.variables.items() if is_secret_name(item[0])]
@@ -58,37 +61,40 @@ class Privacy:
         }
         return cls(
             {value: name for name, value in given if len(value) >= SHORTEST_SECRET},
-            {p: name for p, name in paths.items() if p.startswith("/") and p not in EVERYONES},
+            {p: name for p, name in paths.items() if p.startswith("/") and p not in COMMON_PATHS},
         )
 
     def scrub(self, text: str) -> str:
+        """Replace each secret and local path in the text with a placeholder."""
         for value in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(value, f"${{{self.secrets[value]}}}")
         text = SIGNED_URL.sub(r"\1", re.sub(TOKEN, MASK, host.redact(text)))
         text = IN_CACHE.sub(lambda match: f"<{match[1] or match[2] or match[3]}>", text)
         text = re.sub(r"file://(/[^/\s]+)+(?=/[^/\s])", "file://...", text)
         for path in sorted(self.paths, key=len, reverse=True):
-            text = _whole(path).sub(self.paths[path], text)
+            text = _path_pattern(path).sub(self.paths[path], text)
         return text
 
     def hide(self, signature: str) -> str:
-        """With a placeholder, like those of its noise, for each secret."""
+        """Mask each secret in a signature, in the way that its noise is masked."""
         for value in self.secrets:
             signature = signature.replace(value, MASK)
         return SIGNED_URL.sub(rf"\1{MASK}", re.sub(TOKEN, MASK, host.redact(signature)))
 
     def names_in(self, texts: Iterable[str]) -> list[str]:
-        """The variables that stand for a secret in these texts, once they are scrubbed."""
+        """Return the variables that stand for a secret in these texts once they are scrubbed."""
         return sorted({n for text in texts for value, n in self.secrets.items() if value in text})
 
     def holds_secret(self, name: str, text: str) -> bool:
+        """Whether a file's name or text suggests that it holds a credential."""
         if SECRET_FILE.fullmatch(Path(name).name) or SECRET_TEXT.search(text):
             return True
         return bool(SIGNED_URL.search(text) or self.names_in([text]))
 
     def holds_path(self, text: str) -> bool:
-        return any(_whole(path).search(text) for path in self.paths)
+        """Whether the text names a path of this machine."""
+        return any(_path_pattern(path).search(text) for path in self.paths)
 
 
-def _whole(path: str) -> re.Pattern[str]:
+def _path_pattern(path: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![\w.>-]){re.escape(path)}(?![\w-])")

@@ -1,6 +1,5 @@
-"""A case as it ran on the model that `matrix reduce` made of it."""
+"""Finds the model that `matrix reduce` made of a case, for `matrix repro` to use."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,27 +7,30 @@ from matrix.cache.directory import Cache
 from matrix.cache.files import snapshot
 from matrix.db import reductions
 from matrix.db.database import Database
-from matrix.repro.case import Case, Side, load
+from matrix.repro.case import Case, Notice, load
 from matrix.repro.packing import named_files
 
 
 @dataclass(frozen=True)
 class ReducedCase:
+    """A case as it ran on its reduced model."""
+
     case: Case
-    harmless: set[str]
+    shareable: set[str]
     """The contents of the model and its data, unless they hold something of the user's."""
     replaced: set[str]
     """Those of the original model and of the scripts that made it, which are no longer needed."""
 
 
-def reduced_case(
-    db: Database, cache: Cache, case: Case, notice: Callable[[str], None]
-) -> ReducedCase | None:
-    """The latest reduction, for as long as its files are where they were written."""
+def reduced_case(db: Database, cache: Cache, case: Case, notice: Notice) -> ReducedCase | None:
+    """Return the case's latest reduction, if its files are still where they were written."""
     if not (stored := reductions.latest(db, case.subject)):
         return None
     sides = {case.good.name: stored.good_cell, case.bad.name: stored.bad_cell}
-    probed = tuple(_probed(db, side, sides[side.name]) for side in case.sides)
+    probed = tuple(
+        replace(load(db, None, sides[side.name]).bad, name=side.name, label=side.label)
+        for side in case.sides
+    )
     paths = {name: Path(name) for name in stored.files if Path(name).is_file()}
     contents = {file.content for file in snapshot(cache, paths)}
     given = next(iter(probed[0].tasks.values())).spec.files
@@ -48,7 +50,3 @@ def reduced_case(
 
 def _named(case: Case) -> set[str]:
     return {file.content for task in case.tasks for file in named_files(task)}
-
-
-def _probed(db: Database, side: Side, cell: int | None) -> Side:
-    return replace(load(db, None, cell).bad, name=side.name, label=side.label)

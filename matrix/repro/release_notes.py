@@ -1,7 +1,7 @@
 """Looks up when releases appeared and where their notes are. What cannot be had is left out."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from datetime import date
@@ -20,10 +20,10 @@ from matrix.envs.releases import Release, ReleaseIndex
 from matrix.errors import MatrixError
 from matrix.records import Difference
 from matrix.report.finding import ReleaseNotes, differences, is_cause
-from matrix.repro.case import Case
+from matrix.repro.case import Case, Notice
 from matrix.repro.replay import indexes_of
 
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 NOTES_LABEL = re.compile(r"change|release|history|news|what.?s.?new", re.IGNORECASE)
 GITHUB = re.compile(r"https://github\.com/(?!sponsors/)[\w.-]+/[\w.-]+?(?=\.git\b|[/@#]|$)")
 PLAIN_URL = re.compile(r"https?://[\w.:-]+(/[\w./%~+=?&#-]*)?", re.ASCII)
@@ -31,8 +31,8 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-def release_notes_of(case: Case, cache: Cache, notice: Callable[[str], None]) -> ReleaseNotes:
-    """Dates for all that differs between the sides, and notes for what is to blame."""
+def release_notes_of(case: Case, cache: Cache, notice: Notice) -> ReleaseNotes:
+    """Look up the dates of all releases that differ, and the notes of those to blame."""
     if not (finding := case.finding):
         return ReleaseNotes()
     changes = differences(*(side.cell for side in case.sides))
@@ -44,7 +44,7 @@ def release_notes_of(case: Case, cache: Cache, notice: Callable[[str], None]) ->
     notes = {c.package: threads.submit(lookup.notes, c) for c in blamed}
     dates = {release: threads.submit(lookup.date, *release) for release in releases}
     asked: list[Future[Any]] = [*notes.values(), *dates.values()]
-    wait(asked, timeout=PATIENCE_SECONDS)
+    wait(asked, timeout=TIMEOUT_SECONDS)
     threads.shutdown(wait=False, cancel_futures=True)
     if not all(map(_answered, dates.values())):
         notice("The index does not answer, so release dates are left out.")
@@ -53,10 +53,13 @@ def release_notes_of(case: Case, cache: Cache, notice: Callable[[str], None]) ->
 
 @dataclass(frozen=True)
 class ReleaseLookup:
+    """Asks the index and the cache about single releases."""
+
     cache: Cache
     index: ReleaseIndex
 
     def date(self, package: str, version: str) -> date | None:
+        """Return the day on which a release or a commit appeared."""
         if is_url(version):
             moment = sources.date(self.cache, version)
         else:
@@ -65,6 +68,7 @@ class ReleaseLookup:
         return moment.date() if moment else None
 
     def notes(self, change: Difference) -> str | None:
+        """Return the URL of the release notes for a changed package."""
         package, version = change.package, change.after or change.before or ""
         if package == "python":
             return f"https://docs.python.org/3/whatsnew/{'.'.join(version.split('.')[:2])}.html"
@@ -91,7 +95,7 @@ class ReleaseLookup:
         release = self._release(package, version)
         for file in release.files if release else ():
             if file.has_metadata:
-                response = requests.get(file.metadata_url, timeout=PATIENCE_SECONDS)
+                response = requests.get(file.metadata_url, timeout=TIMEOUT_SECONDS)
                 return response.content if response.ok else b""
         return b""
 
@@ -111,7 +115,7 @@ def notes_in(metadata: bytes) -> str | None:
 
 
 def _comparison(change: Difference) -> str | None:
-    """The commits between two on GitHub."""
+    """The URL of GitHub's comparison of two commits."""
     old, new = (git.GIT_URL.fullmatch(url or "") for url in (change.before, change.after))
     if old and new and (repository := GITHUB.match(new["url"])):
         return f"{repository[0]}/compare/{old['revision']}...{new['revision']}"
@@ -119,9 +123,8 @@ def _comparison(change: Difference) -> str | None:
 
 
 def _answered(future: Future[V]) -> bool:
-    if not future.done() or future.cancelled():
-        return False
-    return not isinstance(future.exception(), MatrixError | OSError)
+    is_done = future.done() and not future.cancelled()
+    return is_done and not isinstance(future.exception(), MatrixError | OSError)
 
 
 def _answers(futures: Mapping[K, Future[V | None]]) -> dict[K, V]:

@@ -1,7 +1,7 @@
-"""Sets stored stages up again on this machine, and makes the artefacts that it lacks."""
+"""Rebuilds a stored cell's stages so that they can run again, here or through an executor."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,26 +25,24 @@ from matrix.executor.task import Task, TaskSpec
 from matrix.failures.judge import fault_for, is_disk_full, status_of
 from matrix.formatting import printable
 from matrix.progress import Progress
-from matrix.repro.case import Case
+from matrix.repro.case import Case, Notice
 from matrix.repro.user_files import UserFiles
 from matrix.sandbox.kinds import open_sandbox
 from matrix.sandbox.launch import Launch, Sandbox
 
 Lineage = Mapping[str, str]
 """The uid of an attempt for each key."""
-Notice = Callable[[str], None]
 
 
 def indexes_of(job: Row) -> IndexSettings:
-    """The job's indexes. The database has no credentials, but the usual variables may."""
+    """Return a stored job's indexes, with credentials from this host's variables."""
     stored = job["indexes"]
     given = (host.VARIABLES.get(name, "") for name in INDEX_VARIABLES)
     same = (url for url in given if host.redact(url) == stored["default"])
     links = (link for link in stored["find_links"] if "://" in link or Path(link).is_dir())
     registries = tuple(map(_registry, stored.get("registries", ())))
-    return IndexSettings(
-        next(same, stored["default"]), tuple(stored["extra"]), tuple(links), registries
-    )
+    default = next(same, stored["default"])
+    return IndexSettings(default, tuple(stored["extra"]), tuple(links), registries)
 
 
 def _registry(stored: Row) -> IndexEntry:
@@ -59,6 +57,8 @@ def _registry(stored: Row) -> IndexEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
+    """Runs a case's stored tasks on this machine, and records nothing in the database."""
+
     db: Database
     cache: Cache
     case: Case
@@ -68,12 +68,13 @@ class Replay:
 
     @contextmanager
     def opened(self, task: StoredTask) -> Iterator[Uv]:
+        """Open the task's sandbox, and give the `Uv` that builds environments in it."""
         kind = self.sandbox or task.sandbox
         with open_sandbox(kind, self.cache.folder("runs"), self.notice) as sandbox:
             yield Uv(self.cache, sandbox, indexes_of(self.case.job))
 
     def artefacts(self, wanted: Mapping[str, StoredTask], attempts: Iterable[str]) -> Lineage:
-        """An artefact for each key, all of one lineage. Each work comes after what it reads.
+        """Find or remake an artefact for each key, all of one lineage. Give inputs first.
 
         Where it can, it takes these attempts and what they read, with the last counting most.
         """
@@ -87,6 +88,7 @@ class Replay:
         return chosen
 
     def launch(self, uv: Uv, task: StoredTask, lineage: Lineage, scratch: Path) -> Launch:
+        """Build the task's environment, lay out its files and inputs, and return its launch."""
         spec = self._prepared(uv, task)
         devices = local_devices(spec.resources, spec.hardware, uv.sandbox)
         return launch_for(uv, spec, _inputs(task, lineage), devices, scratch)
@@ -97,7 +99,7 @@ class Replay:
         return passed and artefacts.is_kept(self.cache, uid)
 
     def _remade(self, task: StoredTask, read: Lineage) -> str:
-        """What is made here is evidence of nothing, so the cache notes it and not the database."""
+        """Run a task again. That is evidence of nothing, so only the cache notes it."""
         note = self.cache.folder("remade") / digest(task.key, read)
         if note.exists() and (uid := note.read_text()) and artefacts.is_kept(self.cache, uid):
             return uid
@@ -122,15 +124,15 @@ class Replay:
         return uid
 
     def _prepared(self, uv: Uv, task: StoredTask) -> TaskSpec:
-        spec = spec_here(task, UserFiles(self.cache, self.case.job), uv.sandbox, self.notice)
+        spec = _spec_here(task, UserFiles(self.cache, self.case.job), uv.sandbox, self.notice)
         prepare(uv, spec)
         return spec
 
 
-def spec_here(
+def _spec_here(
     task: StoredTask, user_files: UserFiles, sandbox: Sandbox, notice: Notice
 ) -> TaskSpec:
-    """With its files back in the cache, and this host's values of the variables that it takes."""
+    """Restore a task's files, and return its spec with this host's values of `pass_env`."""
     user_files.restore(task)
     if sandbox.identify(task.spec.image) != task.system:
         notice(f"{task.stage} ran on another system: {task.system}.")
@@ -146,24 +148,25 @@ def _inputs(task: StoredTask, lineage: Lineage) -> dict[str, str]:
 
 @dataclass(kw_only=True)
 class TaskLoader:
+    """Turns stored tasks into tasks that an executor can run."""
+
     uv: Uv
     executor: Executor
     user_files: UserFiles
     progress: Progress
-    _revived: dict[str, Task] = field(default_factory=dict)
+    _loaded: dict[str, Task] = field(default_factory=dict)
 
     def of(self, stored: StoredTask) -> Task:
-        """Where nothing has changed it has the stored key, and so its attempts and artefacts."""
-        if stored.key not in self._revived:
-            spec = spec_here(stored, self.user_files, self.uv.sandbox, self.progress.notice)
+        """Load a task and its inputs. If nothing has changed, it has its stored key again."""
+        if stored.key not in self._loaded:
+            spec = _spec_here(stored, self.user_files, self.uv.sandbox, self.progress.notice)
             inputs = {name: self.of(read) for name, read in stored.inputs.items()}
-            task = self.task(stored.stage, spec, inputs)
-            self._revived[stored.key] = replace(
-                task, is_step=stored.is_step, fail_if_log=stored.fail_if_log
-            )
-        return self._revived[stored.key]
+            task = replace(self.task(stored.stage, spec, inputs), is_step=stored.is_step)
+            self._loaded[stored.key] = replace(task, fail_if_log=stored.fail_if_log)
+        return self._loaded[stored.key]
 
     def task(self, stage: str, spec: TaskSpec, inputs: Mapping[str, Task]) -> Task:
+        """Make a step's task from a spec. Raises `Unplaceable` if no node can run it."""
         demand = ResourceDemand.of(spec.resources, spec.hardware)
         try:
             self.executor.hardware(demand)

@@ -21,6 +21,8 @@ FOLDER = "packages"
 
 @dataclass(frozen=True)
 class Requirements:
+    """The requirements files of one lock, and the local packages that they name."""
+
     text: str
     tied: tuple[str, ...]
     """A file for each index that packages are tied to. Within one file, pip asks every index."""
@@ -28,7 +30,7 @@ class Requirements:
     """The packages that only the user's machine has, by their paths from the file's folder."""
 
     def write(self, folder: Path, name: str) -> list[str]:
-        """Returns the names of the files, each of which is installed on its own."""
+        """Write the files and return their names. Each is installed on its own."""
         main = f"requirements-{name}.txt"
         tied = {f"requirements-{name}.index-{n}.txt": text for n, text in enumerate(self.tied, 1)}
         texts = {main: self.text + "".join(f"# Then install {other}.\n" for other in tied), **tied}
@@ -38,11 +40,12 @@ class Requirements:
 
 
 def python_of(lock: Lock) -> str:
-    """The interpreter's whole version."""
+    """Return the full version of a lock's interpreter."""
     return lock.interpreter.split("-")[1]
 
 
 def requirements(lock: Lock, user_files: UserFiles) -> Requirements:
+    """Turn a lock into requirements files, without credentials."""
     indexes = indexes_of(user_files.job)
     files = _linked_files(lock, indexes, user_files)
     lines = [

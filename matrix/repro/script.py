@@ -47,6 +47,8 @@ os._exit(0)  # Its threads can crash an interpreter that is shutting down.
 
 @dataclass
 class StageRun:
+    """How one run of a stage ended."""
+
     name: str
     ending: str
     log: str
@@ -54,7 +56,7 @@ class StageRun:
     outputs: Path
 
     def lacks(self, side: dict[str, Any]) -> list[str]:
-        """How this differs from what was recorded for a side."""
+        """Return what was recorded for a side and is missing from this run."""
         recorded = side["recorded"]
         if (self.name, self.ending) != (side["stages"][-1], recorded["ending"]):
             return [f"{recorded['ending']} of {side['stages'][-1]}"]
@@ -126,6 +128,7 @@ class SideRunner:
         return stubs
 
     def environment(self, stage: dict[str, Any]) -> Path:
+        """Build the stage's virtual environment, unless it is there and up to date."""
         main, *tied = stage["requirements"]
         folder, stamp = self.folder / Path(main).stem, stamp_of(stage)
         if (folder / "whole").exists() and (folder / "whole").read_text() == stamp:
@@ -182,12 +185,12 @@ def main() -> int:
     say(plan["title"])
     absent = check_inputs(plan)
     with tempfile.TemporaryDirectory() as temporary:
-        machine = SideRunner(plan["stages"], Path(given.keep or temporary).resolve())
-        machine.folder.mkdir(parents=True, exist_ok=True)
+        runner = SideRunner(plan["stages"], Path(given.keep or temporary).resolve())
+        runner.folder.mkdir(parents=True, exist_ok=True)
         if plan["metric"]:
-            same = compare_metric(machine, sides, plan["metric"])
+            same = compare_metric(runner, sides, plan["metric"])
         else:
-            same = None not in [check_side(machine, *item) for item in sides.items()]
+            same = None not in [check_side(runner, *item) for item in sides.items()]
         if same and given.side != "bad" and len(sides) < len(plan["sides"]):
             say("\nThis side ends as was recorded. Only with the other does it show the finding.")
         else:
@@ -209,28 +212,26 @@ def check_inputs(plan: dict[str, Any]) -> list[str]:
     return absent
 
 
-def check_side(machine: SideRunner, name: str, side: dict[str, Any]) -> StageRun | None:
-    """A run that ends as was recorded, if one does."""
+def check_side(runner: SideRunner, name: str, side: dict[str, Any]) -> StageRun | None:
+    """Run a side, and return a run that ends as was recorded, if one does."""
     say(f"\n{name}: {side['label']}")
     for _ in range(side["tries"]):
-        run = machine.run_side(side)
+        run = runner.run_side(side)
         if not (lacks := run.lacks(side)):
             break
     if run.ending != PASS:
         say("\n".join(f"    | {line[:300]}" for line in run.log.rstrip().splitlines()[-15:]))
     outcome = "passes" if run.ending == PASS else f"fails with {run.ending}"
-    say(
-        f"  {outcome}, "
-        + (f"NOT as recorded: no {', no '.join(lacks)}" if lacks else "as recorded")
-    )
+    verdict = f"NOT as recorded: no {', no '.join(lacks)}" if lacks else "as recorded"
+    say(f"  {outcome}, {verdict}")
     return None if lacks else run
 
 
-def compare_metric(machine: SideRunner, sides: dict[str, Any], metric: dict[str, Any]) -> bool:
-    """Machines differ in speed, so half of the recorded relative step is enough."""
+def compare_metric(runner: SideRunner, sides: dict[str, Any], metric: dict[str, Any]) -> bool:
+    """Whether the metric moves by half its recorded relative step: machines differ."""
     samples: dict[str, list[float]] = {name: [] for name in sides}
     for name in list(sides) * metric["runs"]:
-        run = check_side(machine, name, sides[name])
+        run = check_side(runner, name, sides[name])
         if not run or metric["name"] not in run.metrics:
             say(f"  it gives no {metric['name']}")
             return False
@@ -264,10 +265,9 @@ def execute(
         except OSError as error:
             log.write(f"error: cannot run {stage['command'][0]}: {error.strerror}\n".encode())
             return "exit code 127", {}
+    without_reaping = os.WEXITED | os.WNOHANG | os.WNOWAIT
     try:
-        while not limit and not os.waitid(
-            os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
-        ):
+        while not limit and not os.waitid(os.P_PID, child.pid, without_reaping):
             time.sleep(0.01 + min((time.monotonic() - start) / 100, 0.2))
             if time.monotonic() - start > stage["timeout"]:
                 limit = TIMEOUT
@@ -293,7 +293,7 @@ def unmasked(text: str, stage: dict[str, Any]) -> str:
 
 
 def stamp_of(stage: dict[str, Any]) -> str:
-    """It changes with anything that the stage's environment is made of."""
+    """Return a text that changes with anything that the stage's environment is made of."""
     texts = [(HERE / name).read_text() for name in stage["requirements"]]
     packages = {str(path): path.lstat().st_mtime_ns for path in HERE.glob("packages/**/*")}
     return json.dumps([stage["python"], texts, packages], sort_keys=True)
@@ -326,6 +326,7 @@ def is_over_memory(session: int, limit: int) -> bool:
 
 
 def share_of(process: Path) -> int:
+    """Return a process's proportional share of memory, in bytes."""
     for name, fields in (("smaps_rollup", "Pss_Anon|Pss_Shmem"), ("smaps", "Pss")):
         with suppress(OSError):
             text = (process / name).read_text(errors="replace")
@@ -335,7 +336,7 @@ def share_of(process: Path) -> int:
 
 
 def resident_bytes(session: int) -> dict[Path, int]:
-    """For each process of the session, by its folder in /proc."""
+    """Return the resident size of each process of a session, by its folder in /proc."""
     sizes = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
@@ -346,6 +347,7 @@ def resident_bytes(session: int) -> dict[Path, int]:
 
 
 def matches(log: str, pattern: str) -> bool:
+    """Whether a log, with or without its colours, matches `fail_if_log`."""
     return any(re.search(pattern, text, re.M) for text in (log, _plain(log)))
 
 
@@ -357,11 +359,13 @@ def says(log: str, phrase: str) -> bool:
 
 
 def last_exception(log: str) -> str | None:
+    """Return the class name of the last exception in a log."""
     names = re.findall(r"^(?:E   )?(?:\w+\.)*(\w*(?:Error|Exception))(?::|$)", _plain(log), re.M)
     return names[-1] if names else None
 
 
 def lay_out(files: dict[str, str], folder: Path) -> Path:
+    """Copy a stage's packed files into a new folder, and return that."""
     folder.mkdir()
     for name, packed in files.items():
         if (HERE / packed).exists():
@@ -373,6 +377,7 @@ def lay_out(files: dict[str, str], folder: Path) -> Path:
 def call(
     *command: str | Path, folder: Path | None = None, variables: dict[str, str] | None = None
 ) -> None:
+    """Run a command, and give up with its output if it fails."""
     done = subprocess.run(
         command, cwd=folder, env=variables, capture_output=True, text=True, errors="replace"
     )

@@ -17,7 +17,7 @@ SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")
 
 
 def shell(replay: Replay, side: Side, stage: str | None, command: Sequence[str]) -> int:
-    """Returns the exit code of the command, or with none that of the shell."""
+    """Run a command, or else a shell, where a stage ran. Returns its exit code."""
     cell, stage = side.cell, stage or side.stage
     task = side.task(stage)
     attempts = [side.attempts[name] for name in (*side.tasks, stage) if name in side.attempts]
@@ -38,12 +38,12 @@ def _is_terminal() -> bool:
 
 
 def _for_typing(launch: Launch, stage: str) -> Launch:
-    """With a prompt, and the stage's command one press of the up arrow away."""
+    """Add a prompt, and put the stage's command one press of the up arrow away."""
     history = launch.scratch / "history"
     history.write_text(shlex.join(launch.command) + "\n")
     term = host.VARIABLES.get("TERM", "xterm")
-    comforts = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
-    return replace(launch, variables={**comforts, **launch.variables})
+    interactive = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
+    return replace(launch, variables={**interactive, **launch.variables})
 
 
 def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:

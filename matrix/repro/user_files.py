@@ -25,10 +25,13 @@ AGAIN = "Put it back as it was, or run the job again."
 
 @dataclass(frozen=True)
 class UserFiles:
+    """The files and local packages of a stored job, from the cache or from their origins."""
+
     cache: Cache
     job: Row
 
     def restore(self, task: StoredTask) -> None:
+        """Put all of a task's files and local packages back into the cache, or raise."""
         for files in (task.spec.files, *task.spec.tools):
             lost = set(missing_files(self.cache, {file.content for file in files if file.content}))
             for file in (file for file in files if file.content in lost):
@@ -38,11 +41,11 @@ class UserFiles:
                 self.source(package, version)
 
     def stored(self, file: File) -> Path:
-        """The cache's copy of a file."""
+        """Return the cache's copy of a file, restored if need be."""
         path = self.cache.root / "files" / file.content
         if not missing_files(self.cache, [file.content]):
             return path
-        found = [place for place in self._places(file.path) if place.is_file()]
+        found = [place for place in self._possible_sources(file.path) if place.is_file()]
         if any(snapshot(self.cache, {file.path: place}) == (file,) for place in found):
             return path
         if file.path.startswith(f"{steps.PACKAGE}/"):
@@ -57,7 +60,7 @@ class UserFiles:
         return False
 
     def source(self, package: str, url: str) -> Path:
-        """The cache's copy of a local project or wheel."""
+        """Return the cache's copy of a local project or wheel, restored if need be."""
         name = url.removeprefix(sources.LOCAL)
         is_kept = self.cache.use("sources", name) and not self.cache.changes("sources", name)
         if not is_kept and url not in self._local_packages():
@@ -71,7 +74,7 @@ class UserFiles:
     def _folder(self) -> Path:
         return Path(self.job["folder"])
 
-    def _places(self, name: str) -> Iterator[Path]:
+    def _possible_sources(self, name: str) -> Iterator[Path]:
         """Where a stage's file may have come from: one from elsewhere has lost its folder."""
         if name.startswith(f"{steps.PACKAGE}/"):
             yield steps.FOLDER / Path(name).relative_to(steps.PACKAGE)

@@ -13,7 +13,7 @@ from matrix.nightly.webhook import Webhook
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(webhook, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(webhook, "RETRY_PAUSES", (0, 0, 0))
 
 
 def test_users_text_stays_text_in_slack_and_a_long_job_crowds_out_no_other(hook):

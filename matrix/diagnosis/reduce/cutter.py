@@ -1,4 +1,4 @@
-"""Makes the candidates of one model."""
+"""Makes the candidates of one model: the tasks that cut it down or anonymize it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +12,18 @@ from matrix.executor.task import Task, TaskSpec
 from matrix.formatting import count
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelCutter:
-    tools: ReductionStages
+    """One model, read and recorded once, from which any set of nodes can be cut."""
+
+    stages: ReductionStages
     source: ModelSource
-    hosts: tuple[TaskSpec, ...]
+    specs: Sequence[TaskSpec]
     """The environments of the format's stages, and of its runtime if it needs one."""
     recording: Mapping[str, Task]
     """The whole model, and the value of each of its tensors."""
     nodes: list[list[str]]
-    """The operator and the name of each. A candidate is a set of places in this list."""
+    """The operator and the name of each. A candidate is a set of indexes into this list."""
     outputs: list[str]
     objection: str
     """What the format's checker has against the whole model."""
@@ -29,27 +31,28 @@ class ModelCutter:
     @classmethod
     async def of(
         cls,
-        tools: ReductionStages,
+        stages: ReductionStages,
         source: ModelSource,
-        hosts: tuple[TaskSpec, ...],
+        specs: Sequence[TaskSpec],
         inputs: Mapping[str, Task],
         model: str,
         files: Sequence[File] = (),
     ) -> Self:
-        """`model` is a file among these inputs or files."""
-        outline = tools.task(source.format.module, "outline", hosts[0], inputs, files, model=model)
-        facts, recording = await tools.ask(outline, f"read {source}"), {"outline": outline}
-        for host in hosts[1:]:
-            recording["values"] = tools.task("onnx_values", "record", host, {"outline": outline})
-            await tools.run(recording["values"], f"record the values inside {source}")
-        return cls(tools=tools, source=source, hosts=hosts, recording=recording, **facts)
+        """Read the model and record its tensors. `model` is among the inputs or the files."""
+        outline = stages.task(source.format.module, "outline", specs[0], inputs, files, model=model)
+        facts, recording = await stages.ask(outline, f"read {source}"), {"outline": outline}
+        for spec in specs[1:]:
+            recording["values"] = stages.task("onnx_values", "record", spec, {"outline": outline})
+            await stages.run(recording["values"], f"record the values inside {source}")
+        return cls(stages, source, specs, recording, **facts)
 
     @property
     def whole(self) -> range:
+        """The indexes of all nodes."""
         return range(len(self.nodes))
 
     def cut(self, nodes: Collection[int], *, ends_only: bool = False) -> Task:
-        """With no nodes, a model that only copies a number."""
+        """Return the task that keeps these nodes. With none, its model only copies a number."""
         task = self._task(
             "cut",
             self.recording,
@@ -62,25 +65,25 @@ class ModelCutter:
         return replace(task, label=f"{task.stage} to {count(len(nodes), 'node')}")
 
     async def anonymized(self, cut: Task, seed: int) -> tuple[Task, dict[str, str]]:
-        """The candidate in disguise, and the original of each name in it."""
-        disguise = self._task("anonymize", {"cut": cut}, model=self.source.path.name, seed=seed)
-        originals = (await self.tools.ask(disguise, "anonymize the model"))["originals"]
+        """Return the cut with new names and weights, and a map back to the old names."""
+        anonymizing = self._task("anonymize", {"cut": cut}, model=self.source.path.name, seed=seed)
+        originals = (await self.stages.ask(anonymizing, "anonymize the model"))["originals"]
         # Recorded anew, since the reference has changed with the weights.
         model = f"model{self.source.format.suffix}"
-        other = await self.of(self.tools, self.source, self.hosts, {"model": disguise}, model)
+        other = await self.of(self.stages, self.source, self.specs, {"model": anonymizing}, model)
         return other.cut(other.whole), originals
 
-    def presenting(self, files: Sequence[File]) -> Task:
-        """Finished files as a candidate that needs nothing of the original."""
+    def from_files(self, files: Sequence[File]) -> Task:
+        """Return finished files as a candidate that needs nothing of the original."""
         return self._task("present", {}, files, name=self.source.path.name)
 
     def _task(
         self, verb: str, inputs: Mapping[str, Task], files: Sequence[File] = (), **options: object
     ) -> Task:
         module = self.source.format.module
-        return self.tools.task(module, verb, self.hosts[0], inputs, files, **options)
+        return self.stages.task(module, verb, self.specs[0], inputs, files, **options)
 
 
-def _spans(places: Collection[int]) -> list[tuple[int, int]]:
-    runs = groupby(enumerate(sorted(places)), lambda pair: pair[1] - pair[0])
+def _spans(indexes: Collection[int]) -> list[tuple[int, int]]:
+    runs = groupby(enumerate(sorted(indexes)), lambda pair: pair[1] - pair[0])
     return [(run[0][1], run[-1][1] + 1) for run in (list(pairs) for _, pairs in runs)]

@@ -13,19 +13,21 @@ from matrix.steps import onnx, onnxruntime
 from matrix.steps._step import BASELINE, TENSORFLOW
 from matrix.steps.reducing.tool import INPUTS, REFERENCE
 
-STAND_IN = "_reduced"
+CANDIDATE = "_reduced"
 """The subfolder of MATRIX_IN from which a model is copied over one of a stage's own files."""
-SWAP = f'mkdir -p "$0" && cp -RL --no-preserve=mode "$MATRIX_IN/{STAND_IN}/." "$0" && exec "$@"'
+SWAP = f'mkdir -p "$0" && cp -RL --no-preserve=mode "$MATRIX_IN/{CANDIDATE}/." "$0" && exec "$@"'
 
 
 @dataclass(frozen=True, eq=False)
 class ModelFormat:
+    """A kind of model file that can be cut, and the packages that cutting it takes."""
+
     name: str
     suffix: str
     module: str
-    """Its stages, in `steps/reducing`."""
+    """The module that cuts it, in `steps/reducing`."""
     packages: Sequence[str]
-    """What they need: any one of these."""
+    """What that module needs: any one of these."""
     runtimes: Sequence[str] = ()
     """What records the values of its tensors, if `outline` cannot."""
 
@@ -39,13 +41,15 @@ FORMATS = {kind.suffix: kind for kind in (ONNX, FROZEN)}
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSource:
+    """A model that a failing stage may read, and where it comes from."""
+
     format: ModelFormat
     path: PurePosixPath
     """In the outputs of the first of `stages`, or with none, in a stage's working folder."""
     stages: tuple[str, ...] = ()
-    """Those whose outputs a candidate stands in for: the model, its inputs and its reference."""
+    """The stages whose outputs a candidate replaces: the model, its inputs and its reference."""
     files: tuple[File, ...] = ()
-    """The same, where they are a stage's own."""
+    """The model, its inputs and its reference, where they are a stage's own files."""
     beside: tuple[File, ...] = ()
     """All that stage's files, of which any may be the model's external data."""
     has_reference: bool
@@ -57,7 +61,7 @@ class ModelSource:
     def chain(
         self, last: Task, model: Task, label: str, baseline: Task | None = None
     ) -> list[Task]:
-        """The stages up to `last` that depend on the model, reading the outputs of `model`.
+        """Return the tasks up to `last` that depend on the model, changed to read `model`.
 
         One that was compared with the oldest passing cell is compared with `baseline`, if at all.
         """
@@ -73,9 +77,9 @@ class ModelSource:
                 copy = {outside_paths.copy_of(self.files[0])}
                 words, variables = outside_paths.redirect(spec.command, spec.variables, copy)
                 command = ("sh", "-c", SWAP, str(self.path.parent), *words)
-                spec = replace(spec, variables=variables)
                 others = tuple(file for file in spec.files if file not in self.files)
-                spec, inputs[STAND_IN] = replace(spec, command=command, files=others), model
+                spec = replace(spec, command=command, variables=variables, files=others)
+                inputs[CANDIDATE] = model
             if inputs != own_inputs(task):
                 inputs |= {BASELINE: baseline} if baseline and task is last else {}
                 named = f"{task.stage} {label}"
@@ -84,16 +88,17 @@ class ModelSource:
 
 
 def own_inputs(task: Task) -> dict[str, Task]:
+    """Return a task's inputs without the baseline, which is another cell's."""
     return {name: read for name, read in task.inputs.items() if name != BASELINE}
 
 
 def route(last: Task) -> list[Task]:
-    """A stage's inputs are all its ancestors, so the fewer it has, the earlier it comes."""
+    """Return a task after its ancestors. Each reads all of its own, so fewer inputs is earlier."""
     return [*sorted(own_inputs(last).values(), key=lambda task: len(own_inputs(task))), last]
 
 
 def sources(last: Task, written: Mapping[str, Collection[str]]) -> Iterator[ModelSource]:
-    """The likeliest first: what earlier stages wrote, the nearest first; then stages' own files."""
+    """Yield the models that `last` may read: earlier outputs, nearest first, then own files."""
     earlier = route(last)[-2::-1]
     for writer in earlier:
         replaced = _replaced_with(writer, earlier, written)
@@ -105,7 +110,8 @@ def sources(last: Task, written: Mapping[str, Collection[str]]) -> Iterator[Mode
                     stages=tuple(task.stage for task in replaced),
                     has_reference=any(REFERENCE in written[task.stage] for task in replaced),
                     has_users_inputs=any(
-                        INPUTS in written[task.stage] and not _seeds(task) for task in replaced
+                        INPUTS in written[task.stage] and not _makes_inputs(task)
+                        for task in replaced
                     ),
                 )
     for task in (last, *(task for task in earlier if not task.is_step)):
@@ -131,7 +137,7 @@ def _replaced_with(
     return [writer, *reversed(replaced.values())]
 
 
-def _seeds(task: Task) -> bool:
+def _makes_inputs(task: Task) -> bool:
     return task.is_step and not json.loads(task.spec.command[-1]).get("inputs")
 
 
@@ -144,9 +150,7 @@ def _own_file(file: File, task: Task) -> ModelSource | None:
     if not (path := path.parent if path.name == "saved_model.pb" else path).name:
         return None
     files = {PurePosixPath(other.path): other for other in task.spec.files}
-    data = {
-        name: files[at] for name in (INPUTS, REFERENCE) if (at := path.with_name(name)) in files
-    }
+    data = {n: files[at] for n in (INPUTS, REFERENCE) if (at := path.with_name(n)) in files}
     return ModelSource(
         format=kind,
         path=path,

@@ -16,13 +16,15 @@ from matrix.runner.history import Trial
 from matrix.sandbox.launch import Ending
 from matrix.steps._step import BASELINE
 
-FIRM_FAILURES = 2
+CONFIRMING_FAILURES = 2
 Aliases = Mapping[str, str]
 NO_ALIASES: Aliases = {}
 
 
 @dataclass(frozen=True)
 class ProbeSide:
+    """The good or the bad side of a reduction: the task that is given each candidate."""
+
     name: str
     task: Task
     axes: tuple[tuple[str, str], ...] = ()
@@ -30,18 +32,22 @@ class ProbeSide:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A candidate's results on both sides. It is true if the candidate counts."""
+
     bad: Result | None = None
     good: Result | None = None
-    doubt: str = ""
+    reason: str = ""
     """Why the candidate does not count."""
 
     def __bool__(self) -> bool:
-        return not self.doubt
+        return not self.reason
 
 
 @dataclass(frozen=True, kw_only=True)
 class Oracle:
-    tools: ReductionStages
+    """Runs candidates on both sides, and compares their failures with the original's."""
+
+    stages: ReductionStages
     bad: ProbeSide
     good: ProbeSide | None
     failure: Row
@@ -50,43 +56,43 @@ class Oracle:
     """How many passes in a row show that the failure is not there."""
     source: ModelSource
     outputs: list[str]
-    """The original's."""
+    """The names of the original model's outputs."""
 
     async def judge(
-        self, model: Task, size: str, *, originals: Aliases = NO_ALIASES, firmly: bool = False
+        self, model: Task, size: str, *, originals: Aliases = NO_ALIASES, confirm: bool = False
     ) -> Verdict:
-        """`originals` are the names that were disguised. `firmly` is for the finished files."""
+        """Try a candidate. `originals` undoes anonymized names; `confirm` asks for repeats."""
         good, baseline = None, None
         if self.good and self._has_no_reference:
-            good, doubt = await self._passes(self.good, model, size, firmly)
-            if doubt:
-                return Verdict(None, good, doubt)
+            good, reason = await self._passes(self.good, model, size, confirm)
+            if reason:
+                return Verdict(None, good, reason)
             baseline = good.chain.tasks[-1]
-        bad, doubt = await self._fails(model, size, baseline, originals, firmly)
-        if self.good and not (doubt or good):
-            good, doubt = await self._passes(self.good, model, size, firmly)
-        return Verdict(bad, good, doubt)
+        bad, reason = await self._fails(model, size, baseline, originals, confirm)
+        if self.good and not (reason or good):
+            good, reason = await self._passes(self.good, model, size, confirm)
+        return Verdict(bad, good, reason)
 
     @property
     def _has_no_reference(self) -> bool:
-        """Wrong numbers are then those that differ from the good side's."""
+        """Whether wrong numbers are those that differ from the good side's."""
         return self.failure["status"] == Status.MISMATCH and BASELINE in self.bad.task.inputs
 
     async def _passes(
-        self, party: ProbeSide, model: Task, size: str, firmly: bool
+        self, side: ProbeSide, model: Task, size: str, confirm: bool
     ) -> tuple[Result, str]:
-        needed = max(self.tries, FIRM_PASSES * firmly)
-        cell = self._probe(party, model, size)
+        needed = max(self.tries, FIRM_PASSES * confirm)
+        cell = self._probe(side, model, size)
         trials = await self._run(cell, lambda seen: len(seen) >= needed or any(map(_failed, seen)))
-        result = self.tools.runner.results[cell]
+        result = self.stages.runner.results[cell]
         if len(trials) >= needed and not any(map(_failed, trials)):
             return result, ""
-        return result, f"on the {party.name} side, {self.tools.described(result)}"
+        return result, f"on the {side.name} side, {self.stages.describe(result)}"
 
     async def _fails(
-        self, model: Task, size: str, baseline: Task | None, originals: Aliases, firmly: bool
+        self, model: Task, size: str, baseline: Task | None, originals: Aliases, confirm: bool
     ) -> tuple[Result, str]:
-        needed = FIRM_FAILURES if firmly else 1
+        needed = CONFIRMING_FAILURES if confirm else 1
         cell = self._probe(self.bad, model, size, baseline)
 
         def alike(seen: list[Trial]) -> int:
@@ -96,22 +102,20 @@ class Oracle:
             is_other = any(map(_failed, seen)) and not alike(seen)
             return is_other or alike(seen) >= needed or len(seen) >= needed * self.tries
 
-        trials, result = await self._run(cell, is_settled), self.tools.runner.results[cell]
+        trials, result = await self._run(cell, is_settled), self.stages.runner.results[cell]
         if alike(trials) >= needed:
             return result, ""
-        return result, f"on the {self.bad.name} side, {self.tools.described(result)}"
+        return result, f"on the {self.bad.name} side, {self.stages.describe(result)}"
 
-    def _probe(
-        self, party: ProbeSide, model: Task, size: str, baseline: Task | None = None
-    ) -> Cell:
-        cell = Cell(party.task.stage, party.axes, candidate=f"{model.key} {party.name}")
-        tasks = self.source.chain(party.task, model, f"{party.name} side, {size}", baseline)
-        self.tools.chains[cell] = Chain((model, *tasks))
+    def _probe(self, side: ProbeSide, model: Task, size: str, baseline: Task | None = None) -> Cell:
+        cell = Cell(side.task.stage, side.axes, candidate=f"{model.key} {side.name}")
+        tasks = self.source.chain(side.task, model, f"{side.name} side, {size}", baseline)
+        self.stages.chains[cell] = Chain((model, *tasks))
         return cell
 
     async def _run(self, cell: Cell, is_settled: Callable[[list[Trial]], bool]) -> list[Trial]:
-        runner = self.tools.runner
-        fresh = frozenset(task.stage for task in self.tools.chains[cell].tasks[1:])
+        runner = self.stages.runner
+        fresh = frozenset(task.stage for task in self.stages.chains[cell].tasks[1:])
         await runner.run(cell, fresh)
         while require_result(runner.results[cell]) and not is_settled(runner.trials(cell, fresh)):
             if not await runner.repeat(cell, fresh):
@@ -120,19 +124,19 @@ class Oracle:
         return runner.trials(cell, fresh)
 
     def _is_alike(self, trial: Trial, cell: Cell, model: Task, originals: Aliases) -> bool:
-        """The very same signature, once the candidate's names are read as the original's."""
+        """Whether a trial has the original's signature, once names are mapped back."""
         attempt, failure = trial.attempt, self.failure
         if not attempt.fault or (trial.stage, attempt.status) != (cell.target, failure["status"]):
             return False
         return attempt.fault.signature == failure["signature"] or any(
             self._signature(attempt, aliases) == failure["signature"]
-            for aliases in self._readings(cell, model, originals)
+            for aliases in self._alias_maps(cell, model, originals)
         )
 
-    def _readings(self, cell: Cell, model: Task, originals: Aliases) -> Iterator[Aliases]:
-        """A message that names an output of the original will name one of the candidate."""
+    def _alias_maps(self, cell: Cell, model: Task, originals: Aliases) -> Iterator[Aliases]:
+        """Yield the maps to try: where the original's output was named, a candidate's is."""
         yield originals
-        outputs = self.tools.answer(self.tools.runner.results[cell], model.stage)["outputs"]
+        outputs = self.stages.answer(self.stages.runner.results[cell], model.stage)["outputs"]
         for name in self.outputs:
             if _word(name).search(self.failure["message"]):
                 yield {**originals, **dict.fromkeys(outputs, name)}
@@ -140,8 +144,8 @@ class Oracle:
     def _signature(self, attempt: Attempt, aliases: Aliases) -> str | None:
         if not aliases:
             return None
-        row = self.tools.db.row("attempts", uid=attempt.uid)
-        log = _word(*aliases).sub(lambda match: aliases[match[0]], self.tools.log(attempt.uid))
+        row = self.stages.db.row("attempts", uid=attempt.uid)
+        log = _word(*aliases).sub(lambda match: aliases[match[0]], self.stages.log(attempt.uid))
         ending = Ending(log=log, exit_code=row["exit_code"], signal=row["signal"])
         fault = fault_for(attempt.status, ending, row["fail_if_log"])
         return fault.signature if fault else None

@@ -18,46 +18,48 @@ from matrix.steps.reducing.tool import INPUTS, REFERENCE
 
 @dataclass(frozen=True)
 class OutputFiles:
+    """Where the reduced model goes, with its inputs and reference beside it."""
+
     cache: Cache
     model: Path
 
     def check(self) -> None:
-        """Before any work, so that none is done for nothing."""
+        """Raise if a path is taken. Call it early, so that no work is done for nothing."""
         for name in ("", INPUTS, REFERENCE):
-            check_free(self.cache, self._place(name))
+            check_free(self.cache, self._path(name))
 
     def write(self, files: tuple[File, ...]) -> list[Path]:
-        places = {self._place(file.path): file for file in files}
-        for place in places:
-            check_free(self.cache, place)
-        self._place(REFERENCE).unlink(missing_ok=True)  # An earlier model's.
-        for place, file in places.items():
-            copy_for_user(self.cache.root / "files" / file.content, place)
-        written.remember(self.cache, places)
-        return sorted(places, key=lambda place: place != self.model)
+        """Copy the files out of the cache, and return their paths, the model's first."""
+        paths = {self._path(file.path): file for file in files}
+        for path in paths:
+            check_free(self.cache, path)
+        self._path(REFERENCE).unlink(missing_ok=True)  # An earlier model's.
+        for path, file in paths.items():
+            copy_for_user(self.cache.root / "files" / file.content, path)
+        written.remember(self.cache, paths)
+        return sorted(paths, key=lambda path: path != self.model)
 
-    def _place(self, name: str) -> Path:
+    def _path(self, name: str) -> Path:
         if name in (INPUTS, REFERENCE):
             return self.model.with_name(f"{self.model.stem}.{name}")
         return self.model.with_name(name) if name == WEIGHTS else self.model
 
 
-async def files_of(tools: ReductionStages, cut: Task, kind: ModelFormat) -> tuple[File, ...]:
-    """The model and its data, as `present` takes them."""
-    cache, name = tools.locks.uv.cache, (await tools.ask(cut, "cut the model"))["model"]
+async def files_of(stages: ReductionStages, cut: Task, kind: ModelFormat) -> tuple[File, ...]:
+    """Bring a candidate's model and data into the driver's cache, named for `from_files`."""
+    cache, name = stages.locks.uv.cache, (await stages.ask(cut, "cut the model"))["model"]
     names = {f"model{kind.suffix}": name} | {name: name for name in (INPUTS, REFERENCE, WEIGHTS)}
     with cache.scratch() as scratch:
-        artefacts.lend(cache, await _artefact(tools, cut), lent := scratch / "lent")
+        artefacts.lend(cache, await _artefact(stages, cut), lent := scratch / "lent")
         found = {name: lent / own for name, own in names.items()}
         # A stage wrote them, so none is followed as a link.
-        return snapshot(
-            cache, {n: p for n, p in found.items() if p.is_file() and not p.is_symlink()}
-        )
+        regular = {n: p for n, p in found.items() if p.is_file() and not p.is_symlink()}
+        return snapshot(cache, regular)
 
 
-async def _artefact(tools: ReductionStages, task: Task) -> str:
-    """Made again if only its verdict is left."""
-    attempts = tools.attempts
+async def _artefact(stages: ReductionStages, task: Task) -> str:
+    """Fetch a task's outputs and return their uid. They are made again if they were lost."""
+    attempts = stages.attempts
     lost = {a.uid for a in attempts.history.of(task.key) if not attempts.executor.holds(a.uid)}
     await attempts.walk(Chain((task,)), fresh=[task.stage], taken=lost, alone=False)
     for attempt in reversed(attempts.history.of(task.key)):

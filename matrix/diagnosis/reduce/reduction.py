@@ -1,4 +1,4 @@
-"""Which models a failure may hang on, and in which environments each is cut."""
+"""The search of `matrix reduce`: choose the model that a failure depends on, and shrink it."""
 
 import asyncio
 from collections.abc import Collection
@@ -18,61 +18,17 @@ from matrix.formatting import count
 
 MOST_MODELS = 4
 ANONYMIZE_TRIES = 3
-"""A fault may hang on values that one draw of random ones happens to lack."""
-
-
-async def likely_models(
-    tools: ReductionStages, bad: ProbeSide, good: ProbeSide | None, wanted: ModelFormat | None
-) -> list[ModelSource]:
-    """The likeliest first, and at least one."""
-    last, written = bad.task, {}
-    if inputs := own_inputs(last):
-        looking = tools.task("look", "look", last.spec, inputs)
-        written = await tools.ask(looking, f"see what {last.stage} reads")
-    found = list({str(source): source for source in sources(last, written)}.values())
-    if not found:
-        raise InputError(
-            f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a file "
-            "of the stage or the output of an earlier one, and not built by the command."
-        )
-    if not (found := [source for source in found if not good or _parts(source, bad, good)]):
-        raise Irreducible(
-            "the two sides differ only in how they make the model, so no one model sets them "
-            "apart. With --cell, the failing side alone is reduced."
-        )
-    if not (chosen := [source for source in found if wanted in (None, source.format)]):
-        kind = found[0].format
-        raise InputError(f"--output: {found[0]} is for {kind.name}. End it in {kind.suffix}.")
-    return chosen[:MOST_MODELS]
-
-
-async def cutter_of(
-    tools: ReductionStages, source: ModelSource, bad: ProbeSide, good: ProbeSide | None
-) -> ModelCutter:
-    """Whatever wrote the model can read it. The failing stage is not trusted with the values."""
-    last, kind = bad.task, source.format
-    inputs = {stage: last.inputs[stage] for stage in source.stages}
-    passed = [*(route(good.task)[::-1] if good else ()), *route(last)[-2::-1]]
-    hosts = [await tools.host(kind.packages, [*inputs.values(), *passed, last], last)]
-    if kind.runtimes:
-        hosts.append(await tools.host(kind.runtimes, passed, last))
-    return await ModelCutter.of(
-        tools, source, tuple(hosts), inputs, str(source.path), source.beside
-    )
-
-
-def _parts(source: ModelSource, bad: ProbeSide, good: ProbeSide) -> bool:
-    """Whether the sides still differ once they read one model in its place, be it any."""
-    ends = (source.chain(party.task, bad.task, "")[-1:] for party in (bad, good))
-    return len({task.key for end in ends for task in end}) == 2
+"""A fault may depend on values that one draw of random ones happens to lack."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReducedModel:
+    """The smallest model that was found to show the failure."""
+
     source: ModelSource
     files: tuple[File, ...]
     verdict: Verdict
-    """Of those very files."""
+    """The result of running those very files."""
     nodes: list[list[str]]
     """The operator and the original name of each."""
     nodes_before: int
@@ -81,7 +37,9 @@ class ReducedModel:
 
 @dataclass(kw_only=True)
 class Reduction:
-    tools: ReductionStages
+    """One search for a smaller model, by delta debugging over its nodes."""
+
+    stages: ReductionStages
     bad: ProbeSide
     good: ProbeSide | None
     failure: Row
@@ -93,29 +51,30 @@ class Reduction:
 
     @property
     def candidates(self) -> int:
+        """How many distinct models have been tried."""
         return len(self._tried)
 
     async def run(self, wanted: ModelFormat | None, *, anonymize: bool) -> ReducedModel:
-        found = await likely_models(self.tools, self.bad, self.good, wanted)
+        """Choose a model, shrink it, anonymize it if asked, and confirm the finished files."""
+        found = await _likely_models(self.stages, self.bad, self.good, wanted)
         cutter, oracle = await self._choose(found)
         nodes = await self._shrink(cutter, oracle)
         cut = await self._with_fewer_outputs(cutter, oracle, nodes)
-        facts = await self.tools.ask(cut, "cut the model")
+        facts = await self.stages.ask(cut, "cut the model")
         is_private = (facts["has_weights"] or cutter.source.has_users_inputs) and not anonymize
-        cut, originals = (
-            await self._disguise(cutter, oracle, cut, nodes) if anonymize else (cut, NO_ALIASES)
-        )
-        files = await files_of(self.tools, cut, cutter.source.format)
-        final = cutter.presenting(files)
-        if not (
-            verdict := await oracle.judge(final, "as written", originals=originals, firmly=True)
-        ):
-            raise Irreducible(f"the smallest model did not hold when run again: {verdict.doubt}")
+        originals = NO_ALIASES
+        if anonymize:
+            cut, originals = await self._anonymize(cutter, oracle, cut, nodes)
+        files = await files_of(self.stages, cut, cutter.source.format)
+        final = cutter.from_files(files)
+        verdict = await oracle.judge(final, "as written", originals=originals, confirm=True)
+        if not verdict:
+            raise Irreducible(f"the smallest model did not hold when run again: {verdict.reason}")
         return ReducedModel(
             source=cutter.source,
             files=files,
             verdict=verdict,
-            nodes=[cutter.nodes[place] for place in nodes],
+            nodes=[cutter.nodes[index] for index in nodes],
             nodes_before=len(cutter.nodes),
             is_private=is_private,
         )
@@ -125,15 +84,15 @@ class Reduction:
         reasons = []
         for source in found:
             try:
-                return await self._take_up(source)
-            except Irreducible as reason:
-                reasons.append(str(reason))
+                return await self._prepare(source)
+            except Irreducible as error:
+                reasons.append(str(error))
         raise Irreducible("\n".join(reasons))
 
-    async def _take_up(self, source: ModelSource) -> tuple[ModelCutter, Oracle]:
-        cutter = await cutter_of(self.tools, source, self.bad, self.good)
+    async def _prepare(self, source: ModelSource) -> tuple[ModelCutter, Oracle]:
+        cutter = await _cutter_of(self.stages, source, self.bad, self.good)
         oracle = Oracle(
-            tools=self.tools,
+            stages=self.stages,
             bad=self.bad,
             good=self.good,
             failure=self.failure,
@@ -148,7 +107,7 @@ class Reduction:
         if empty:
             raise Irreducible(f"{source} is not the cause: a model that does nothing fails alike.")
         if not whole:
-            raise Irreducible(f"{source}, even when whole, does not show the fault: {whole.doubt}")
+            raise Irreducible(f"{source}, even when whole, does not show the fault: {whole.reason}")
         if cutter.objection:
             self.notes.append(
                 f"Validity was not checked: onnx refuses the original. {cutter.objection}"
@@ -165,7 +124,7 @@ class Reduction:
             if cut.key not in self._tried and self.candidates >= self.most_candidates:
                 self.notes += [limit] * (limit not in self.notes)
                 return False
-            with self.tools.attempts.progress.searching("nodes", f"{left:,} left"):
+            with self.stages.attempts.progress.searching("nodes", f"{left:,} left"):
                 verdict = await self._judge(oracle, cut, nodes)
             left = min(left, len(nodes)) if verdict else left
             return bool(verdict)
@@ -176,22 +135,22 @@ class Reduction:
         self, cutter: ModelCutter, oracle: Oracle, nodes: list[int]
     ) -> Task:
         cut, fewer = cutter.cut(nodes), cutter.cut(nodes, ends_only=True)
-        has_several = len((await self.tools.ask(cut, "cut the model"))["outputs"]) > 1
+        has_several = len((await self.stages.ask(cut, "cut the model"))["outputs"]) > 1
         return fewer if has_several and await self._judge(oracle, fewer, nodes) else cut
 
-    async def _disguise(
+    async def _anonymize(
         self, cutter: ModelCutter, oracle: Oracle, cut: Task, nodes: Collection[int]
     ) -> tuple[Task, Aliases]:
         for seed in range(ANONYMIZE_TRIES):
             try:
-                disguised, originals = await cutter.anonymized(cut, seed)
-            except Irreducible as reason:
-                verdict = Verdict(doubt=str(reason))
+                anonymized, originals = await cutter.anonymized(cut, seed)
+            except Irreducible as error:
+                verdict = Verdict(reason=str(error))
                 continue
-            if verdict := await self._judge(oracle, disguised, nodes, originals):
-                return disguised, originals
+            if verdict := await self._judge(oracle, anonymized, nodes, originals):
+                return anonymized, originals
         raise Irreducible(
-            f"the fault did not survive anonymizing, in {ANONYMIZE_TRIES} tries: {verdict.doubt}\n"
+            f"the fault did not survive anonymizing, in {ANONYMIZE_TRIES} tries: {verdict.reason}\n"
             f"Nothing was written. Without --anonymize, the model has {count(len(nodes), 'node')}."
         )
 
@@ -203,3 +162,47 @@ class Reduction:
             size = count(len(nodes), "node")
             self._verdicts[model.key] = await oracle.judge(model, size, originals=originals)
         return self._verdicts[model.key]
+
+
+async def _likely_models(
+    stages: ReductionStages, bad: ProbeSide, good: ProbeSide | None, wanted: ModelFormat | None
+) -> list[ModelSource]:
+    """Return the models that the failure may depend on, likeliest first, or raise."""
+    last, written = bad.task, {}
+    if inputs := own_inputs(last):
+        listing = stages.task("look", "look", last.spec, inputs)
+        written = await stages.ask(listing, f"see what {last.stage} reads")
+    found = list({str(source): source for source in sources(last, written)}.values())
+    if not found:
+        raise InputError(
+            f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a file "
+            "of the stage or the output of an earlier one, and not built by the command."
+        )
+    if not (found := [source for source in found if not good or _sides_differ(source, bad, good)]):
+        raise Irreducible(
+            "the two sides differ only in how they make the model, so no one model sets them "
+            "apart. With --cell, the failing side alone is reduced."
+        )
+    if not (chosen := [source for source in found if wanted in (None, source.format)]):
+        kind = found[0].format
+        raise InputError(f"--output: {found[0]} is for {kind.name}. End it in {kind.suffix}.")
+    return chosen[:MOST_MODELS]
+
+
+async def _cutter_of(
+    stages: ReductionStages, source: ModelSource, bad: ProbeSide, good: ProbeSide | None
+) -> ModelCutter:
+    """Read a model where it was written. The failing stage is not trusted with its values."""
+    last, kind = bad.task, source.format
+    inputs = {stage: last.inputs[stage] for stage in source.stages}
+    passed = [*(route(good.task)[::-1] if good else ()), *route(last)[-2::-1]]
+    specs = [await stages.environment(kind.packages, [*inputs.values(), *passed, last], last)]
+    if kind.runtimes:
+        specs.append(await stages.environment(kind.runtimes, passed, last))
+    return await ModelCutter.of(stages, source, specs, inputs, str(source.path), source.beside)
+
+
+def _sides_differ(source: ModelSource, bad: ProbeSide, good: ProbeSide) -> bool:
+    """Whether the sides still differ once both read the same model."""
+    ends = (source.chain(side.task, bad.task, "")[-1:] for side in (bad, good))
+    return len({task.key for end in ends for task in end}) == 2

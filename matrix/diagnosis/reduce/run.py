@@ -1,4 +1,4 @@
-"""What is said of a reduction, on the terminal and as JSON."""
+"""`matrix reduce` from end to end: check the case, run the search, store and report the result."""
 
 import asyncio
 from collections.abc import Iterator
@@ -32,11 +32,24 @@ from matrix.runner.locks import LockResolver
 from matrix.runner.session import open_executor
 from matrix.steps._step import BASELINE
 
-LISTED = 12
+LISTED_NODES = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceOptions:
+    """The flags of `matrix reduce`."""
+
+    output: Path | None
+    anonymize: bool
+    most_candidates: int
+    sandbox: SandboxKind
+    address: str | None
 
 
 @dataclass(frozen=True)
 class ReductionSummary:
+    """A finished reduction, for the terminal and as JSON."""
+
     case: Case
     anonymized: bool
     reduction: Reduction
@@ -44,8 +57,8 @@ class ReductionSummary:
     files: list[Path]
 
     def document(self) -> Row:
-        """Its fields are public: add to them, and never change one."""
-        attempts, smallest = self.reduction.tools.attempts, self.smallest
+        """Return the JSON. Its fields are public: add to them, and never change one."""
+        attempts, smallest = self.reduction.stages.attempts, self.smallest
         fault = smallest.verdict.bad and smallest.verdict.bad.fault
         return {
             "run": attempts.store.run,
@@ -61,16 +74,16 @@ class ReductionSummary:
         }
 
     def lines(self) -> Iterator[str]:
+        """Yield the lines for the terminal."""
         facts, case, nodes = self.document(), self.case, self.smallest.nodes
         yield printable(
             f"Reduced {self.smallest.source} from {count(facts['nodes_before'], 'node')} "
             f"to {len(nodes):,}, in {count(facts['candidates'], 'candidate')}:"
         )
-        yield from (
-            printable(f"  {operator}  {name}".rstrip()) for operator, name in nodes[:LISTED]
-        )
-        if len(nodes) > LISTED:
-            yield f"  and {len(nodes) - LISTED:,} more"
+        for operator, name in nodes[:LISTED_NODES]:
+            yield printable(f"  {operator}  {name}".rstrip())
+        if len(nodes) > LISTED_NODES:
+            yield f"  and {len(nodes) - LISTED_NODES:,} more"
         cell = case.bad.cell["cell"]
         if case.finding:
             yield printable(f"It passes with {case.good.label}, and fails with {case.bad.label}:")
@@ -90,16 +103,8 @@ class ReductionSummary:
         yield f"Run {facts['run']}: {executed} executed, {facts['reused']:,} reused."
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReduceOptions:
-    output: Path | None
-    anonymize: bool
-    most_candidates: int
-    sandbox: SandboxKind
-    address: str | None
-
-
 def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary:
+    """Reduce a case's model in a run of its own, write the files, and record them for `repro`."""
     _check(case)
     cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
     case = with_runnable_steps(case, cache, progress.notice)
@@ -109,15 +114,13 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
     wanted = FORMATS.get(Path(request.output or "").suffix)
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
     kind = SandboxKind(earlier["sandbox"]) if request.sandbox == AUTO else request.sandbox
-    with open_executor(cache, indexes, progress, kind=kind, address=request.address) as (
-        uv,
-        executor,
-    ):
+    opening = open_executor(cache, indexes, progress, kind=kind, address=request.address)
+    with opening as (uv, executor):
         store = Store(db)
         store.begin_reduction(earlier["id"], started=now, sandbox=uv.sandbox.kind)
         attempts = AttemptRunner(executor=executor, store=store, progress=progress, rerun=False)
         index, user_files = ReleaseIndex(indexes), UserFiles(cache, case.job)
-        tools = ReductionStages(
+        stages = ReductionStages(
             db=db,
             attempts=attempts,
             locks=LockResolver(
@@ -126,7 +129,7 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
             loader=TaskLoader(uv=uv, executor=executor, user_files=user_files, progress=progress),
             as_of=earlier["started_at"],
         )
-        reduction = _reduction(tools, case, request.most_candidates)
+        reduction = _reduction(stages, case, request.most_candidates)
         try:
             with progress.live():
                 smallest = asyncio.run(reduction.run(wanted, anonymize=request.anonymize))
@@ -134,16 +137,13 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
             store.finish([], reduction.notes)
     output = request.output or Path(default + smallest.source.format.suffix)
     files = OutputFiles(cache, output).write(smallest.files)
-    bad, good = (
-        store.id_of(result.cell) if result else None
-        for result in (smallest.verdict.bad, smallest.verdict.good)
-    )
+    bad, good = smallest.verdict.bad, smallest.verdict.good
     assert bad, "a candidate that counts has failed"
     reduced = reductions.StoredReduction(
         run=store.run,
         subject=case.subject,
-        bad_cell=bad,
-        good_cell=good,
+        bad_cell=store.id_of(bad.cell),
+        good_cell=store.id_of(good.cell) if good else None,
         files=[str(file.resolve()) for file in files],
         is_private=smallest.is_private,
     )
@@ -172,16 +172,16 @@ def _check(case: Case) -> None:
         side.task()
 
 
-def _reduction(tools: ReductionStages, case: Case, most_candidates: int) -> Reduction:
-    def party(name: str, side: Side) -> ProbeSide:
-        return ProbeSide(name, tools.loader.of(side.task()), tuple(side.cell["axes"].items()))
+def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Reduction:
+    def probe_side(name: str, side: Side) -> ProbeSide:
+        return ProbeSide(name, stages.loader.of(side.task()), tuple(side.cell["axes"].items()))
 
-    bad, failure = party("bad", case.bad), case.bad.failures[0]
-    good = party("good", case.good) if case.finding else None
+    bad, failure = probe_side("bad", case.bad), case.bad.failures[0]
+    good = probe_side("good", case.good) if case.finding else None
     if not good and failure["status"] == Status.MISMATCH and BASELINE in bad.task.inputs:
         good = ProbeSide("good", bad.task.inputs[BASELINE])
     return Reduction(
-        tools=tools,
+        stages=stages,
         bad=bad,
         good=good,
         failure=failure,

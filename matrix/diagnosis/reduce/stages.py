@@ -1,4 +1,4 @@
-"""Makes the works of a reduction's own stages, and reads what they answer."""
+"""Makes and runs the tasks of `steps/reducing`, and reads what they answer."""
 
 import json
 import re
@@ -26,17 +26,19 @@ from matrix.sandbox.launch import LOG_LIMIT
 from matrix.steps.reducing.tool import ANSWER
 
 PREFIX = "reduce-"
-"""Of these stages' names."""
+"""What the names of these stages begin with."""
 
 
 class Irreducible(MatrixError):
-    """Why there is no smaller model to give."""
+    """There is no smaller model to give. The message says why."""
 
     exit_code = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReductionStages:
+    """The stages that a reduction adds to a cell's own, and the means to run them."""
+
     db: Database
     attempts: AttemptRunner
     locks: LockResolver
@@ -56,8 +58,10 @@ class ReductionStages:
 
         return CellRunner(self.attempts, plan)
 
-    async def host(self, packages: Sequence[str], among: Sequence[Task], like: Task) -> TaskSpec:
-        """The first of these works' environments with one of the packages, or else a new one."""
+    async def environment(
+        self, packages: Sequence[str], among: Sequence[Task], like: Task
+    ) -> TaskSpec:
+        """Return the first of these tasks' specs with one of the packages, or else a new one."""
         for task in among:
             if not task.spec.lock.packages.keys().isdisjoint(packages):
                 return task.spec
@@ -69,49 +73,51 @@ class ReductionStages:
         self,
         module: str,
         verb: str,
-        host: TaskSpec,
+        like: TaskSpec,
         inputs: Mapping[str, Task],
         files: Sequence[File] = (),
         **options: object,
     ) -> Task:
-        """One of `steps/reducing`, which looks through its inputs in the order given."""
+        """Return a task of `steps/reducing`, which searches its inputs in the order given."""
         name, given = f"{steps.PACKAGE}.reducing.{module}", json.dumps({"verb": verb, **options})
         spec = TaskSpec(
             command=("python", "-m", name, given),
-            lock=host.lock,
-            image=host.image,
+            lock=like.lock,
+            image=like.image,
             files=tuple(sorted({*files, *self._sources(module)})),
             tools=(),
             variables={"MATRIX_NEEDS": " ".join(inputs)},
             network=False,
             timeout=DEFAULT_TIMEOUT,
-            memory=max(host.memory, DEFAULT_MEMORY),
+            memory=max(like.memory, DEFAULT_MEMORY),
             resources={"cpu": 1.0},
         )
         return self.loader.task(PREFIX + verb, spec, inputs)
 
     async def run(self, task: Task, purpose: str) -> Result:
-        """It must pass."""
+        """Run a task. If it fails, raise `Irreducible` with "cannot <purpose>"."""
         cell = Cell(task.stage, (), candidate=task.key)
         self.chains[cell] = Chain((task,))
         result = require_result(await self.runner.run(cell))
         if result.fault:
-            raise Irreducible(f"cannot {purpose}: {self.described(result)}")
+            raise Irreducible(f"cannot {purpose}: {self.describe(result)}")
         return result
 
     async def ask(self, task: Task, purpose: str) -> dict[str, Any]:
+        """Run a task, and return its answer."""
         return self.answer(await self.run(task, purpose), task.stage)
 
     def answer(self, result: Result, stage: str) -> dict[str, Any]:
-        facts: dict[str, Any] = json.loads(
-            re.findall(f"(?m)^{ANSWER}(.*)", self.log(result.attempts[stage].uid))[-1]
-        )
-        return facts
+        """Return the JSON that a stage printed as its answer."""
+        answers = re.findall(f"(?m)^{ANSWER}(.*)", self.log(result.attempts[stage].uid))
+        return dict(json.loads(answers[-1]))
 
     def log(self, uid: str) -> str:
+        """Return an attempt's whole stored log."""
         return read.attempt_log(self.db, uid, 2 * LOG_LIMIT)
 
-    def described(self, result: Result) -> str:
+    def describe(self, result: Result) -> str:
+        """Say in one line how a probe ended, and how to see more."""
         fault = result.fault
         how = error_line(fault.signature, fault.message) if fault else "it passes"
         return f"{how} (matrix show --cell {self.attempts.store.id_of(result.cell)})"
@@ -124,7 +130,7 @@ class ReductionStages:
 
 
 def require_result(result: Result) -> Result:
-    """A fault of the machine says nothing about a candidate, and must not steer the search."""
+    """Return the result, but raise for a fault of the machine: it must not steer the search."""
     if result.fault and result.status in (Status.ERROR, Status.UNPLACEABLE):
         raise InfrastructureError(f"{result.stage} has no result: {result.fault.message}")
     return result

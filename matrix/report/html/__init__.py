@@ -1,4 +1,4 @@
-"""How a result looks. Colour only repeats what the glyph, the word and the number say."""
+"""A run as one self-contained HTML page: its template's values, and its scripts' data."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import clip, error_of, printable
 from matrix.report.contents import ReportContents
-from matrix.report.finding import by_change, shift_text
+from matrix.report.finding import by_change, metric_text
 from matrix.report.grid import Marks
 
 HUES = 6
@@ -33,6 +33,7 @@ ALL_LOGS = 8_000_000
 """The characters that the logs may take together: half for passes, and half for the rest."""
 LEAST_LOG, MOST_LOG, MOST_MESSAGE = 400, 200_000, 2000
 OF_THE_RUN = "cell_stages s JOIN cells c ON c.id = s.cell WHERE c.run = ?"
+LOCK = "SELECT python, packages FROM locks WHERE digest = ?"
 MOST_OUTCOMES = 20
 REACH = 12
 """How many values are shown on each side of the boundary."""
@@ -40,8 +41,53 @@ FOLDER = Path(__file__).parent
 SCRIPTS = ("common.js", "cell.js", "heatmap.js", "metrics.js", "main.js")
 
 
+def page(contents: ReportContents) -> str:
+    """Return a run as an HTML page."""
+    script = "\n".join((FOLDER / name).read_text(encoding="utf-8") for name in SCRIPTS)
+    data, texts = page_data(contents)
+    template = _environment().get_template("page.html")
+    return template.render(
+        contents=contents,
+        run=contents.run,
+        shares=Counter((c["status"], colour_class(c, contents.marks)) for c in contents.swept),
+        strips={finding["id"]: strip(contents, finding) for finding in contents.findings},
+        history=history(contents),
+        colour_class=lambda cell: colour_class(cell, contents.marks),
+        glyphs=GLYPHS,
+        data=data,
+        texts=texts,
+        style=(FOLDER / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(FOLDER),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    helpers = (formatting.short, formatting.describe, formatting.clip, metric_text)
+    environment.filters |= {helper.__name__: helper for helper in helpers}
+    environment.filters |= {"counted": formatting.count, "by_change": partial(by_change, arrow="→")}
+    return environment
+
+
+def _printable(value: object) -> object:
+    """Markup is a subclass of str, and stays as it is."""
+    return formatting.printable(value) if type(value) is str else value
+
+
 def colour_class(cell: Row, marks: Marks) -> str:
-    """A CSS class. Each signature of this run has a hue of its own, as far as they last."""
+    """Return a cell's CSS class, with a hue for each signature as far as they last.
+
+    Colour only repeats what the glyph, the word and the number say.
+    """
     status = Status(cell["status"])
     if not status.is_failure:
         return "pass" if status is Status.PASS else "untested"
@@ -75,7 +121,7 @@ def page_data(contents: ReportContents) -> tuple[Row, list[str]]:
         ],
         "cells": [_cell(contents, c, stages.get(c["cell"], []), texts) for c in contents.cells],
         "attempts": list(_attempts(contents, attempts, texts)),
-        "locks": [_lock(contents, digest) for digest in locks],
+        "locks": [next(read.rows(db, LOCK, [digest])) for digest in locks],
     }, list(texts)
 
 
@@ -110,13 +156,10 @@ def _attempts(contents: ReportContents, uids: Numbering, texts: Numbering) -> It
         yield row | {"log": texts[printable(log).rstrip()]}
 
 
-def _lock(contents: ReportContents, digest: str) -> Row:
-    query = "SELECT python, packages FROM locks WHERE digest = ?"
-    return next(read.rows(contents.db, query, [digest]))
-
-
 @dataclass(frozen=True)
 class OutcomeHistory:
+    """How many swept cells had each outcome, in this run and in those before it."""
+
     runs: list[Row]
     outcomes: list[Row]
     """Each with `status`, `stage`, `signature`, `error` and `counts` by run. Passes come first."""
@@ -124,6 +167,7 @@ class OutcomeHistory:
 
 
 def history(contents: ReportContents) -> OutcomeHistory | None:
+    """Count the outcomes of each run; None if this run is the first."""
     if not contents.earlier:
         return None
     runs = [*contents.earlier, contents.run]
@@ -137,15 +181,16 @@ def history(contents: ReportContents) -> OutcomeHistory | None:
     for row in read.rows(contents.db, query, [json.dumps([run["id"] for run in runs])]):
         key = (row["status"], row["stage"], row["signature"])
         error = row["signature"] and error_of(row)
-        outcomes.setdefault(key, row | {"counts": {}, "error": error})["counts"][row["run"]] = row[
-            "n"
-        ]
+        outcome = outcomes.setdefault(key, row | {"counts": {}, "error": error})
+        outcome["counts"][row["run"]] = row["n"]
     shown = list(outcomes.values())[:MOST_OUTCOMES]
     return OutcomeHistory(runs, shown, len(outcomes) - len(shown))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchStrip:
+    """The row of tiles that shows the cells along a finding's axis."""
+
     tiles: dict[str, Row]
     """The cell at each value."""
     turns: dict[int, int]
@@ -158,6 +203,7 @@ class SearchStrip:
 
 
 def strip(contents: ReportContents, finding: Row) -> SearchStrip:
+    """Choose and order the cells around a finding's boundary."""
     line, held = _line(contents, finding)
     if ordered := _in_order(contents, finding["axis"], list(line)):
         low, high = sorted(ordered.index(finding[side]) for side in ("before", "after"))
@@ -199,44 +245,3 @@ def _line(contents: ReportContents, finding: Row) -> tuple[dict[str, Row], dict[
         if is_beside and (has_probes or cell["origin"] != "probe"):
             line.setdefault(value, cell)
     return line, held if axis in model["axes"] else None
-
-
-def page(contents: ReportContents) -> str:
-    script = "\n".join((FOLDER / name).read_text(encoding="utf-8") for name in SCRIPTS)
-    data, texts = page_data(contents)
-    template = _environment().get_template("page.html")
-    return template.render(
-        contents=contents,
-        run=contents.run,
-        shares=Counter((c["status"], colour_class(c, contents.marks)) for c in contents.swept),
-        strips={finding["id"]: strip(contents, finding) for finding in contents.findings},
-        history=history(contents),
-        tone=lambda cell: colour_class(cell, contents.marks),
-        glyphs=GLYPHS,
-        data=data,
-        texts=texts,
-        style=(FOLDER / "page.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-
-
-def _environment() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(FOLDER),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=_printable,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    helpers = (formatting.short, formatting.describe, formatting.clip, shift_text)
-    environment.filters |= {helper.__name__: helper for helper in helpers}
-    environment.filters |= {"counted": formatting.count, "by_change": partial(by_change, arrow="→")}
-    return environment
-
-
-def _printable(value: object) -> object:
-    """Markup is a subclass of str, and stays as it is."""
-    return formatting.printable(value) if type(value) is str else value
