@@ -19,6 +19,7 @@ HostCommand = tuple[list[str], Mapping[str, str]]
 """A command line and its variables."""
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_LIMIT = 32 << 20
+REPORT_LIMIT = 4096
 PROCESS_LIMIT = 1024
 DISK_LIMIT = 64 << 30
 HEARTBEAT_SECONDS = 1
@@ -115,6 +116,8 @@ class Launch:
             "has_cgroup": has_cgroup,
             "is_users_image": contained and not images.is_ours(self.image),
         }
+        # Room for the report is taken now, since the stage may leave no block or inode for it.
+        (self.scratch / "control" / "report.json").write_text(" " * REPORT_LIMIT)
         path = self.scratch / "control" / "brief.json"
         path.write_text(json.dumps(brief))
         return path
@@ -154,7 +157,8 @@ class Launch:
 
     def ending(self) -> Ending | None:
         """The supervisor's report, or None if it did not live to write one."""
-        if not (text := read_untrusted(self.scratch / "control" / "report.json", 4096)):
+        text = read_untrusted(self.scratch / "control" / "report.json", REPORT_LIMIT)
+        if not text.strip():
             return None
         log, report = self.log(), json.loads(text)
         # With -qq it prints nothing that would tell its exit code from another program's.

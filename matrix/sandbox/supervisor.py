@@ -120,8 +120,11 @@ def main(path: str) -> None:
             report.update(exit_code=1, signal=None)
         os.close(writer)
     copier.join()
-    with ABANDONED, open(f"{control}/report.json", "w") as file:
+    # Over the blanks that hold its place. To truncate first would give that room to a full disk.
+    descriptor = os.open(f"{control}/report.json", os.O_WRONLY | os.O_CREAT, 0o644)
+    with ABANDONED, open(descriptor, "w") as file:
         json.dump(report, file)
+        file.truncate()
 
 
 def variables_of(brief: Brief) -> Dict[str, str]:

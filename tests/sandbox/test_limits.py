@@ -69,6 +69,7 @@ def test_words_about_a_full_disk_are_a_plain_failure_where_there_is_room(tmp_pat
     assert is_disk_full(ending) == ending.disk_has_quota
 
 
+@pytest.mark.parametrize("then", ["rm a*; exit 1", "exit 1"], ids=["cleaned", "left"])
 @pytest.mark.parametrize(
     ("options", "fill"),
     [
@@ -76,11 +77,11 @@ def test_words_about_a_full_disk_are_a_plain_failure_where_there_is_room(tmp_pat
         ("size=2g,nr_inodes=300", "touch $(seq -f a%g 400)"),
     ],
 )
-def test_a_disk_was_full_though_the_stage_cleaned_up(tmp_path, options, fill):
+def test_a_disk_was_full_whether_or_not_the_stage_cleaned_up(tmp_path, options, fill, then):
     namespace = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else [])]
     require(not subprocess.run([*namespace, "true"]).returncode, "a mount namespace")
     mount = f'mount -t tmpfs -o {options} tmpfs "$0" && exec "$@"'
-    judge = [sys.executable, "-c", ON_A_SMALL_DISK, tmp_path, f"{fill}; rm a*; exit 1"]
+    judge = [sys.executable, "-c", ON_A_SMALL_DISK, tmp_path, f"{fill}; {then}"]
     said = subprocess.check_output([*namespace, "sh", "-c", mount, tmp_path, *judge], text=True)
     assert said.endswith("True\n")
 
