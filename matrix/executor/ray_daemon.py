@@ -15,16 +15,10 @@ from typing import Any, NoReturn
 import psutil
 
 from matrix import liveness
+from matrix.executor import ray_internals
 from matrix.executor.resources import usable_memory
 
 PR_SET_CHILD_SUBREAPER = 36
-NO_AGENTS = [
-    *(f"--{agent}_agent_command=sh -c cat" for agent in ("dashboard", "runtime_env")),
-    *(f"--{port}_port=1" for port in ("metrics_agent", "metrics_export", "runtime_env_agent")),
-    "--dashboard_agent_listen_port=1",
-]
-"""The agents serve dashboards and `runtime_env`. A raylet insists only that something runs in
-their place, and that it need not wait to hear their ports."""
 LABEL = "matrix"
 """Marks the nodes whose GPUs Ray knows nothing of."""
 
@@ -42,35 +36,19 @@ def main() -> NoReturn:
     try:
         with answer:
             try:
-                node = _start(home, brief)
+                address, vital = _start(home, brief)
             except Exception as error:  # Ray raises plain Exception when a start times out.
                 json.dump({"error": str(error)}, answer)
                 raise
-            json.dump({"address": node.address}, answer)
-        vital = {info.process.pid for infos in node.all_processes.values() for info in infos}
+            json.dump({"address": address}, answer)
         while os.wait()[0] not in vital:
             pass
     finally:
         _end(home)
 
 
-def _start(home: Path, brief: dict[str, Any]) -> Any:
-    """Not `ray start`, whose five further Python processes cost several times the rest."""
-    from ray._private import services
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    from ray._private.resource_isolation_config import ResourceIsolationConfig
-
-    class Lean(Node):  # type: ignore[misc]
-        def start_api_server(self, **_: object) -> None:
-            """Even with no dashboard, this asks cloud metadata addresses where it is running."""
-
-    def without_agents(command: list[str], *more: object, **options: object) -> object:
-        is_raylet = command[0] == services.RAYLET_EXECUTABLE
-        return start_process(command + NO_AGENTS * is_raylet, *more, **options)
-
-    start_process, services.start_ray_process = services.start_ray_process, without_agents
-    parameters = RayParams(
+def _start(home: Path, brief: dict[str, Any]) -> tuple[str, set[int]]:
+    return ray_internals.start_node(
         node_ip_address=brief["ip"],
         gcs_address=brief["head"],
         gcs_server_port=None if brief["head"] else brief["port"],
@@ -84,9 +62,7 @@ def _start(home: Path, brief: dict[str, Any]) -> Any:
         temp_dir=str(home),
         no_monitor=True,
         include_log_monitor=False,
-        resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
     )
-    return Lean(parameters, head=not brief["head"], shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _end(home: Path) -> NoReturn:

@@ -1,6 +1,5 @@
 """Reaches a cluster's head, with a clear message where Ray would wait for minutes or abort."""
 
-import logging
 import os
 import re
 import socket
@@ -11,7 +10,7 @@ from threading import Thread
 from typing import Any, Self
 
 from matrix.errors import InfrastructureError, InputError
-from matrix.executor import ray_process
+from matrix.executor import ray_internals, ray_process
 from matrix.executor.ray_daemon import LABEL
 
 DEFAULT_PORT = 6379
@@ -46,11 +45,10 @@ class RayHead:
         address, own_ip = _locate(given)
         token = ray_process.cluster_token()
         os.environ.update(ray_process.ray_variables(token))
-        from ray._raylet import GcsClient
         from ray.exceptions import AuthenticationError
 
         try:
-            head = cls(address, own_ip, token, GcsClient(address=address))
+            head = cls(address, own_ip, token, ray_internals.gcs_client(address))
             head.client.get_all_node_info(timeout=PATIENCE_SECONDS)
         except AuthenticationError:
             raise InputError(
@@ -85,32 +83,15 @@ class RayHead:
 
     def home_here(self) -> str | None:
         """That of a node on this machine. Ray lets a driver in through no other."""
-        from ray._private.services import find_node_ids
-
-        ids = find_node_ids()
+        ids = ray_internals.local_node_ids()
         here = (member for member in self.members() if member.is_alive and member.id in ids)
         return next((member.home for member in here if os.access(member.socket, os.W_OK)), None)
 
 
 def attach(address: str, home: str | Path) -> None:
     """Become a driver, through the node that has this home."""
-    import ray
-    from ray._private import utils, worker
-    from ray.job_config import JobConfig
-
-    # Ray would store and log our command line, with any index's credentials.
-    utils.get_entrypoint_name = lambda: "matrix"
-    # It would also print its remarks on lost nodes to stdout, amid our JSON.
-    worker.print_to_stdstream = lambda *_, **__: None
     try:
-        ray.init(
-            address,
-            # Or Ray puts the current folder on its workers' path, where a file could shadow us.
-            job_config=JobConfig(_client_job=True),
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(home),
-        )
+        ray_internals.init_driver(address, str(home))
     except Exception as error:
         raise InfrastructureError(f"cannot join Ray at {address}: {error}") from error
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from matrix.executor import ray_internals
 from matrix.sandbox.docker import OWNER_LABEL
 from matrix.sandbox.docker import engine as docker_client
 from tests.conftest import EXECUTABLE
@@ -21,6 +22,13 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def test_only_one_module_uses_rays_private_names():
+    allowed = Path(ray_internals.__file__)
+    private = re.compile(r"\bray(\.\w+)*(\.| import (\w+, )*)_")
+    modules = allowed.parents[1].rglob("*.py")
+    assert [path for path in modules if private.search(path.read_text())] == [allowed]
 
 
 def test_ray_talks_and_listens_on_loopback_only(matrix, tmp_path_factory):
