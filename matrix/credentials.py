@@ -21,6 +21,7 @@ HARMLESS = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
+    """Whether a variable of this name probably holds a credential."""
     return bool(SECRET_NAME.search(HARMLESS.sub("", name.upper())))
 
 

@@ -1,4 +1,4 @@
-"""Names that are derived from contents."""
+"""The hash from which keys and the names of cache entries are made."""
 
 import hashlib
 import json
@@ -7,5 +7,5 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(*parts: object) -> str:
-    """A name for these JSON values that no other values share."""
+    """A hash of these JSON values, as 32 hex digits, whatever the order of their keys."""
     return hashlib.sha256(_encode(parts).encode()).hexdigest()[:32]

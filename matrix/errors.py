@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class MatrixError(Exception):
-    """A message that gives the place, the value and the way out."""
+    """The root of our errors. Its message gives the place, the value and the way out."""
 
     exit_code = 2
 
@@ -41,7 +41,7 @@ class InputsLost(InfrastructureError):
 
 
 class Unresolvable(MatrixError):
-    """An environment cannot exist."""
+    """An environment cannot be resolved or built. If `lasting`, a later run would find the same."""
 
     def __init__(self, reason: str, *, lasting: bool = False) -> None:
         super().__init__(reason)
@@ -49,7 +49,7 @@ class Unresolvable(MatrixError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word."""
+    """The end of a message about an unknown word: the nearest known one, or else all of them."""
     choices = sorted(known)
     if close := get_close_matches(word, choices, n=1, cutoff=0.75):
         return f'Did you mean "{close[0]}"?'

@@ -7,29 +7,32 @@ from typing import Any
 
 
 def short(value: str) -> str:
-    """A commit by its first characters; anything else as it is."""
+    """The value with each commit hash in it cut to ten characters."""
     return re.sub(r"\b([0-9a-f]{10})[0-9a-f]{30}\b", r"\1", value)
 
 
 def describe(values: Mapping[str, str]) -> str:
+    """A cell's values on one line, such as "onnx=1.17.0 opset=11"."""
     return " ".join(f"{name}={short(value)}" for name, value in values.items())
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 cell" or "1,200 cells"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def tally(words: Iterable[str], most: int | None = None) -> str:
-    """Such as "32 pass, 8 fail"."""
+    """How often each word occurs, the commonest first, such as "32 pass, 8 fail"."""
     return ", ".join(f"{number:,} {word}" for word, number in Counter(words).most_common(most))
 
 
 def cell_tally(statuses: Sequence[str]) -> str:
-    """Such as "40 cells (32 pass, 8 fail)"."""
+    """A count of cells by status, such as "40 cells (32 pass, 8 fail)"."""
     return count(len(statuses), "cell") + f" ({tally(statuses)})" * bool(statuses)
 
 
 def clip(text: str, most: int) -> str:
+    """The text, cut with an ellipsis if it has more than `most` characters."""
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
@@ -56,4 +59,5 @@ def printable(text: str) -> str:
 
 
 def format_bytes(size: float) -> str:
+    """A size in MB or GB."""
     return f"{size / (1 << 30):,.1f} GB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MB"

@@ -1,4 +1,4 @@
-"""The driver's own machine: its variables, the programs that it calls and the files it ships."""
+"""The host that this process runs on: its variables, its programs and the files we ship."""
 
 import logging
 import os
@@ -22,6 +22,7 @@ _calls: set[subprocess.Popen[str]] = set()
 def call(
     command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
 ) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end and capture its output. `end_calls` can interrupt it."""
     logger.debug("calling %s", shlex.join(map(str, command)))
     try:
         process = subprocess.Popen(
@@ -48,7 +49,7 @@ def end_calls() -> None:
 
 
 def shipped(folder: str) -> Path:
-    """`jobs` or `images`: inside the package in a wheel, beside it in a checkout."""
+    """The path of `jobs` or `images`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parent
     return (package / "shipped" if (package / "shipped").is_dir() else package.parent) / folder
 

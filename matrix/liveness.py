@@ -1,4 +1,4 @@
-"""A lifeline is a file that a process keeps locked. The lock goes however the process dies."""
+"""Liveness files: a process keeps one locked, and the lock goes however the process dies."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def hold(path: Path) -> int:
-    """Make the lifeline. It holds until the descriptor that is returned is closed."""
+    """Make and lock a liveness file. The lock holds until the returned descriptor is closed."""
     # Locked before it has its name, or another run could take it for a dead one's.
     unnamed = path.with_suffix(".new")
     descriptor = os.open(unnamed, os.O_CREAT | os.O_WRONLY, 0o644)
@@ -17,6 +17,7 @@ def hold(path: Path) -> int:
 
 
 def is_held(path: Path) -> bool:
+    """Whether the process that made this liveness file still holds it."""
     try:
         with suppress(FileNotFoundError), path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -26,4 +27,5 @@ def is_held(path: Path) -> bool:
 
 
 def within(folder: Path) -> list[Path]:
+    """The liveness files in a folder, without those that are still being made."""
     return [path for path in folder.iterdir() if not path.suffix]

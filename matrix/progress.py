@@ -11,11 +11,13 @@ from rich.text import Text
 
 from matrix.failures.status import Status
 
-SHOWN = 8
-PATIENCE_SECONDS = 10
+MAX_LINES = 8
+LONG_WAIT_SECONDS = 10
 
 
 class Progress:
+    """Shows a run's notices, counts, running attempts and searches."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
         self._said: set[str] = set()
@@ -28,6 +30,7 @@ class Progress:
 
     @contextmanager
     def live(self) -> Iterator[None]:
+        """Keep the live display up for the block, if stderr is a terminal."""
         if not self._console.is_interactive:
             yield
             return
@@ -35,19 +38,23 @@ class Progress:
             yield
 
     def notice(self, text: str) -> None:
+        """Print a message, unless it has been printed before."""
         if text not in self._said:
             self._said.add(text)
             self._console.print(Text(text))
 
     def cells(self, done: int, total: int) -> None:
+        """Set how many cells are done, of how many."""
         self._cells = (done, total)
 
     def attempt(self, what: str, status: Status, seconds: float) -> None:
+        """Count a finished attempt, and print it if there is no live display."""
         self._attempts += 1
         self._line(f"{status:<12} {what} ({seconds:.1f} s)")
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
+        """List an activity in the live display for the block."""
         self._doing.append(what)
         try:
             yield
@@ -57,7 +64,7 @@ class Progress:
     @contextmanager
     def waiting(self, why: str) -> Iterator[None]:
         """Say why nothing seems to happen, if it goes on for long."""
-        timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.notice, why)
+        timer = asyncio.get_running_loop().call_later(LONG_WAIT_SECONDS, self.notice, why)
         try:
             yield
         finally:
@@ -65,6 +72,7 @@ class Progress:
 
     @contextmanager
     def searching(self, axis: str, left: str) -> Iterator[None]:
+        """Show for the block what range is `left` of a search along this axis."""
         text = f"{'searching':<12} {axis}: {left}"
         if self._last_range.get(axis) != left:
             self._last_range[axis] = left
@@ -82,7 +90,7 @@ class Progress:
     def _render(self) -> Group:
         done, total = self._cells
         self._spinner.update(text=Text(f"{done}/{total} cells, {self._attempts} attempts"))
-        lines = [*self._searches[:SHOWN], *self._doing[:SHOWN]]
-        if len(self._doing) > SHOWN:
-            lines.append(f"and {len(self._doing) - SHOWN} more")
+        lines = [*self._searches[:MAX_LINES], *self._doing[:MAX_LINES]]
+        if len(self._doing) > MAX_LINES:
+            lines.append(f"and {len(self._doing) - MAX_LINES} more")
         return Group(self._spinner, *(Text(f"  {line}", "dim", no_wrap=True) for line in lines))

@@ -1,4 +1,4 @@
-"""Does one thing on this machine, or on each node of a cluster."""
+"""Calls one function on each node of a cluster, or without a cluster on the driver."""
 
 import asyncio
 import socket
@@ -10,23 +10,23 @@ from matrix.errors import InfrastructureError, MatrixError
 T = TypeVar("T")
 
 
-def on_each_node(address: str | None, errand: Callable[[], T]) -> tuple[dict[str, T], list[str]]:
-    """Each node's answer by its name, and why any others gave none."""
+def on_each_node(address: str | None, function: Callable[[], T]) -> tuple[dict[str, T], list[str]]:
+    """Call the function on each node. Returns the answers by node name, and the others' errors."""
     if not address:
-        return {socket.gethostname(): errand()}, []
+        return {socket.gethostname(): function()}, []
     from matrix.executor.cluster import NodeConnection, open_cluster
 
     answers: dict[str, T] = {}
     problems: list[str] = []
 
-    async def send(contact: NodeConnection) -> None:
+    async def send(connection: NodeConnection) -> None:
         try:
-            answers[contact.name] = await contact.ask("do", errand, patience=None)
+            answers[connection.name] = await connection.call("apply", function, timeout=None)
         except MatrixError as error:
-            problems.append(f"{contact.name}: {error}")
+            problems.append(f"{connection.name}: {error}")
 
-    async def send_all(contacts: list[NodeConnection]) -> None:
-        await asyncio.gather(*map(send, contacts))
+    async def send_all(connections: list[NodeConnection]) -> None:
+        await asyncio.gather(*map(send, connections))
 
     with open_cluster(address, problems.append) as cluster:
         asyncio.run(send_all(cluster.contacts))

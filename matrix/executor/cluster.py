@@ -9,48 +9,54 @@ from typing import Any
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, MatrixError
-from matrix.executor.node import NodeAgent, code_digest
+from matrix.executor.agent import NodeAgent, code_digest
 from matrix.executor.nodes import RemoteNode, as_matrix_error, node_affinity
 from matrix.executor.ray_head import RayHead, RayNode, attach, detach
 from matrix.executor.ray_process import RayProcess
 from matrix.executor.resources import NodeResources
 
-PATIENCE = 120
+TIMEOUT = 120
 WATCH_SECONDS = 1
 MAX_MISSED_HEARTBEATS = 2
-"""Of 15 s each. After a minute without its head, Ray would end the driver without a word."""
+"""Each takes 15 s. After a minute without its head, Ray would end the driver without a word."""
 
 
 @dataclass(frozen=True)
 class NodeConnection:
+    """The agent on one node, which has answered and has the driver's release of matrix."""
+
     name: str
-    member: RayNode
+    ray_node: RayNode
     actor: Any
     has_engine: bool
 
-    async def ask(self, method: str, *arguments: object, patience: int | None = PATIENCE) -> Any:
-        return await _answer(getattr(self.actor, method).remote(*arguments), self.name, patience)
+    async def call(self, method: str, *arguments: object, timeout: int | None = TIMEOUT) -> Any:
+        """Call a method of the node's `NodeAgent`."""
+        return await _answer(getattr(self.actor, method).remote(*arguments), self.name, timeout)
 
 
 @contextmanager
 def open_cluster(address: str, notice: Callable[[str], None]) -> Iterator["Cluster"]:
+    """Join the cluster as a driver, if need be through a temporary node that has no cores."""
     head = RayHead.reach(address)
     with ExitStack() as stack:
-        if not (home := head.home_here()):
-            guest = RayProcess(ip=head.own_ip, cpu=0, token=head.token, head=head.address)
-            stack.callback(guest.stop)
-            guest.address()
-            home = str(guest.home)
+        if not (temp_dir := head.local_temp_dir()):
+            own = RayProcess(ip=head.own_ip, cpu=0, token=head.token, head=head.address)
+            stack.callback(own.stop)
+            own.address()
+            temp_dir = str(own.temp_dir)
         stack.callback(detach)
-        attach(head.address, home)
+        attach(head.address, temp_dir)
         cluster = Cluster(head, notice)
         stack.callback(cluster.close)
-        cluster.contacts = asyncio.run(cluster.meet(head.members()))
+        cluster.contacts = asyncio.run(cluster.connect(head.members()))
         yield cluster
 
 
 @dataclass
 class Cluster:
+    """The `NodeGroup` of a run with `--address`. It watches the head for nodes that come and go."""
+
     head: RayHead
     notice: Callable[[str], None]
     contacts: list[NodeConnection] = field(default_factory=list)
@@ -59,47 +65,44 @@ class Cluster:
     _settings: tuple[str, IndexSettings] = ("", IndexSettings())
     _watcher: asyncio.Task[None] | None = None
 
-    async def meet(self, members: list[RayNode]) -> list[NodeConnection]:
-        """Those that are new, can run attempts, and have the same matrix."""
-        new = [m for m in members if m.is_alive and m.resources.get("CPU")]
-        new = [member for member in new if member.id not in self._names]
-        for member in new:
-            names = (member.host, f"{member.host}/{member.id[:6]}")
-            self._names[member.id] = next(n for n in names if n not in self._names.values())
-        return list(filter(None, await asyncio.gather(*map(self._meet, new))))
+    async def connect(self, ray_nodes: list[RayNode]) -> list[NodeConnection]:
+        """Start an agent on each new node that has cores. Returns those with the same matrix."""
+        usable = [n for n in ray_nodes if n.is_alive and n.resources.get("CPU")]
+        new = [n for n in usable if n.id not in self._names]
+        for ray_node in new:
+            names = (ray_node.host, f"{ray_node.host}/{ray_node.id[:6]}")
+            self._names[ray_node.id] = next(n for n in names if n not in self._names.values())
+        return list(filter(None, await asyncio.gather(*map(self._connect, new))))
 
     def open(self, uv: Uv) -> None:
-        """Every node uses the driver's kind of sandbox and its indexes."""
+        """Open each connected node for attempts, with the driver's kind of sandbox and indexes."""
         self._settings = (uv.sandbox.kind, replace(uv.indexes, find_links=tuple(uv.indexes.pages)))
-        asyncio.run(self._enlist(self.contacts))
+        asyncio.run(self._open_all(self.contacts))
         if not self.nodes:
             raise InfrastructureError(f"no node of the cluster at {self.head.address} can be used.")
 
     def find_devices(self) -> None:
-        """Each agent did so as it opened."""
+        """Nothing to do: each agent found its devices as it opened."""
 
     def start(self, on_change: Callable[[], None]) -> None:
         self._watcher = self._watcher or asyncio.create_task(self._watch(on_change))
 
     async def ready(self) -> None:
-        """It has been since it opened."""
+        """Nothing to wait for: the nodes are ready once they are open."""
 
     def close(self) -> None:
+        """Have each living node close its sandbox."""
         import ray
 
         if closing := [node.actor.close.remote() for node in self.nodes if node.is_alive]:
             ray.wait(closing, num_returns=len(closing), timeout=10)
 
-    async def _meet(self, member: RayNode) -> NodeConnection | None:
+    async def _connect(self, ray_node: RayNode) -> NodeConnection | None:
         import ray
 
-        name = self._names[member.id]
-        options = {
-            "num_cpus": 0,
-            "max_concurrency": 64,
-            "scheduling_strategy": node_affinity(member.id),
-        }
-        actor: Any = ray.remote(NodeAgent).options(**options).remote()
+        name = self._names[ray_node.id]
+        actor_class: Any = ray.remote(num_cpus=0, max_concurrency=64)(NodeAgent)
+        actor = actor_class.options(scheduling_strategy=node_affinity(ray_node.id)).remote()
         try:
             code, has_engine = await _answer(actor.introduce.remote(), name)
         except MatrixError as error:
@@ -108,67 +111,67 @@ class Cluster:
         if code != code_digest():
             self.notice(f"{name} is left out: it has another release of matrix.")
             return None
-        return NodeConnection(name, member, actor, has_engine)
+        return NodeConnection(name, ray_node, actor, has_engine)
 
-    async def _enlist(self, contacts: list[NodeConnection]) -> None:
-        self.nodes += filter(None, await asyncio.gather(*map(self._open, contacts)))
+    async def _open_all(self, connections: list[NodeConnection]) -> None:
+        self.nodes += filter(None, await asyncio.gather(*map(self._open_node, connections)))
 
-    async def _open(self, contact: NodeConnection) -> RemoteNode | None:
+    async def _open_node(self, connection: NodeConnection) -> RemoteNode | None:
         try:
-            inventory = await contact.ask("open", *self._settings)
+            state = await connection.call("open", *self._settings)
         except MatrixError as error:
-            self.notice(f"{contact.name} is left out: {_last_line(error)}")
+            self.notice(f"{connection.name} is left out: {_last_line(error)}")
             return None
-        inventory = replace(inventory, machine=as_ray_has_it(inventory.machine, contact))
-        member = contact.member
-        return RemoteNode(
-            contact.actor, inventory, ray_id=member.id, ray_counts_gpus=not member.is_ours
-        )
+        state = replace(state, resources=_as_ray_counts(state.resources, connection))
+        return RemoteNode(connection.actor, state, connection.ray_node)
 
     async def _watch(self, on_change: Callable[[], None]) -> None:
         joining: set[asyncio.Task[None]] = set()
 
-        async def join(members: list[RayNode]) -> None:
-            await self._enlist(await self.meet(members))
+        async def join(ray_nodes: list[RayNode]) -> None:
+            await self._open_all(await self.connect(ray_nodes))
             on_change()
 
-        silences = 0
-        while silences < MAX_MISSED_HEARTBEATS:
+        missed = 0
+        while missed < MAX_MISSED_HEARTBEATS:
             try:
-                members, silences = await asyncio.to_thread(self.head.members), 0
+                ray_nodes, missed = await asyncio.to_thread(self.head.members), 0
             except InfrastructureError:
-                silences += 1
+                missed += 1
                 continue
-            self._keep_only({member.id for member in members if member.is_alive})
-            joining = {asyncio.create_task(join(members)), *(t for t in joining if not t.done())}
+            self._mark_dead_except({ray_node.id for ray_node in ray_nodes if ray_node.is_alive})
+            joining = {asyncio.create_task(join(ray_nodes)), *(t for t in joining if not t.done())}
             await asyncio.sleep(WATCH_SECONDS)
         self.notice(f"The head at {self.head.address} died or was cut off.")
-        self._keep_only(set())
+        self._mark_dead_except(set())
         on_change()
 
-    def _keep_only(self, alive: set[str]) -> None:
+    def _mark_dead_except(self, alive: set[str]) -> None:
         for node in self.nodes:
             if node.is_alive and node.ray_id not in alive:
-                self.notice(f"The node {node.machine.name} died or was cut off.")
-                node.lose()
+                self.notice(f"The node {node.name} died or was cut off.")
+                node.mark_dead()
 
 
-def as_ray_has_it(machine: NodeResources, contact: NodeConnection) -> NodeResources:
-    """On someone else's node Ray hands out the GPUs, blind to their models: they must be alike."""
-    resources, devices = contact.member.resources, machine.devices
-    if not contact.member.is_ours:
+def _as_ray_counts(found: NodeResources, connection: NodeConnection) -> NodeResources:
+    """The node's resources as far as Ray will grant them.
+
+    On someone else's node Ray hands out the GPUs, blind to their models: they must be alike.
+    """
+    counted, devices = connection.ray_node.resources, found.devices
+    if not connection.ray_node.is_ours:
         gpus = [device for device in devices if "gpu" in device.kinds]
-        usable = int(resources.get("GPU", 0)) * (len({gpu.hardware for gpu in gpus}) == 1)
+        usable = int(counted.get("GPU", 0)) * (len({gpu.hardware for gpu in gpus}) == 1)
         devices = tuple(device for device in devices if device not in gpus[usable:])
-    memory = resources.get("memory", 0)
-    return NodeResources(name=contact.name, cpu=resources["CPU"], memory=memory, devices=devices)
+    cpu, memory = counted["CPU"], counted.get("memory", 0)
+    return NodeResources(name=connection.name, cpu=cpu, memory=memory, devices=devices)
 
 
-async def _answer(reference: Any, node: str, patience: int | None = PATIENCE) -> Any:
+async def _answer(reference: Any, node: str, timeout: int | None = TIMEOUT) -> Any:
     from ray.exceptions import RayError
 
     try:
-        return await asyncio.wait_for(reference, patience)
+        return await asyncio.wait_for(reference, timeout)
     except (RayError, TimeoutError) as error:
         raise as_matrix_error(error, node) from None
 

@@ -1,4 +1,4 @@
-"""Nodes that outlive the command that starts them. Each is recorded, so that only it is stopped."""
+"""Starts and stops the nodes of `matrix cluster`. Each is recorded, so that only it is stopped."""
 
 import json
 import socket
@@ -20,13 +20,14 @@ from matrix.executor.resources import NodeResources
 
 @dataclass(frozen=True)
 class StartedNode:
+    """The record of a node that matrix started: its daemon, its folder and its head's address."""
+
     pid: int
     home: str
     address: str
-    """Its cluster's."""
 
     def process(self) -> psutil.Process | None:
-        """None once it has ended, even if another process now has its id."""
+        """Its daemon, or None once that has ended, even if another process now has its id."""
         with suppress(psutil.Error):
             if self.home in (process := psutil.Process(self.pid)).cmdline():
                 return process
@@ -34,6 +35,7 @@ class StartedNode:
 
 
 def start_head(cache: Cache, ip: str | None, port: int) -> StartedNode:
+    """Start a cluster's head here, making a token if the user has none."""
     ip = _checked(ip) if ip else _outer_address()
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -43,12 +45,12 @@ def start_head(cache: Cache, ip: str | None, port: int) -> StartedNode:
             raise InputError(
                 f"port {port} of {ip}: {error.strerror}. Give another --port."
             ) from None
-    return _start(
-        cache, ip, ray_process.cluster_token() or ray_process.make_cluster_token(), port=port
-    )
+    token = ray_process.cluster_token() or ray_process.make_cluster_token()
+    return _start(cache, ip, token, port=port)
 
 
 def join(cache: Cache, address: str, ip: str | None) -> StartedNode:
+    """Start a node here that joins the cluster at this address."""
     head = RayHead.reach(address)
     if not head.token:
         raise InputError(
@@ -58,48 +60,50 @@ def join(cache: Cache, address: str, ip: str | None) -> StartedNode:
 
 
 def running(cache: Cache) -> list[StartedNode]:
+    """The nodes started here that still run. The records of the others are removed."""
     found = []
     for record in sorted(_records(cache).iterdir()):
-        if (service := StartedNode(**json.loads(record.read_text()))).process():
-            found.append(service)
+        if (node := StartedNode(**json.loads(record.read_text()))).process():
+            found.append(node)
         else:
             record.unlink()
     return found
 
 
 def stop(cache: Cache) -> list[StartedNode]:
-    services = running(cache)
-    for process in filter(None, (service.process() for service in services)):
+    """Stop the nodes started here, wait until they have gone, and return them."""
+    nodes = running(cache)
+    for process in filter(None, (node.process() for node in nodes)):
         with suppress(psutil.NoSuchProcess):
             process.terminate()
-    for service in services:
-        while service.process():
+    for node in nodes:
+        while node.process():
             time.sleep(0.02)
     running(cache)
-    return services
+    return nodes
 
 
 def _start(
     cache: Cache, ip: str, token: str, *, head: str | None = None, port: int = 0
 ) -> StartedNode:
     cpu = int(NodeResources.here().cpu)
-    daemon = RayProcess(ip=ip, cpu=cpu, token=token, head=head, port=port, is_tied=False)
+    daemon = RayProcess(ip=ip, cpu=cpu, token=token, head=head, port=port, ends_with_parent=False)
     try:
-        service = StartedNode(daemon.process.pid, str(daemon.home), daemon.address())
-        (_records(cache) / f"{service.pid}.json").write_text(json.dumps(asdict(service)))
+        node = StartedNode(daemon.process.pid, str(daemon.temp_dir), daemon.address())
+        (_records(cache) / f"{node.pid}.json").write_text(json.dumps(asdict(node)))
     except BaseException:
         daemon.process.terminate()
         raise
-    return service
+    return node
 
 
 def _records(cache: Cache) -> Path:
-    """Machines may share a home folder, and with it a cache."""
+    """The folder of this node's records. Nodes may share a home folder, and with it a cache."""
     return cache.folder(f"nodes/{socket.gethostname()}")
 
 
 def _addresses() -> dict[str, str]:
-    """This machine's, each with its interface."""
+    """This node's IPv4 addresses, each with its interface."""
     every = psutil.net_if_addrs().items()
     return {a.address: name for name, found in every for a in found if a.family == socket.AF_INET}
 
@@ -112,7 +116,7 @@ def _checked(ip: str) -> str:
 
 
 def _outer_address() -> str:
-    """That of the default route. Ray would find it by opening a socket towards Google."""
+    """The default route's address. Ray would find it by opening a socket towards Google."""
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     outward = {route[0] for route in routes if route[1] == "00000000"}
     for address, interface in _addresses().items():

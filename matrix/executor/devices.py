@@ -1,4 +1,4 @@
-"""A device, and what a stage asks of a node."""
+"""Finds a node's GPUs, Vulkan devices and Edge TPUs, and matches them to what stages ask for."""
 
 import csv
 import json
@@ -19,13 +19,13 @@ from matrix.steps import _vulkan
 DEVICE_KINDS = ("gpu", "vulkan", "edgetpu")
 NVIDIA_FIELDS = "index,uuid,name,memory.total,driver_version,compute_cap"
 CORAL_USB_IDS = {"1a6e:089a", "18d1:9302"}
-"""Before and after it has loaded its firmware."""
+"""A USB Edge TPU's ids before and after it has loaded its firmware."""
 USB = "/dev/bus/usb"
 LAVAPIPE = "llvmpipe"
 
 
 class Hardware(NamedTuple):
-    """What must be equal for the results of two devices to be compared."""
+    """A device's model and driver, which must be equal for two results to be compared."""
 
     model: str
     driver: str
@@ -36,6 +36,8 @@ class Hardware(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    """One accelerator on a node."""
+
     name: str
     """Unique on its node, such as `gpu-0`."""
     kinds: tuple[str, ...]
@@ -50,6 +52,7 @@ class Device:
 
     @property
     def hardware(self) -> Hardware:
+        """Its model and driver."""
         return Hardware(self.model, self.driver)
 
     def __str__(self) -> str:
@@ -61,10 +64,12 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceDemand:
+    """The cores, memory and devices that a stage asks of a node."""
+
     cpu: float = 1
     memory: float = 0
     kind: str = ""
-    """Of device; empty for a stage that needs none."""
+    """The kind of device; empty for a stage that needs none."""
     amount: float = 0
     """A fraction of one device, or a number of whole ones."""
     model: str = ""
@@ -72,25 +77,28 @@ class ResourceDemand:
     hardware: str = ""
     """Set by the planner, so that every cell meets the same model and driver."""
     nodes: frozenset[str] = frozenset()
-    """If any of these is alive and suits it, one of them."""
+    """The names of preferred nodes. It goes to one of them, if any is alive and suits it."""
 
     @classmethod
     def of(cls, resources: Mapping[str, float], hardware: str = "") -> Self:
-        """The demand of a stage that once held these."""
+        """The demand of a stored task, from the resources that it held."""
         kind = next((kind for kind in DEVICE_KINDS if kind in resources), "")
         cpu, memory, amount = (resources.get(name, 0) for name in ("cpu", "memory", kind))
         return cls(cpu=cpu, memory=memory, kind=kind, amount=amount, hardware=hardware)
 
     @property
     def count(self) -> int:
+        """How many devices it uses, wholly or in part."""
         return ceil(self.amount)
 
     @property
     def resources(self) -> dict[str, float]:
+        """Its amounts by name, as `TaskSpec.resources` has them."""
         amounts = {"cpu": self.cpu, "memory": self.memory, self.kind: self.amount}
         return {name: float(amount) for name, amount in amounts.items() if amount}
 
     def accepts(self, device: Device) -> bool:
+        """Whether the device is of the kind, model and size that are asked for."""
         # By whole words: an A10 is no A100.
         model = rf"(?<![a-z0-9]){re.escape(self.model)}(?![a-z0-9])" if self.model else ""
         return (
@@ -101,15 +109,13 @@ class ResourceDemand:
         )
 
     def share_of(self, device: Device) -> float:
-        """A fraction grows to cover the memory that was asked for."""
+        """The fraction of this device that it takes, grown to cover the memory that it asks for."""
         for_memory = self.device_memory / device.memory if self.device_memory else 0
         return ceil(round(100 * max(min(self.amount, 1), for_memory), 6)) / 100
 
     def __str__(self) -> str:
-        parts = [
-            f"{self.cpu:g} cpu",
-            *[f"{format_bytes(self.memory)} of memory"] * bool(self.memory),
-        ]
+        parts = [f"{self.cpu:g} cpu"]
+        parts += [f"{format_bytes(self.memory)} of memory"] * bool(self.memory)
         if self.kind:
             parts.append(
                 f"{self.amount:g} {self.kind}"
@@ -120,7 +126,7 @@ class ResourceDemand:
 
 
 def discover(declared: Mapping[str, int], *, contained: bool) -> tuple[Device, ...]:
-    """`declared` overrides how many there are of a kind."""
+    """This node's devices. `declared` overrides how many there are of a kind."""
     devices = [*_with_vulkan(nvidia_gpus(), contained=contained), *edge_tpus()]
     for kind in DEVICE_KINDS:
         if kind in declared:
@@ -134,7 +140,7 @@ def discover(declared: Mapping[str, int], *, contained: bool) -> tuple[Device, .
 
 
 def nvidia_gpus() -> list[Device]:
-    """Those that CUDA_VISIBLE_DEVICES leaves to us, if it is set."""
+    """The GPUs that nvidia-smi lists, and that CUDA_VISIBLE_DEVICES leaves to us if it is set."""
     visible = host.VARIABLES.get("CUDA_VISIBLE_DEVICES")
     chosen = [name.strip() for name in (visible or "").split(",") if name.strip()]
     return [
@@ -155,6 +161,7 @@ def nvidia_gpus() -> list[Device]:
 
 
 def edge_tpus(root: Path = Path("/")) -> list[Device]:
+    """The Edge TPUs on PCIe and USB."""
     driver = _text(root / "sys/module/apex/version")
     devices = [
         Device(
@@ -169,9 +176,8 @@ def edge_tpus(root: Path = Path("/")) -> list[Device]:
     ports = root.glob("sys/bus/usb/devices/*")
     if CORAL_USB_IDS & {f"{_text(p / 'idVendor')}:{_text(p / 'idProduct')}" for p in ports}:
         # One changes its address when it starts, so several cannot be told apart and count as one.
-        devices += [
-            Device(name="edgetpu-usb", kinds=("edgetpu",), model="Edge TPU (USB)", path=USB)
-        ]
+        usb = Device(name="edgetpu-usb", kinds=("edgetpu",), model="Edge TPU (USB)", path=USB)
+        devices.append(usb)
     return devices
 
 

@@ -1,4 +1,4 @@
-"""What a machine can run, and what it lacks for the rest."""
+"""The checks of `matrix doctor`: what a node can run, and what it lacks for the rest."""
 
 import fcntl
 import shutil
@@ -16,13 +16,13 @@ from matrix.errors import InfrastructureError, MatrixError
 from matrix.executor.devices import Device
 from matrix.executor.resources import NodeResources
 from matrix.formatting import format_bytes
-from matrix.sandbox import docker, images
-from matrix.sandbox.docker import engine, engine_answers, engine_features
+from matrix.sandbox import images
+from matrix.sandbox.docker import engine, engine_answers, engine_features, image_layers
 from matrix.sandbox.filesystems import network_type
 from matrix.sandbox.kinds import open_sandbox
 from matrix.sandbox.launch import Launch, Sandbox
 
-ROOMY = 10 << 30
+ENOUGH_FREE_BYTES = 10 << 30
 NO_DEVICE = {
     "gpu": "nvidia-smi lists none, so stages that ask for one are unplaceable",
     "vulkan": "none. On Debian, install libvulkan1 and mesa-vulkan-drivers",
@@ -57,6 +57,8 @@ CAUSES = {
 
 
 class Health(StrEnum):
+    """How a check came out."""
+
     OK = "ok"
     MISSING = "missing"
     """Some jobs cannot run."""
@@ -66,24 +68,25 @@ class Health(StrEnum):
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the doctor's report on a node."""
+
     name: str
     health: Health
     detail: str
 
 
 def examine(indexes: IndexSettings) -> list[Check]:
+    """Run every check on this node."""
     contained = engine_answers()
-    machine = NodeResources.here(contained=contained)
+    node = NodeResources.here(contained=contained)
     attempt = _attempt(contained=contained)  # First, since it may build an image.
     return [
-        Check(
-            "machine", Health.OK, f"{machine.cpu:g} cores, {format_bytes(machine.memory)} of memory"
-        ),
+        Check("machine", Health.OK, f"{node.cpu:g} cores, {format_bytes(node.memory)} of memory"),
         *_cache(),
         _index(indexes),
         *(_docker() if contained else _processes()),
         attempt,
-        *_devices(machine.devices, contained=contained),
+        *_devices(node.devices, contained=contained),
         _program("git", "git axes and requirements"),
     ]
 
@@ -102,7 +105,7 @@ def _cache() -> Iterator[Check]:
     free = shutil.disk_usage(cache.root).free
     shared = network_type(cache.root)
     room = f"{cache.root}, {format_bytes(free)} free" + f" on {shared}" * bool(shared)
-    yield _either("cache", free >= ROOMY, room, f"{room}. `matrix gc` makes room")
+    yield _either("cache", free >= ENOUGH_FREE_BYTES, room, f"{room}. `matrix gc` makes room")
     try:
         versions = interpreters.available(cache)
         yield Check("pythons", Health.OK, f"{versions[0]} to {versions[-1]}, from conda-forge")
@@ -141,20 +144,19 @@ def _attempt(*, contained: bool) -> Check:
 
 
 def _probe(cache: Cache, sandbox: Sandbox, request: str) -> bool:
-    """Returns whether the command saw our lock. Raises if it did not pass."""
+    """Run `PROBE`, raising unless it passes. Returns whether it saw our liveness file's lock."""
     python = interpreters.interpreter(cache, request)
     with cache.scratch() as scratch:
-        ending = sandbox.run(
-            Launch(
-                command=(str(python.executable), "-I", "-c", PROBE),
-                scratch=scratch,
-                python=python.executable,
-                image="cpu",
-                readable=(python.prefix,),
-                timeout=120,
-                memory=256 << 20,
-            )
+        launch = Launch(
+            command=(str(python.executable), "-I", "-c", PROBE),
+            scratch=scratch,
+            python=python.executable,
+            image="cpu",
+            readable=(python.prefix,),
+            timeout=120,
+            memory=256 << 20,
         )
+        ending = sandbox.run(launch)
         if ending.disk_full:
             raise InfrastructureError("the disk is full. `matrix gc` makes room.")
         if ending.exit_code != 0 or not (scratch / "work" / "written").exists():
@@ -176,7 +178,7 @@ def _docker() -> Iterator[Check]:
     with engine() as client:
         about = [f"Docker {client.version()['Version']}", *filter(traits.get, traits)]
     yield Check("sandbox", Health.OK, ", ".join(about))
-    built = [name for name in images.BASES if docker.image_layers(name)]
+    built = [name for name in images.BASES if image_layers(name)]
     later = [name for name in images.BASES if name not in (*built, *images.CORAL)]
     source = "mmdebstrap" if _has("mmdebstrap") else "a pulled Debian"
     waiting = f"; {', '.join(later)} on first use, from {source}" * bool(later)

@@ -1,4 +1,4 @@
-"""One attempt: lay out what the stage may see, run it, and keep what it wrote."""
+"""Executes one attempt on this node: lays out what the stage sees, runs it, keeps its outputs."""
 
 import json
 import math
@@ -30,6 +30,8 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "
 
 @dataclass(frozen=True)
 class Execution:
+    """The result of executing a stage, before the driver judges it."""
+
     ending: Ending
     metrics: dict[str, float]
     started: datetime
@@ -52,8 +54,8 @@ def execute(
     ends, nobody can tell who wrote or who read, so it does not count: the next try gets copies.
     """
     started = datetime.now(UTC)
-    note = uv.cache.root / "private" / digest(spec.command, spec.lock.digest, spec.variables)
-    is_private = note.exists()
+    marker = uv.cache.root / "private" / digest(spec.command, spec.lock.digest, spec.variables)
+    is_private = marker.exists()
     with uv.cache.scratch() as scratch:
         launch = launch_for(uv, spec, inputs, devices, scratch, private=is_private)
         own = _copies_state(scratch) if is_private else None
@@ -61,7 +63,7 @@ def execute(
         changes = _watch(uv.cache, launch, *((set(), {}) if is_private else (contents, inputs)))
         ending = uv.sandbox.run(launch)
         if changed := changes():
-            (uv.cache.folder("private") / note.name).touch()
+            (uv.cache.folder("private") / marker.name).touch()
             raise CacheDamaged(
                 f"{changed[0]} was changed while the stage ran. If the stage itself writes there, "
                 "run it with --sandbox docker."
@@ -70,7 +72,7 @@ def execute(
         if is_private:
             remarks.append(PRIVATE)
             if own == _copies_state(scratch):
-                note.unlink(missing_ok=True)
+                marker.unlink(missing_ok=True)
         is_sound = ending.exit_code == 0 and not ending.disk_full
         if is_sound and (dropped := artefacts.keep(uv.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
@@ -140,9 +142,8 @@ def _with_copies(spec: TaskSpec, work: Path, *, in_place: bool) -> TaskSpec:
     if not (copies := set(map(outside_paths.copy_of, spec.files)) - {None}):
         return spec
     paths = outside_paths.paths_in([*spec.command, *spec.variables.values()]) if in_place else []
-    reached = {
-        outside_paths.folder_of(p) for p in paths if p.startswith("/") and os.path.lexists(p)
-    }
+    present = (path for path in paths if path.startswith("/") and os.path.lexists(path))
+    reached = set(map(outside_paths.folder_of, present))
     command, variables = outside_paths.redirect(
         spec.command, spec.variables, copies - reached, f"{work}/"
     )
@@ -178,7 +179,7 @@ def _made_at(folder: Path) -> int:
 
 
 def _copies_state(scratch: Path) -> str:
-    """Changes when a stage writes to its own copy of what is otherwise shared."""
+    """A digest that changes when a stage writes to its own copy of what is otherwise shared."""
     states = {
         name: (state.mode, state.size, state.mtime)
         for name, state in manifests.scan(scratch).items()

@@ -1,4 +1,4 @@
-"""The driver's hold on a node: this machine, or one that it reaches through an agent."""
+"""Nodes as the driver sees them: the local one, a cluster's, and the group that a run uses."""
 
 import asyncio
 import os
@@ -6,54 +6,58 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from matrix.cache import artefacts
 from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, MatrixError
 from matrix.executor import ray_process
+from matrix.executor.agent import NodeState, NodeWorker, run_attempt
 from matrix.executor.devices import ResourceDemand
 from matrix.executor.execute import Execution
-from matrix.executor.node import NodeState, NodeWorker, run_attempt
 from matrix.executor.placement import NodeCapacity, Shares
-from matrix.executor.ray_head import attach, detach
+from matrix.executor.ray_head import RayNode, attach, detach
 from matrix.executor.ray_process import RayProcess
 from matrix.executor.resources import NodeResources, grant_devices
 from matrix.executor.task import TaskSpec
 
 LOOPBACK = "127.0.0.1"
+T = TypeVar("T")
 
 
 class Node(NodeCapacity, ABC):
-    def __init__(self, machine: NodeResources, uv: Uv) -> None:
-        super().__init__(machine)
+    """A node that the driver can call and run attempts on, with what it is known to have cached."""
+
+    def __init__(self, resources: NodeResources, uv: Uv) -> None:
+        super().__init__(resources)
         self.uv = uv
         self.artefacts: set[str] = set()
         self.locks: set[str] = set()
-        self.builders = asyncio.Semaphore(min(max(int(machine.cpu), 2), 8))
+        self.builders = asyncio.Semaphore(min(max(int(resources.cpu), 2), 8))
         self._done: dict[Hashable, asyncio.Future[None]] = {}
         self._pending: set[asyncio.Future[Any]] = set()
 
     @abstractmethod
     async def call(self, method: str, *arguments: object) -> Any:
-        """A method of the node's `Site`."""
+        """Call a method of the node's `NodeWorker`."""
 
     async def chunk(self, transfer: str) -> object:
-        """The next chunk of an outlet, in a form that another node's `write` takes."""
+        """The next chunk of a transfer from this node, in a form that another's `write` takes."""
         return await self.call("read", transfer)
 
     def holds(self, uid: str) -> bool:
+        """Whether this attempt's outputs can be had from this node."""
         return self.is_alive and uid in self.artefacts
 
-    async def once(self, key: Hashable, work: Callable[[], Awaitable[None]]) -> None:
-        """Do this once in the run, for all who ask. After a fault, the next to ask tries again."""
+    async def once(self, key: Hashable, function: Callable[[], Awaitable[None]]) -> None:
+        """Await the function once for each key. After a fault, the next caller tries again."""
         if key not in self._done:
-            self._done[key] = asyncio.ensure_future(work())
-        doing = self._done[key]
+            self._done[key] = asyncio.ensure_future(function())
+        future = self._done[key]
         try:
-            await (doing if doing.done() else asyncio.shield(doing))
+            await (future if future.done() else asyncio.shield(future))
         except InfrastructureError:
-            if self._done.get(key) is doing:
+            if self._done.get(key) is future:
                 del self._done[key]
             raise
 
@@ -65,26 +69,25 @@ class Node(NodeCapacity, ABC):
         demand: ResourceDemand,
         shares: Shares,
     ) -> Execution:
-        devices = [device for device in self.machine.devices if device.name in shares]
+        """Execute an attempt as a Ray task, on the shares that it was granted."""
+        devices = [device for device in self.resources.devices if device.name in shares]
         gpus = sum(shares[device.name] for device in devices if "gpu" in device.kinds)
-        outcome: Execution = await self._wait(
-            self._task(demand.cpu, demand.memory, gpus).remote(
-                *(self.uv, spec, uid, inputs, grant_devices(demand.kind, devices)),
-                {device.name: shares[device.name] for device in devices},
-            )
-        )
-        if outcome.ending.exit_code == 0:
+        held = {device.name: shares[device.name] for device in devices}
+        arguments = (self.uv, spec, uid, inputs, grant_devices(demand.kind, devices), held)
+        function = self._remote_function(demand.cpu, demand.memory, gpus)
+        execution: Execution = await self._wait(function.remote(*arguments))
+        if execution.ending.exit_code == 0:
             self.artefacts.add(uid)
-        return outcome
+        return execution
 
-    def lose(self) -> None:
-        """Ray may never answer for a node that is cut off."""
+    def mark_dead(self) -> None:
+        """Give the node up and fail the calls that wait: Ray may never answer for one cut off."""
         self.is_alive = False
         for answer in self._pending:
             answer.cancel()
 
-    def _task(self, cpu: float, memory: float, gpus: float) -> Any:
-        return _attempt(cpu, memory, 0, None)
+    def _remote_function(self, cpu: float, memory: float, gpus: float) -> Any:
+        return _remote_attempt(cpu, memory, 0, None)
 
     async def _wait(self, reference: Any) -> Any:
         from ray.exceptions import ActorDiedError, RayError
@@ -98,28 +101,29 @@ class Node(NodeCapacity, ABC):
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
         except ActorDiedError:
-            self.lose()
+            self.mark_dead()
         except RayError as error:
-            raise as_matrix_error(error, self.machine.name) from None
+            raise as_matrix_error(error, self.name) from None
         finally:
             self._pending.remove(answer)
             answer.cancel()
-        raise InfrastructureError(f"the node {self.machine.name} died or was cut off.")
+        raise InfrastructureError(f"the node {self.name} died or was cut off.")
 
 
 class LocalNode(Node):
-    """The driver's own machine."""
+    """The driver as a node. Its cache is the source of files, even if it executes no attempts."""
 
     def __init__(self, uv: Uv, threads: Executor) -> None:
         super().__init__(NodeResources.here(), uv)
-        self._site, self._threads = NodeWorker(uv), threads
+        self._worker, self._threads = NodeWorker(uv), threads
 
     async def call(self, method: str, *arguments: object) -> Any:
-        return await self.in_thread(lambda: getattr(self._site, method)(*arguments))
+        return await self.in_thread(lambda: getattr(self._worker, method)(*arguments))
 
-    async def in_thread(self, work: Callable[[], Any]) -> Any:
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        """Call a blocking function in one of the driver's threads."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, function)
         except OSError as error:
             raise InfrastructureError(f"the cache cannot be used: {error}") from error
 
@@ -128,12 +132,12 @@ class LocalNode(Node):
 
 
 class RemoteNode(Node):
-    def __init__(
-        self, actor: Any, inventory: NodeState, *, ray_id: str, ray_counts_gpus: bool
-    ) -> None:
-        super().__init__(inventory.machine, inventory.uv)
-        self.actor, self.ray_id, self._ray_counts_gpus = actor, ray_id, ray_counts_gpus
-        self.artefacts, self.locks = inventory.artefacts, inventory.locks
+    """A cluster's node, reached through its `NodeAgent`."""
+
+    def __init__(self, actor: Any, state: NodeState, ray_node: RayNode) -> None:
+        super().__init__(state.resources, state.uv)
+        self.actor, self.ray_id, self._ray_counts_gpus = actor, ray_node.id, not ray_node.is_ours
+        self.artefacts, self.locks = state.artefacts, state.locks
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await self._wait(self.actor.call.remote(method, *arguments))
@@ -144,11 +148,12 @@ class RemoteNode(Node):
         await self._wait(size)
         return chunk
 
-    def _task(self, cpu: float, memory: float, gpus: float) -> Any:
-        return _attempt(cpu, memory, gpus * self._ray_counts_gpus, self.ray_id)
+    def _remote_function(self, cpu: float, memory: float, gpus: float) -> Any:
+        return _remote_attempt(cpu, memory, gpus * self._ray_counts_gpus, self.ray_id)
 
 
 def as_matrix_error(error: Exception, node: str) -> MatrixError:
+    """The error of ours that Ray wrapped, or else an infrastructure error that names the node."""
     cause = getattr(error, "cause", None) or error
     if isinstance(cause, MatrixError):
         return cause
@@ -156,14 +161,14 @@ def as_matrix_error(error: Exception, node: str) -> MatrixError:
 
 
 def node_affinity(ray_id: str) -> Any:
-    """Hard affinity: if the node is gone the task fails, where otherwise it would wait for ever."""
+    """Ray's strategy for this node only. If it is gone, a task fails and does not wait for ever."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return NodeAffinitySchedulingStrategy(ray_id, soft=False)
 
 
 @cache
-def _attempt(cpu: float, memory: float, gpus: float, ray_id: str | None) -> Any:
+def _remote_attempt(cpu: float, memory: float, gpus: float, ray_id: str | None) -> Any:
     import ray
 
     return ray.remote(
@@ -177,37 +182,43 @@ def _attempt(cpu: float, memory: float, gpus: float, ray_id: str | None) -> Any:
 
 
 class NodeGroup(Protocol):
+    """The nodes of one run: a `LocalRay` or a `Cluster`."""
+
     @property
     def nodes(self) -> Sequence[Node]:
-        """Those that have died stay, and new ones are added."""
+        """Every node so far. Those that have died stay, and new ones are added."""
 
-    def find_devices(self) -> None: ...
+    def find_devices(self) -> None:
+        """See to it that each node's resources list its devices."""
 
     def start(self, on_change: Callable[[], None]) -> None:
         """Begin to get ready for attempts. It may be called again and again."""
 
-    async def ready(self) -> None: ...
+    async def ready(self) -> None:
+        """Wait until attempts can be submitted."""
 
 
 class LocalRay:
-    """A Ray of this run's own, on loopback. A run that executes nothing never starts it."""
+    """The driver alone, with its own Ray on loopback, started only if an attempt needs it."""
 
-    def __init__(self, home: LocalNode) -> None:
-        self.nodes = [home]
-        self._has_looked = False
+    def __init__(self, driver: LocalNode) -> None:
+        self.nodes = [driver]
+        self._has_found_devices = False
         self._daemon: RayProcess | None = None
         self._attached: Future[None] = Future()
 
     def find_devices(self) -> None:
-        if not self._has_looked:
-            (home,), self._has_looked = self.nodes, True
-            home.machine = NodeResources.here(contained=home.uv.sandbox.is_container)
+        if not self._has_found_devices:
+            (driver,), self._has_found_devices = self.nodes, True
+            driver.resources = NodeResources.here(contained=driver.uv.sandbox.is_container)
 
     def start(self, on_change: Callable[[], None]) -> None:
         if not self._daemon:
             token = ray_process.private_token()
             os.environ.update(ray_process.ray_variables(token))
-            self._daemon = RayProcess(ip=LOOPBACK, cpu=int(self.nodes[0].machine.cpu), token=token)
+            self._daemon = RayProcess(
+                ip=LOOPBACK, cpu=int(self.nodes[0].resources.cpu), token=token
+            )
             self._attached = ThreadPoolExecutor(1).submit(_attach, self._daemon)
 
     async def ready(self) -> None:
@@ -216,6 +227,7 @@ class LocalRay:
         self._attached.result()
 
     def close(self) -> None:
+        """Leave Ray and stop it, if it was started."""
         if self._daemon:
             # Ray ends a driver whose node goes away under it.
             if wait([self._attached], timeout=60).done:
@@ -226,4 +238,4 @@ class LocalRay:
 def _attach(daemon: RayProcess) -> None:
     import ray  # noqa: F401  While the node starts.
 
-    attach(daemon.address(), daemon.home)
+    attach(daemon.address(), daemon.temp_dir)

@@ -26,18 +26,18 @@ PATHS = [
 ]
 
 
-def substitute(text: str, place: Callable[[str], str | None]) -> str:
-    """Offer `place` each part of a word or script that may be a path, and put in what it returns.
+def substitute(text: str, replacement: Callable[[str], str | None]) -> str:
+    """Replace each part of a word or script that may be a path, if `replacement` gives a new one.
 
     What a shell redirects its output to is no input, and is not offered.
     """
     for pattern in PATHS:
-        text = pattern.sub(lambda match: match[1] + _placed(match[2], place), text)
+        text = pattern.sub(lambda match: match[1] + _replaced(match[2], replacement), text)
     return text
 
 
 def name_of(path: str) -> str:
-    """Where in the working folder the copy of this path goes. It tells nothing of the machine."""
+    """Where in the working folder the copy of this path goes. It tells nothing of the driver."""
     return folder_of(path) + PurePosixPath(path).name
 
 
@@ -59,11 +59,11 @@ def redirect(
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """The command and variables, naming these copies below `folder` in place of the originals."""
 
-    def place(path: str) -> str | None:
+    def replacement(path: str) -> str | None:
         return folder + name_of(path) if folder_of(path) in copies else None
 
-    words = tuple(substitute(word, place) for word in command)
-    return words, {name: substitute(text, place) for name, text in variables.items()}
+    words = tuple(substitute(word, replacement) for word in command)
+    return words, {name: substitute(text, replacement) for name, text in variables.items()}
 
 
 def paths_in(texts: Iterable[str]) -> list[str]:
@@ -74,6 +74,6 @@ def paths_in(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _placed(path: str, place: Callable[[str], str | None]) -> str:
-    new = place(path)
+def _replaced(path: str, replacement: Callable[[str], str | None]) -> str:
+    new = replacement(path)
     return path if new is None else new + "/" * path.endswith("/")

@@ -2,7 +2,7 @@
 
 An attempt is first booked on a node, which gets its environment and inputs ready while it holds
 nothing. Only then does it wait for cores and devices. A node is booked for at most twice what it
-can run, so that a slow node never sits on work that another could do.
+can run, so that a slow node never sits on attempts that another could do.
 """
 
 import asyncio
@@ -19,75 +19,76 @@ from matrix.executor.resources import NodeResources
 
 OVERBOOKING = 2
 LOOK_AHEAD = 16
-"""How far down a line a node looks for an attempt whose environment it has."""
-SHUN_SECONDS = 30
+"""How far down a queue a node looks for an attempt whose environment it has."""
+AVOID_SECONDS = 30
 Shares = dict[str, float]
-"""Amounts of `cpu`, `memory`, and devices by name."""
+"""What an attempt holds: amounts of `cpu`, `memory`, and devices by name."""
 T = TypeVar("T")
-P = TypeVar("P", bound="NodeCapacity")
+N = TypeVar("N", bound="NodeCapacity")
 
 
 class WaitQueue(Generic[T]):
-    """Those who wait, in a line for each demand and rank, so that serving costs no long scan."""
+    """Attempts that wait, in one FIFO for each demand and priority, so that no scan is long."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[int, ResourceDemand], deque[T]] = {}
+        self._queues: dict[tuple[int, ResourceDemand], deque[T]] = {}
 
-    def join(self, demand: ResourceDemand, rank: int, waiter: T) -> bool:
-        """Returns whether it is the first. Behind others that wait, it need not try."""
-        line = self._lines.setdefault((rank, demand), deque())
-        line.append(waiter)
-        return len(line) == 1
+    def add(self, demand: ResourceDemand, priority: int, waiter: T) -> bool:
+        """Add a waiter. Returns whether it is the first: behind others, it need not try."""
+        queue = self._queues.setdefault((priority, demand), deque())
+        queue.append(waiter)
+        return len(queue) == 1
 
     def __iter__(self) -> Iterator[tuple[ResourceDemand, deque[T]]]:
-        """The scarce devices first, then the highest rank."""
-        waiting = [key for key, line in self._lines.items() if line]
+        """Each demand with its queue: those for scarce devices first, then by priority."""
+        waiting = [key for key, queue in self._queues.items() if queue]
         for key in sorted(waiting, key=lambda key: (not key[1].kind, -key[0])):
-            yield key[1], self._lines[key]
+            yield key[1], self._queues[key]
 
 
 class NodeCapacity:
-    """A node's accounts."""
+    """How much of one node is booked and in use, and the attempts that wait for the rest."""
 
-    def __init__(self, machine: NodeResources) -> None:
-        self.machine = machine
+    def __init__(self, resources: NodeResources) -> None:
+        self.name, self.resources = resources.name, resources
         self.is_alive = True
-        self.shunned_until = 0.0
+        self.avoided_until = 0.0
         self.booked: Counter[str] = Counter()
         self._used: dict[str, float] = {}
-        self._turns: WaitQueue[asyncio.Future[Shares]] = WaitQueue()
+        self._waiting: WaitQueue[asyncio.Future[Shares]] = WaitQueue()
 
     def load(self, demand: ResourceDemand) -> float:
         """What would be booked with this added, as a multiple of what the node can run at once."""
-        machine = self.machine
-        capacity = sum(map(demand.accepts, machine.devices)) if demand.kind else machine.cpu
+        resources = self.resources
+        capacity = sum(map(demand.accepts, resources.devices)) if demand.kind else resources.cpu
         return (self.booked[demand.hardware] + _weight(demand)) / 1000 / capacity
 
     @asynccontextmanager
-    async def turn(self, demand: ResourceDemand, rank: int) -> AsyncIterator[Shares]:
+    async def acquire(self, demand: ResourceDemand, priority: int) -> AsyncIterator[Shares]:
+        """Wait until the demand fits on this node, and hold its shares for the block."""
         granted: asyncio.Future[Shares] = asyncio.get_running_loop().create_future()
-        if self._turns.join(demand, rank, granted):
-            self._serve()
+        if self._waiting.add(demand, priority, granted):
+            self._grant()
         try:
             yield await granted
         finally:
             if not granted.cancelled():
                 self._use(granted.result(), -1)
-                self._serve()
+                self._grant()
 
-    def _serve(self) -> None:
-        for demand, line in self._turns:
-            while line and (shares := self._fit(demand)):
-                if not (granted := line.popleft()).cancelled():
+    def _grant(self) -> None:
+        for demand, queue in self._waiting:
+            while queue and (shares := self._fit(demand)):
+                if not (granted := queue.popleft()).cancelled():
                     self._use(shares, 1)
                     granted.set_result(shares)
 
     def _fit(self, demand: ResourceDemand) -> Shares | None:
-        machine = self.machine
-        has_cores = self._has("cpu", demand.cpu, machine.cpu)
-        if not (has_cores and self._has("memory", demand.memory, machine.memory)):
+        resources = self.resources
+        has_cores = self._has("cpu", demand.cpu, resources.cpu)
+        if not (has_cores and self._has("memory", demand.memory, resources.memory)):
             return None
-        free = [d for d in machine.devices if demand.accepts(d)]
+        free = [d for d in resources.devices if demand.accepts(d)]
         free = [d for d in free if self._has(d.name, demand.share_of(d), 1)]
         if len(free) < demand.count:
             return None
@@ -105,27 +106,32 @@ class NodeCapacity:
 
 
 @dataclass(frozen=True, eq=False)
-class Booking(Generic[P]):
-    warmth: Callable[[P], int]
+class Booking(Generic[N]):
+    """An attempt that waits to be given a node."""
+
+    locality: Callable[[N], int]
     """How much of what the attempt needs a node has already."""
-    place: asyncio.Future[P]
+    node: asyncio.Future[N]
 
 
 @dataclass
-class NodePool(Generic[P]):
-    places: Sequence[P]
-    """It may grow, and its members may die. Call `serve` after either."""
+class NodePool(Generic[N]):
+    """Books each attempt on a node that suits it, preferring idle ones that have what it needs."""
+
+    nodes: Sequence[N]
+    """It may grow, and nodes may die. Call `serve` after either."""
     is_pinned: bool = False
     """Whether equal demands must all go to one node, as timings must."""
-    _waiting: WaitQueue[Booking[P]] = field(default_factory=WaitQueue)
-    _suited: dict[tuple[ResourceDemand, int], list[P]] = field(default_factory=dict)
+    _waiting: WaitQueue[Booking[N]] = field(default_factory=WaitQueue)
+    _suited: dict[tuple[ResourceDemand, int], list[N]] = field(default_factory=dict)
 
     @asynccontextmanager
     async def book(
-        self, demand: ResourceDemand, rank: int, warmth: Callable[[P], int]
-    ) -> AsyncIterator[P]:
-        booked: asyncio.Future[P] = asyncio.get_running_loop().create_future()
-        if self._waiting.join(demand, rank, Booking(warmth, booked)):
+        self, demand: ResourceDemand, priority: int, locality: Callable[[N], int]
+    ) -> AsyncIterator[N]:
+        """Wait for a node, and count the demand against it for the block."""
+        booked: asyncio.Future[N] = asyncio.get_running_loop().create_future()
+        if self._waiting.add(demand, priority, Booking(locality, booked)):
             self.serve()
         try:
             yield await booked
@@ -134,50 +140,50 @@ class NodePool(Generic[P]):
                 booked.result().booked[demand.hardware] -= _weight(demand)
                 self.serve(booked.result())
 
-    def shun(self, place: P) -> None:
-        """After a fault, the node gets only what no other could run, for a while."""
-        place.shunned_until = asyncio.get_running_loop().time() + SHUN_SECONDS
+    def avoid(self, node: N) -> None:
+        """For a while after its fault, give the node only what no other could run."""
+        node.avoided_until = asyncio.get_running_loop().time() + AVOID_SECONDS
 
-    def serve(self, freed: P | None = None) -> None:
-        """`freed` is the only node that has gained room, and so the only one worth a look."""
-        for demand, line in self._waiting:
-            places = self._candidates(demand)
-            while line and not places:
-                if not (booked := line.popleft().place).cancelled():
+    def serve(self, freed: N | None = None) -> None:
+        """Book the waiting attempts that now fit. If only `freed` gained room, look only at it."""
+        for demand, queue in self._waiting:
+            nodes = self._candidates(demand)
+            while queue and not nodes:
+                if not (booked := queue.popleft().node).cancelled():
                     booked.set_exception(NodesGone("every node that suits it is gone."))
-            while line and (match := _match(demand, line, places, freed)):
-                booking, place = match
-                line.remove(booking)
-                if not booking.place.cancelled():
-                    place.booked[demand.hardware] += _weight(demand)
-                    booking.place.set_result(place)
+            while queue and (match := _match(demand, queue, nodes, freed)):
+                booking, node = match
+                queue.remove(booking)
+                if not booking.node.cancelled():
+                    node.booked[demand.hardware] += _weight(demand)
+                    booking.node.set_result(node)
 
-    def _candidates(self, demand: ResourceDemand) -> list[P]:
-        key = (demand, len(self.places))
+    def _candidates(self, demand: ResourceDemand) -> list[N]:
+        key = (demand, len(self.nodes))
         if key not in self._suited:
-            suited = [place for place in self.places if place.machine.suits(demand)]
+            suited = [node for node in self.nodes if node.resources.suits(demand)]
             self._suited[key] = suited[:1] if self.is_pinned else suited
-        alive = [place for place in self._suited[key] if place.is_alive]
-        alive = [place for place in alive if place.machine.name in demand.nodes] or alive
+        alive = [node for node in self._suited[key] if node.is_alive]
+        alive = [node for node in alive if node.name in demand.nodes] or alive
         now = asyncio.get_running_loop().time()
-        return [place for place in alive if place.shunned_until <= now] or alive
+        return [node for node in alive if node.avoided_until <= now] or alive
 
 
 def _match(
-    demand: ResourceDemand, line: deque[Booking[P]], places: Sequence[P], freed: P | None
-) -> tuple[Booking[P], P] | None:
-    """A node that can start at once comes first, then one that has the most of what is needed."""
-    if len(places) == 1:
-        return line[0], places[0]
-    places = [freed] if freed and freed in places else places
-    loads = {place: load for place in places if (load := place.load(demand)) <= OVERBOOKING}
+    demand: ResourceDemand, queue: deque[Booking[N]], nodes: Sequence[N], freed: N | None
+) -> tuple[Booking[N], N] | None:
+    """Pair a booking with a node: one that can start at once, then the one with most locality."""
+    if len(nodes) == 1:
+        return queue[0], nodes[0]
+    nodes = [freed] if freed and freed in nodes else nodes
+    loads = {node: load for node in nodes if (load := node.load(demand)) <= OVERBOOKING}
     if len(loads) == 1:
-        (place,) = loads
-        return max(islice(line, LOOK_AHEAD), key=lambda booking: booking.warmth(place)), place
-    best = max(loads, key=lambda p: (loads[p] <= 1, line[0].warmth(p), -loads[p]), default=None)
-    return (line[0], best) if best else None
+        (node,) = loads
+        return max(islice(queue, LOOK_AHEAD), key=lambda booking: booking.locality(node)), node
+    best = max(loads, key=lambda p: (loads[p] <= 1, queue[0].locality(p), -loads[p]), default=None)
+    return (queue[0], best) if best else None
 
 
 def _weight(demand: ResourceDemand) -> int:
-    """In thousandths of a device, or else of a core."""
+    """How much a demand counts in bookings: thousandths of a device, or else of a core."""
     return round(1000 * (demand.amount or demand.cpu))

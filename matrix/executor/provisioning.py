@@ -12,7 +12,7 @@ from matrix.cache.files import File, restore, snapshot
 from matrix.envs import sources
 from matrix.envs.interpreters import interpreter_of
 from matrix.errors import InfrastructureError, InputsLost
-from matrix.executor.node import Payload
+from matrix.executor.agent import Payload
 from matrix.executor.nodes import LocalNode, Node
 from matrix.executor.task import TaskSpec
 from matrix.executor.transfer import CacheEntry
@@ -20,72 +20,76 @@ from matrix.executor.transfer import CacheEntry
 
 @dataclass(frozen=True)
 class Provisioner:
-    home: LocalNode
+    """Builds environments on nodes, and copies files, images and attempts' outputs to them."""
+
+    driver: LocalNode
     nodes: Sequence[Node]
     _repairs: Counter[Node] = field(default_factory=Counter)
-    """Part of what a node does only once, so that after damage it does it all again."""
+    """Each node's count is in its keys for `Node.once`, so that after damage it does all again."""
 
     def holds(self, uid: str) -> bool:
-        return any(node.holds(uid) for node in (*self.nodes, self.home))
+        """Whether any node, or the driver, has this attempt's outputs."""
+        return any(node.holds(uid) for node in (*self.nodes, self.driver))
 
     async def provide(self, node: Node, spec: TaskSpec, inputs: Iterable[str]) -> None:
+        """Get the node a task's environment and files, and the outputs of the attempts `inputs`."""
         node.locks.add(spec.lock.digest)
         repairs = self._repairs[node]
-        build = partial(self._environment, node, spec)
+        build = partial(self._build_environment, node, spec)
         await node.once((spec.lock.digest, spec.image, repairs), build)
-        for files in (spec.files, *spec.tools) if node is not self.home else ():
-            await node.once((files, repairs), partial(self._files, node, files))
+        for files in (spec.files, *spec.tools) if node is not self.driver else ():
+            await node.once((files, repairs), partial(self._send_files, node, files))
         for uid in inputs:
-            await node.once((uid, repairs), partial(self.artefact, node, uid))
+            await node.once((uid, repairs), partial(self.fetch_artefact, node, uid))
 
     async def repair(self, node: Node, spec: TaskSpec) -> None:
         """Store damaged files again, and have the next `provide` check all that the node holds."""
         contents = [entry.name for files in (spec.files, *spec.tools) for entry in _entries(files)]
-        await self.home.in_thread(lambda: restore(self.home.uv.cache, contents))
+        await self.driver.in_thread(lambda: restore(self.driver.uv.cache, contents))
         self._repairs[node] += 1
 
-    async def _environment(self, node: Node, spec: TaskSpec) -> None:
-        """The node builds it from the lock. Only what no index has comes from the driver."""
+    async def _build_environment(self, node: Node, spec: TaskSpec) -> None:
+        """Have the node build it from the lock. Only what no index has comes from the driver."""
         links: tuple[File, ...] = ()
-        if node is not self.home:
-            if self.home.uv.sandbox.is_container:
-                await node.once(("image", spec.image), partial(self._image, node, spec.image))
-            links, wheels = await self.home.in_thread(
-                lambda: (self._links(spec), self._wheels(spec))
-            )
+        if node is not self.driver:
+            if self.driver.uv.sandbox.is_container:
+                await node.once(("image", spec.image), partial(self._send_image, node, spec.image))
+            links = await self.driver.in_thread(partial(self._links, spec))
+            wheels = await self.driver.in_thread(partial(self._wheels, spec))
             await self._send(node, [*_entries(links), *wheels])
         async with node.builders:
             await node.call("prepare", spec, links)
 
-    async def _image(self, node: Node, image: str) -> None:
-        await self.home.in_thread(lambda: self.home.uv.sandbox.provide(image))
-        ours, theirs = await asyncio.gather(*(n.call("layers", image) for n in (self.home, node)))
+    async def _send_image(self, node: Node, image: str) -> None:
+        await self.driver.in_thread(lambda: self.driver.uv.sandbox.provide(image))
+        ours, theirs = await asyncio.gather(*(n.call("layers", image) for n in (self.driver, node)))
         if theirs != ours:
-            await _carry(self.home, node, image)
+            await _transfer(self.driver, node, image)
 
-    async def artefact(self, node: Node, uid: str) -> None:
+    async def fetch_artefact(self, node: Node, uid: str) -> None:
+        """Copy an attempt's outputs to this node from any that has them, unless it has them."""
         entries = [CacheEntry("artefacts", uid)]
-        for source in (node, *self.nodes, self.home):
+        for source in (node, *self.nodes, self.driver):
             if source is node or source.holds(uid):
                 if await source.call("missing", entries):
                     source.artefacts.discard(uid)
                     continue
                 if source is not node:
-                    await _carry(source, node, entries)
+                    await _transfer(source, node, entries)
                 node.artefacts.add(uid)
                 return
         raise InputsLost("the output of an earlier stage was lost.")
 
-    async def _files(self, node: Node, files: Iterable[File]) -> None:
+    async def _send_files(self, node: Node, files: Iterable[File]) -> None:
         await self._send(node, _entries(files))
 
     async def _send(self, node: Node, entries: Sequence[CacheEntry]) -> None:
         if entries and (missing := await node.call("missing", entries)):
-            await _carry(self.home, node, missing)
+            await _transfer(self.driver, node, missing)
 
     def _wheels(self, spec: TaskSpec) -> list[CacheEntry]:
-        """Those built from commits and local projects: every node gets the same build."""
-        uv, urls = self.home.uv, filter(sources.is_source, spec.lock.packages.values())
+        """The wheels built from commits and local projects: every node gets the same build."""
+        uv, urls = self.driver.uv, filter(sources.is_source, spec.lock.packages.values())
         built = (
             sources.wheel(uv, url, interpreter_of(uv.cache, spec.lock), spec.image) for url in urls
         )
@@ -95,26 +99,26 @@ class Provisioner:
         """The lock's files in `--find-links` folders, or all if a build may want its tools."""
         wanted = {
             file.name: file
-            for file, package in self.home.uv.indexes.local_files.items()
+            for file, package in self.driver.uv.indexes.local_files.items()
             if spec.lock.from_source or spec.lock.packages.get(package, "/") in file.name
         }
-        return snapshot(self.home.uv.cache, wanted)
+        return snapshot(self.driver.uv.cache, wanted)
 
 
 def _entries(files: Iterable[File]) -> list[CacheEntry]:
     return sorted({CacheEntry("files", file.content) for file in files if file.content})
 
 
-async def _carry(source: Node, target: Node, cargo: Payload) -> None:
-    transfer = secrets.token_hex(8)
+async def _transfer(source: Node, target: Node, payload: Payload) -> None:
+    transfer_id = secrets.token_hex(8)
     try:
-        await source.call("open_outlet", transfer, cargo)
-        await target.call("open_inlet", transfer, cargo)
+        await source.call("open_reader", transfer_id, payload)
+        await target.call("open_writer", transfer_id, payload)
         # Only a node that is reached through Ray can be handed a reference.
         chunk = partial(source.call, "read") if isinstance(target, LocalNode) else source.chunk
-        while await target.call("write", transfer, await chunk(transfer)):
+        while await target.call("write", transfer_id, await chunk(transfer_id)):
             pass
     finally:
         for node in (source, target):
             with suppress(InfrastructureError):
-                await node.call("end", transfer)
+                await node.call("end", transfer_id)

@@ -1,4 +1,4 @@
-"""Reaches a cluster's head, with a clear message where Ray would wait for minutes or abort."""
+"""Connects to a cluster's head, with a clear message where Ray would wait for minutes or abort."""
 
 import os
 import re
@@ -14,12 +14,12 @@ from matrix.executor import ray_internals, ray_process
 from matrix.executor.ray_daemon import LABEL
 
 DEFAULT_PORT = 6379
-PATIENCE_SECONDS = 15
+TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class RayNode:
-    """A node, as Ray knows it."""
+    """Ray's own record of a node."""
 
     id: str
     host: str
@@ -28,20 +28,23 @@ class RayNode:
     is_head: bool
     is_ours: bool
     resources: dict[str, float]
-    home: str
+    temp_dir: str
     socket: str
 
 
 @dataclass(frozen=True)
 class RayHead:
+    """A connection to a cluster's head, which can list its nodes without being a driver."""
+
     address: str
     own_ip: str
-    """This machine's, on the way to the head."""
+    """The address by which this node reaches the head."""
     token: str | None
     client: Any
 
     @classmethod
     def reach(cls, given: str) -> Self:
+        """Connect to the head at the HOST:PORT that the user gave, with the user's token."""
         address, own_ip = _locate(given)
         token = ray_process.cluster_token()
         os.environ.update(ray_process.ray_variables(token))
@@ -49,7 +52,7 @@ class RayHead:
 
         try:
             head = cls(address, own_ip, token, ray_internals.gcs_client(address))
-            head.client.get_all_node_info(timeout=PATIENCE_SECONDS)
+            head.client.get_all_node_info(timeout=TIMEOUT_SECONDS)
         except AuthenticationError:
             raise InputError(
                 f"the cluster at {given} {'refuses this' if token else 'wants a'} token. Copy the "
@@ -61,8 +64,9 @@ class RayHead:
         return head
 
     def members(self) -> list[RayNode]:
+        """Every node that the head knows, living or dead, the head first."""
         try:
-            infos = self.client.get_all_node_info(timeout=PATIENCE_SECONDS).values()
+            infos = self.client.get_all_node_info(timeout=TIMEOUT_SECONDS).values()
         except Exception as error:
             raise InfrastructureError(f"the head at {self.address} is silent: {error}") from error
         found = [
@@ -74,38 +78,40 @@ class RayHead:
                 is_head=info.is_head_node,
                 is_ours=LABEL in info.labels,
                 resources=dict(info.resources_total),
-                home=info.temp_dir,
+                temp_dir=info.temp_dir,
                 socket=info.raylet_socket_name,
             )
             for info in infos
         ]
-        return sorted(found, key=lambda member: (not member.is_head, member.host, member.ip))
+        return sorted(found, key=lambda node: (not node.is_head, node.host, node.ip))
 
-    def home_here(self) -> str | None:
-        """That of a node on this machine. Ray lets a driver in through no other."""
+    def local_temp_dir(self) -> str | None:
+        """The folder of a usable Ray node here, if any. Ray lets a driver in through no other."""
         ids = ray_internals.local_node_ids()
-        here = (member for member in self.members() if member.is_alive and member.id in ids)
-        return next((member.home for member in here if os.access(member.socket, os.W_OK)), None)
+        here = (node for node in self.members() if node.is_alive and node.id in ids)
+        return next((node.temp_dir for node in here if os.access(node.socket, os.W_OK)), None)
 
 
-def attach(address: str, home: str | Path) -> None:
-    """Become a driver, through the node that has this home."""
+def attach(address: str, temp_dir: str | Path) -> None:
+    """Become a Ray driver, through the node that has this folder."""
     try:
-        ray_internals.init_driver(address, str(home))
+        ray_internals.init_driver(address, str(temp_dir))
     except Exception as error:
         raise InfrastructureError(f"cannot join Ray at {address}: {error}") from error
 
 
 def detach() -> None:
+    """Stop being a Ray driver."""
     import ray
 
     # With the head gone, it would never return.
     leaving = Thread(target=ray.shutdown, daemon=True)
     leaving.start()
-    leaving.join(PATIENCE_SECONDS / 3)
+    leaving.join(TIMEOUT_SECONDS / 3)
 
 
 def _locate(given: str) -> tuple[str, str]:
+    """The head's IP:PORT, and our own address on the way to it."""
     match = re.fullmatch(r"([\w.-]+)(?::(\d{1,5}))?", given)
     if not match or int(match[2] or 0) > 65535:
         raise InputError(
@@ -114,7 +120,7 @@ def _locate(given: str) -> tuple[str, str]:
     port = int(match[2] or DEFAULT_PORT)
     reason = "it is no host name"
     with suppress(UnicodeError), socket.socket() as probe:
-        probe.settimeout(PATIENCE_SECONDS)
+        probe.settimeout(TIMEOUT_SECONDS)
         try:
             probe.connect((match[1], port))
             return f"{probe.getpeername()[0]}:{port}", probe.getsockname()[0]

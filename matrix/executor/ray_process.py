@@ -1,4 +1,4 @@
-"""The variables that Ray reads. They must be set before it is imported."""
+"""Starts a Ray node in a process of its own, with the variables and the token that Ray reads."""
 
 import json
 import os
@@ -29,10 +29,11 @@ SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 # Whatever TMPDIR says, because the paths of Ray's sockets must be short.
-HOMES, PREFIX = Path("/tmp"), "matrix-ray-"
+TEMP_ROOT, PREFIX = Path("/tmp"), "matrix-ray-"
 
 
 def ray_variables(token: str | None) -> dict[str, str]:
+    """The environment variables for Ray, which must be set before it is imported."""
     return {
         **SETTINGS,
         "RAY_AUTH_MODE": "token" if token else "disabled",
@@ -42,21 +43,23 @@ def ray_variables(token: str | None) -> dict[str, str]:
 
 @cache
 def private_token() -> str:
-    """For a Ray of this process's own. Ray reads its token only once."""
+    """The token for this process's local Ray. It is cached: Ray reads it only once."""
     return secrets.token_hex(32)
 
 
 def token_file() -> Path:
+    """The file in which Ray's own tools keep a cluster's token."""
     return Path(host.VARIABLES.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
 
 
 def cluster_token() -> str | None:
-    """From where Ray's own tools take it."""
+    """The user's cluster token, if any, from where Ray's own tools take it."""
     saved = token_file().read_text() if token_file().is_file() else ""
     return (host.VARIABLES.get("RAY_AUTH_TOKEN") or saved).strip() or None
 
 
 def make_cluster_token() -> str:
+    """Make a new token, and save it where only this user can read it."""
     token_file().parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(token_file(), os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600)
     with os.fdopen(descriptor, "w") as file:
@@ -65,6 +68,8 @@ def make_cluster_token() -> str:
 
 
 class RayProcess:
+    """A `ray_daemon` process, whose node is a head unless it is given a `head` to join."""
+
     def __init__(
         self,
         *,
@@ -73,15 +78,16 @@ class RayProcess:
         token: str | None,
         head: str | None = None,
         port: int = 0,
-        is_tied: bool = True,
+        ends_with_parent: bool = True,
     ) -> None:
-        """A head, unless it is given one to join. If tied, it ends when this process does."""
         _clean_up_after_dead_runs()
-        self.home = Path(tempfile.mkdtemp(prefix=PREFIX, dir=HOMES))
-        brief = {"ip": ip, "cpu": cpu, "head": head, "port": port, "is_tied": is_tied}
-        with (self.home / "log").open("w") as log:
+        self.temp_dir = Path(tempfile.mkdtemp(prefix=PREFIX, dir=TEMP_ROOT))
+        config = {"ip": ip, "cpu": cpu, "head": head, "port": port}
+        config["ends_with_parent"] = ends_with_parent
+        command = [sys.executable, "-Pm", "matrix.executor.ray_daemon"]
+        with (self.temp_dir / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-Pm", "matrix.executor.ray_daemon", self.home, json.dumps(brief)],
+                [*command, self.temp_dir, json.dumps(config)],
                 env=host.VARIABLES | ray_variables(token),
                 cwd="/",
                 stdin=subprocess.PIPE,
@@ -91,7 +97,7 @@ class RayProcess:
             )
 
     def address(self) -> str:
-        """The cluster's, once this node is up."""
+        """Wait until the node is up, and return its cluster's address."""
         assert self.process.stdout, "it was started with a pipe"
         answer = json.loads(self.process.stdout.read() or "{}")
         if "address" not in answer:
@@ -99,13 +105,14 @@ class RayProcess:
         return str(answer["address"])
 
     def stop(self) -> None:
+        """End a node that `ends_with_parent`, and wait until it has gone."""
         assert self.process.stdin, "it was started with a pipe"
         self.process.stdin.close()
         self.process.wait()
 
 
 def _clean_up_after_dead_runs() -> None:
-    for liveness_file in HOMES.glob(f"{PREFIX}*/lifeline"):
+    for liveness_file in TEMP_ROOT.glob(f"{PREFIX}*/lifeline"):
         with suppress(OSError):
             if liveness_file.stat().st_uid == os.getuid() and not liveness.is_held(liveness_file):
                 shutil.rmtree(liveness_file.parent)

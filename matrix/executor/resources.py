@@ -1,4 +1,4 @@
-"""What one machine can give to attempts."""
+"""A node's cores, memory and devices: measuring them, choosing among them and locking them."""
 
 import fcntl
 import math
@@ -21,12 +21,14 @@ from matrix.executor.devices import DEVICE_KINDS, Device, ResourceDemand, discov
 from matrix.formatting import format_bytes
 from matrix.sandbox.launch import GrantedDevices, Sandbox
 
-NODES_NAMED = 4
+MAX_NODES_IN_MESSAGE = 4
 SLOTS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeResources:
+    """What one node can give to attempts."""
+
     name: str
     cpu: float
     memory: float
@@ -34,8 +36,8 @@ class NodeResources:
 
     @classmethod
     def here(cls, *, contained: bool | None = None) -> Self:
-        """Its devices are looked for only once it is known whether stages run in containers."""
-        counts = declared()
+        """Measure this node. Devices are listed only if `contained` says where stages run."""
+        counts = declared_counts()
         return cls(
             name=socket.gethostname(),
             cpu=counts.get("cpu", usable_cores()),
@@ -44,21 +46,20 @@ class NodeResources:
         )
 
     def suits(self, demand: ResourceDemand) -> bool:
-        """Whether it could take this when it has nothing else to do."""
+        """Whether the node could meet this demand when it has nothing else to do."""
         return (
             demand.cpu <= self.cpu
             and demand.memory <= self.memory
             and (not demand.kind or sum(map(demand.accepts, self.devices)) >= demand.count)
         )
 
-    def offer(self, kind: str) -> str:
+    def describe(self, kind: str) -> str:
         """What it has, for a message to a stage that asked for this kind of device."""
         devices = [str(device) for device in self.devices if kind in device.kinds]
         listed = "; ".join(f"{devices.count(text)} {text}" for text in dict.fromkeys(devices))
         accelerators = f" and {listed or f'no {kind}'}" * bool(kind)
-        return (
-            f"{self.name} has {self.cpu:g} cpu, {format_bytes(self.memory)} of memory{accelerators}"
-        )
+        memory = format_bytes(self.memory)
+        return f"{self.name} has {self.cpu:g} cpu, {memory} of memory{accelerators}"
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -73,7 +74,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process may use: the machine's, or its cgroups' limit."""
+    """The bytes that this process may use: the node's, or its cgroups' limit."""
     sizes = [psutil.virtual_memory().total]
     for folder in _cgroups("memory", root):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -93,8 +94,8 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
                 yield from (top / folder for folder in (own, *own.parents))
 
 
-def declared() -> Mapping[str, int]:
-    """MATRIX_RESOURCES, such as `cpu=4,edgetpu=1`."""
+def declared_counts() -> Mapping[str, int]:
+    """The counts that MATRIX_RESOURCES sets, such as `cpu=4,edgetpu=1`."""
     counts = {}
     for item in filter(None, host.VARIABLES.get("MATRIX_RESOURCES", "").split(",")):
         if not (match := re.fullmatch(rf"\s*(cpu|{'|'.join(DEVICE_KINDS)})=(\d{{1,4}})\s*", item)):
@@ -105,24 +106,21 @@ def declared() -> Mapping[str, int]:
     return counts
 
 
-# Which hardware a demand gets. It is one model and driver for a whole run, so that a difference
-# between two devices is never blamed on a release.
+def choose_device(demand: ResourceDemand, nodes: Sequence[NodeResources]) -> Device | None:
+    """A device of the model and driver that a demand gets; None if it needs no device.
 
-
-def choose_device(demand: ResourceDemand, machines: Sequence[NodeResources]) -> Device | None:
-    """An example of the chosen hardware; None for a demand that needs no device.
-
+    It is one for a whole run, so that a difference between devices is never blamed on a release.
     Real before software, then the newest driver, which suits most releases, then the commonest.
     """
     fitting = [
         device
-        for machine in machines
-        for device in machine.devices
-        if demand.accepts(device) and machine.suits(replace(demand, hardware=str(device.hardware)))
+        for node in nodes
+        for device in node.devices
+        if demand.accepts(device) and node.suits(replace(demand, hardware=str(device.hardware)))
     ]
-    if not (fitting if demand.kind else any(machine.suits(demand) for machine in machines)):
-        offers = [machine.offer(demand.kind) for machine in machines[:NODES_NAMED]]
-        raise Unplaceable(f"it needs {demand}, but {'. '.join(offers)}. See `matrix doctor`.")
+    if not (fitting if demand.kind else any(node.suits(demand) for node in nodes)):
+        descriptions = [node.describe(demand.kind) for node in nodes[:MAX_NODES_IN_MESSAGE]]
+        raise Unplaceable(f"it needs {demand}, but {'. '.join(descriptions)}. See `matrix doctor`.")
     counts = Counter(device.hardware for device in fitting)
 
     def merit(device: Device) -> tuple[bool, list[int], int, str]:
@@ -133,6 +131,7 @@ def choose_device(demand: ResourceDemand, machines: Sequence[NodeResources]) -> 
 
 
 def grant_devices(kind: str, devices: Sequence[Device]) -> GrantedDevices:
+    """What a sandbox must know to give a stage these devices."""
     gpus = [d.uuid or d.name.removeprefix("gpu-") for d in devices if "gpu" in d.kinds]
     return GrantedDevices(
         gpus=tuple(gpus),
@@ -145,34 +144,36 @@ def grant_devices(kind: str, devices: Sequence[Device]) -> GrantedDevices:
 def local_devices(
     resources: Mapping[str, float], hardware: str, sandbox: Sandbox
 ) -> GrantedDevices:
-    """This machine's devices for a stage that is run by hand, outside any queue."""
+    """This node's devices for a stage that is run by hand, outside any queue."""
     demand = replace(ResourceDemand.of(resources), cpu=0, memory=0)
     if not demand.kind:
         return GrantedDevices()
-    machine = NodeResources.here(contained=sandbox.is_container)
+    node = NodeResources.here(contained=sandbox.is_container)
     same = replace(demand, hardware=hardware)
-    best = choose_device(same if machine.suits(same) else demand, [machine])
-    alike = [device for device in machine.devices if best and device.hardware == best.hardware]
+    best = choose_device(same if node.suits(same) else demand, [node])
+    alike = [device for device in node.devices if best and device.hardware == best.hardware]
     return grant_devices(demand.kind, alike[: demand.count])
 
 
 @contextmanager
 def lock_devices(folder: Path, shares: Mapping[str, float]) -> Iterator[None]:
-    """Wait until other runs leave these shares of the devices free. A run's own queue cannot see
-    them. Each byte of a device's file is a hundredth of it, and its lock goes with the process."""
+    """Hold these shares of the devices against other runs, which a run's own queue cannot see.
+
+    Each byte of a device's file is a hundredth of it, and its lock goes with the process.
+    """
     with ExitStack() as stack:
         for name, share in sorted(shares.items()):
             file = stack.enter_context((folder / name).open("w"))
             # The byte after the last is the right to collect, or two could each get half.
             fcntl.lockf(file, fcntl.LOCK_EX, 1, SLOTS)
             held: set[int] = set()
-            while not _collect(file.fileno(), held, round(share * SLOTS)):
+            while not _lock_slots(file.fileno(), held, round(share * SLOTS)):
                 time.sleep(0.05)
             fcntl.lockf(file, fcntl.LOCK_UN, 1, SLOTS)
         yield
 
 
-def _collect(file: int, held: set[int], wanted: int) -> bool:
+def _lock_slots(file: int, held: set[int], wanted: int) -> bool:
     for slot in range(SLOTS):
         if len(held) < wanted:
             with suppress(BlockingIOError, PermissionError):

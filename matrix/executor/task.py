@@ -1,4 +1,4 @@
-"""Temporary."""
+"""Tasks, which are the stages of a cell made ready to run, and the chains that they form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from matrix.sandbox.launch import DISK_LIMIT
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    """All that a stage sees, but for its inputs."""
+    """What a node needs to run a task: all that the stage sees, but for its inputs."""
 
     command: tuple[str, ...]
     lock: Lock
@@ -36,6 +36,8 @@ class TaskSpec:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
+    """One stage of one cell, ready to run."""
+
     stage: str
     label: str
     """How progress names it."""
@@ -50,6 +52,7 @@ class Task:
 
     @cached_property
     def key(self) -> str:
+        """A digest of all that can change its result. Tasks with one key share their attempts."""
         spec = self.spec
         return digest(
             (spec.command, _digest_of(spec.files), [_digest_of(files) for files in spec.tools]),
@@ -79,7 +82,7 @@ class Blocker:
 
 @dataclass(frozen=True)
 class Chain:
-    """A cell's stages in order, up to the first that cannot be tried."""
+    """A cell's tasks in order, up to the first stage that cannot be tried."""
 
     tasks: tuple[Task, ...]
     blocker: Blocker | None = None

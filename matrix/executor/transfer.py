@@ -1,4 +1,4 @@
-"""A stream that is read or written a chunk at a time, so that nothing is ever held whole."""
+"""Streams cache entries and images between nodes in chunks, so that nothing is held whole."""
 
 import os
 import tarfile
@@ -17,7 +17,7 @@ BUFFER = 1 << 20
 
 
 class ChunkReader:
-    """Gives what `produce` writes."""
+    """Runs `produce` in a thread, and hands out in chunks the stream that it writes."""
 
     def __init__(self, produce: StreamFunction) -> None:
         reader, writer = os.pipe()
@@ -25,17 +25,18 @@ class ChunkReader:
         self._done = ThreadPoolExecutor(1).submit(_closing, produce, os.fdopen(writer, "wb"))
 
     def read(self) -> bytes:
-        """Empty at the end, and only if all went well."""
+        """The next chunk. It is empty at the end, and only if all went well."""
         if not (chunk := self._pipe.read(CHUNK)):
             self._done.result()
         return chunk
 
     def close(self) -> None:
+        """Stop reading, which makes an unfinished `produce` fail."""
         self._pipe.close()
 
 
 class ChunkWriter:
-    """Takes what `consume` reads."""
+    """Runs `consume` in a thread, and feeds it chunks as one stream."""
 
     def __init__(self, consume: StreamFunction) -> None:
         reader, writer = os.pipe()
@@ -43,7 +44,7 @@ class ChunkWriter:
         self._done = ThreadPoolExecutor(1).submit(_closing, consume, os.fdopen(reader, "rb"))
 
     def write(self, chunk: bytes) -> bool:
-        """Returns whether more is to come: an empty chunk is the end."""
+        """Feed one chunk. Returns whether more is to come: an empty chunk is the end."""
         try:
             self._pipe.write(chunk)
         except BrokenPipeError:
@@ -55,22 +56,25 @@ class ChunkWriter:
         return bool(chunk)
 
     def close(self) -> None:
+        """End the stream."""
         with suppress(BrokenPipeError):
             self._pipe.close()
 
 
-def _closing(work: StreamFunction, pipe: IO[bytes]) -> None:
+def _closing(function: StreamFunction, pipe: IO[bytes]) -> None:
     with pipe:
-        work(pipe)
+        function(pipe)
 
 
 class CacheEntry(NamedTuple):
+    """A file or folder of the cache, at `kind/name`."""
+
     kind: str
     name: str
 
 
 def missing_entries(cache: Cache, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
-    """Those that the cache lacks, or held damaged. The others stay until this process ends."""
+    """The entries that the cache lacks, or held damaged. The rest stay until we exit."""
     lost = set(files.missing_files(cache, (name for kind, name in entries if kind == "files")))
 
     def is_there(kind: str, name: str) -> bool:
@@ -82,6 +86,7 @@ def missing_entries(cache: Cache, entries: Sequence[CacheEntry]) -> list[CacheEn
 
 
 def pack(cache: Cache, entries: Sequence[CacheEntry], stream: IO[bytes]) -> None:
+    """Write these entries to the stream as a tar archive."""
     with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT) as archive:
         archive.copybufsize = BUFFER  # type: ignore[attr-defined]
         for kind, name in entries:
@@ -89,7 +94,7 @@ def pack(cache: Cache, entries: Sequence[CacheEntry], stream: IO[bytes]) -> None
 
 
 def unpack(cache: Cache, entries: Sequence[CacheEntry], stream: IO[bytes]) -> None:
-    """Nothing is put in its place unless the stream was whole."""
+    """Put the entries that `pack` wrote into the cache, but only if the stream was whole."""
     with cache.scratch() as scratch:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=BUFFER) as archive:
             archive.copybufsize = BUFFER  # type: ignore[attr-defined]

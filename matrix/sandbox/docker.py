@@ -1,4 +1,4 @@
-"""Containers: the calling user, no network, no capabilities, a read-only root and limits."""
+"""The Docker sandbox: the calling user, no network, no capabilities, a read-only root, limits."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ CHUNK = 1 << 20
 
 
 @cache
-def _client(patience: int) -> docker.DockerClient:
+def _client(timeout: int) -> docker.DockerClient:
     """A client of the engine that the `docker` command would use."""
     variables, context = host.VARIABLES, host.VARIABLES.get("DOCKER_CONTEXT")
     # The SDK finds no context without a config.json, and then takes the default engine unasked.
@@ -42,7 +42,7 @@ def _client(patience: int) -> docker.DockerClient:
         if asked.returncode:
             raise InfrastructureError(f"DOCKER_CONTEXT={context}: {asked.stderr.strip()}")
         variables = variables | {"DOCKER_HOST": asked.stdout.strip()}
-    return docker.from_env(environment=variables, timeout=patience, max_pool_size=64)
+    return docker.from_env(environment=variables, timeout=timeout, max_pool_size=64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class EngineFeatures:
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
-        """From the answer to `docker info`."""
+        """Read the features from the answer to `docker info`."""
         options = {option.split(",")[0] for option in info.get("SecurityOptions") or ()}
         is_rootless = "name=rootless" in options or bool(info.get("Rootless"))  # Podman's word.
         return cls(
@@ -86,39 +86,43 @@ class EngineFeatures:
 
 @cache
 def engine_features() -> EngineFeatures:
-    """Those of the engine in use, asked for once."""
+    """The features of the engine in use, asked for once."""
     with engine() as client:
         return EngineFeatures.of(client.info())
 
 
 @contextmanager
-def engine(patience: int = GRACE_SECONDS) -> Iterator[docker.DockerClient]:
+def engine(timeout: int = GRACE_SECONDS) -> Iterator[docker.DockerClient]:
+    """A Docker client, whose errors within the block become infrastructure errors."""
     try:
-        yield _client(patience)
+        yield _client(timeout)
     except (DockerException, requests.RequestException) as error:
         raise InfrastructureError(f"the Docker engine failed: {error}") from error
 
 
 def engine_answers() -> bool:
+    """Whether a Docker engine can be reached."""
     with suppress(InfrastructureError), engine(PING_SECONDS) as client:
         return bool(client.ping())
     return False
 
 
 def _wait(client: docker.DockerClient, container: str, seconds: float) -> None:
-    """In short spells, or an engine that hangs would cost the stage's whole time limit."""
+    """Wait for the container in short spells, or a hung engine would cost the whole time limit."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(requests.ConnectionError, requests.Timeout):
             client.api.wait(container, timeout=PING_SECONDS)
             return
-        with engine(PING_SECONDS) as impatient:
-            impatient.ping()
+        with engine(PING_SECONDS) as quick:
+            quick.ping()
     raise InfrastructureError("the container outlived its time limit.")
 
 
 @dataclass(frozen=True)
 class DockerSandbox:
+    """The `Sandbox` that runs each command in a container of its own."""
+
     liveness_file: Path
     _ids: dict[str, str] = field(default_factory=dict, compare=False)
     """An image stays as the run first saw it, even if its tag moves."""
@@ -152,7 +156,7 @@ class DockerSandbox:
     def run(self, launch: Launch) -> Ending:
         with (
             engine() as client,
-            launch.tethered(),
+            launch.hold_liveness_file(),
             launch.heartbeat(self.liveness_file),
             self.container(launch, "--init") as container,
         ):
@@ -169,17 +173,17 @@ class DockerSandbox:
     def container(
         self, launch: Launch, mode: str, *, stdin_open: bool = False, tty: bool = False
     ) -> Iterator[str]:
-        """The id of a container that will start the supervisor in this mode."""
+        """Create a container that will start the supervisor in this mode, and yield its id."""
         features = engine_features()
-        brief = launch.brief(
+        config = launch.write_config(
             liveness_file=self.liveness_file, contained=True, has_cgroup=features.limits_memory
         )
         gpus = ",".join(launch.devices.gpus)
         with engine() as client:
             container = client.api.create_container(
-                self._ids.get(launch.image) or images.tag(launch.image),
+                self._ids.get(launch.image) or tag(launch.image),
                 entrypoint=[str(launch.python), "-I", "-S", str(SUPERVISOR)],
-                command=[str(brief), mode],
+                command=[str(config), mode],
                 environment={"LANG": "C.UTF-8", "NVIDIA_VISIBLE_DEVICES": gpus or "void"},
                 user=features.user,
                 labels={OWNER_LABEL: self.liveness_file.name},
@@ -187,7 +191,7 @@ class DockerSandbox:
                 # Left out, the container has the same loopback of its own, but no /etc/hosts.
                 network_disabled=not launch.network,
                 use_config_proxy=False,
-                host_config=client.api.create_host_config(**self._confinement(launch)),
+                host_config=client.api.create_host_config(**self._host_config(launch)),
                 stdin_open=stdin_open,
                 tty=tty,
             )["Id"]
@@ -210,15 +214,14 @@ class DockerSandbox:
             return True
         return False
 
-    def _confinement(self, launch: Launch) -> dict[str, Any]:
+    def _host_config(self, launch: Launch) -> dict[str, Any]:
         readable = dict.fromkeys([SUPERVISOR, self.liveness_file, *launch.readable])
         gpus = list(launch.devices.gpus)
         # A bus is mounted, because a device on it gets a new file when it starts.
         buses = [Path(path) for path in launch.devices.paths if Path(path).is_dir()]
         files = [Path(path) for path in launch.devices.paths if Path(path) not in buses]
-        groups = {
-            path.stat().st_gid for path in (*files, *(f for b in buses for f in b.glob("*/*")))
-        }
+        on_buses = [file for bus in buses for file in bus.glob("*/*")]
+        groups = {path.stat().st_gid for path in (*files, *on_buses)}
         writable = (launch.scratch, *launch.writable, *buses)
         return {
             "mounts": [
@@ -243,7 +246,7 @@ class DockerSandbox:
 
 
 def image_layers(image: str) -> list[str]:
-    """Unlike its id, these and its time of making are the same under every kind of image store."""
+    """An image's layers and time of making, which unlike its id are alike in every image store."""
     with engine() as client:
         try:
             about = client.images.get(tag(image)).attrs
@@ -253,11 +256,13 @@ def image_layers(image: str) -> list[str]:
 
 
 def save_image(image: str, stream: IO[bytes]) -> None:
+    """Write an image to the stream, as `docker save` does."""
     with engine() as client:
         stream.writelines(client.api.get_image(tag(image), CHUNK))
 
 
 def load_image(stream: IO[bytes]) -> None:
+    """Give the engine an image that `save_image` wrote."""
     with engine() as client:
         for step in client.api.load_image(iter(lambda: stream.read(CHUNK), b"")):  # type: ignore[no-untyped-call]
             if "error" in step:

@@ -9,7 +9,7 @@ NETWORK_TYPES = {
     *("9p", "drvfs", "virtiofs", "vboxsf", "fakeowner", "fuse.grpcfuse"),
     *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.juicefs", "fuse.gcsfuse"),
 }
-"""With the folders that a virtual machine shares with its host, which behave alike."""
+"""These include the folders that a virtual machine shares with its host, which behave alike."""
 
 
 def network_type(path: Path) -> str | None:

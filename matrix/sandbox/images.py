@@ -30,11 +30,13 @@ DEBIAN = "bookworm"
 
 
 def is_ours(image: str) -> bool:
+    """Whether matrix has a recipe for this image."""
     return image in BASES or image.partition(":")[0] in CORAL
 
 
 @cache
 def tag(image: str) -> str:
+    """The image's name in the engine. For one of ours, that holds a digest of its recipe."""
     if not is_ours(image):
         return image
     name = image.partition(":")[0]
@@ -44,7 +46,7 @@ def tag(image: str) -> str:
 
 
 def identify(client: "DockerClient", image: str) -> str:
-    """A base's recipe, or the id of an image whose contents no recipe fixes."""
+    """What stands for an image in a key: its tag, or its id if no recipe fixes its contents."""
     if is_ours(image) and not image.startswith(CORAL):
         return tag(image)
     if found := _find(client, tag(image)):
@@ -55,6 +57,7 @@ def identify(client: "DockerClient", image: str) -> str:
 
 
 def provide(client: "DockerClient", image: str) -> None:
+    """Build an image of ours, and those that it is built on, unless the engine has it."""
     if not is_ours(image) or _find(client, tag(image)):
         return
     name, _, version = image.partition(":")

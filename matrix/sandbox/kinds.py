@@ -1,4 +1,4 @@
-"""Which sandbox a run uses, and the lifeline that ties its stages to the driver."""
+"""Chooses and opens a run's sandbox, with the liveness file that ties its stages to the run."""
 
 import os
 import secrets
@@ -18,30 +18,25 @@ SANDBOXES = {
     "docker": "matrix.sandbox.docker:DockerSandbox",
     "process": "matrix.sandbox.process:ProcessSandbox",
 }
-"""By kind, the best first. Only the one that is used is imported."""
+"""Each kind's class, the best first. Only the one that is used is imported."""
 
 
 @contextmanager
 def open_sandbox(kind: str, folder: Path, notice: Callable[[str], None]) -> Iterator["Sandbox"]:
-    """The sandbox of one run. Nothing that it launched outlives the block, or the driver."""
+    """Open the sandbox of one run. Nothing that it launched outlives the block, or the driver."""
     make = _choose(kind, notice)
     liveness_file = folder / f"{make.kind}-{secrets.token_hex(8)}"
     sandbox = make(liveness_file)
-    _clean_up_after_dead_runs(sandbox, folder)
+    # A killed driver's stages end by themselves, but their containers stay until removed.
+    for old in liveness.within(folder):
+        if old.name.startswith(make.kind) and not liveness.is_held(old) and sandbox.clean_up(old):
+            old.unlink(missing_ok=True)
     descriptor = liveness.hold(liveness_file)
     try:
         yield sandbox
     finally:
         os.close(descriptor)
         if sandbox.clean_up(liveness_file):
-            liveness_file.unlink(missing_ok=True)
-
-
-def _clean_up_after_dead_runs(sandbox: "Sandbox", folder: Path) -> None:
-    """A killed driver's stages end by themselves, but their containers stay until removed."""
-    for liveness_file in liveness.within(folder):
-        is_ours = liveness_file.name.startswith(sandbox.kind)
-        if is_ours and not liveness.is_held(liveness_file) and sandbox.clean_up(liveness_file):
             liveness_file.unlink(missing_ok=True)
 
 
@@ -52,7 +47,7 @@ def sandbox_class(kind: str) -> "type[Sandbox]":
 
 
 def _choose(kind: str, notice: Callable[[str], None]) -> "type[Sandbox]":
-    """For `auto`, the first kind that this machine can use."""
+    """The class of this kind, or for `auto` of the first kind that this node can use."""
     lacks = []
     for chosen in map(sandbox_class, SANDBOXES if kind == "auto" else [kind]):
         if reason := chosen.why_unusable():

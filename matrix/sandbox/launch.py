@@ -1,4 +1,4 @@
-"""What a sandbox is asked to run, and how that ended."""
+"""The `Sandbox` protocol, with the `Launch` that it takes and the `Ending` that it returns."""
 
 import json
 import os
@@ -32,23 +32,27 @@ ENDS_IN_PYTEST = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class GrantedDevices:
+    """The devices that a command may use: NVIDIA's ids, device files, and names to tell it."""
+
     gpus: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     has_vulkan_hardware: bool = False
 
     def variables(self, *, contained: bool) -> dict[str, str]:
-        """A container has no other devices. From a plain process they can only be hidden."""
-        told = {"MATRIX_DEVICES": " ".join(self.names)}
+        """The variables that name these devices, and that hide all others from a plain process."""
+        variables = {"MATRIX_DEVICES": " ".join(self.names)}
         if self.has_vulkan_hardware:
-            told["MATRIX_VULKAN"] = "hardware"
+            variables["MATRIX_VULKAN"] = "hardware"
         elif not contained:
-            told["VK_LOADER_DRIVERS_SELECT"] = "*lvp*"
-        return told if contained else told | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
+            variables["VK_LOADER_DRIVERS_SELECT"] = "*lvp*"
+        return variables if contained else variables | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
+    """How a command ended: its log, its exit, the limit that it met, and what it used."""
+
     log: str
     exit_code: int | None = None
     signal: int | None = None
@@ -84,7 +88,9 @@ class Launch:
     network: bool = False
     devices: GrantedDevices = GrantedDevices()
 
-    def brief(self, *, liveness_file: Path, contained: bool, has_cgroup: bool = False) -> Path:
+    def write_config(
+        self, *, liveness_file: Path, contained: bool, has_cgroup: bool = False
+    ) -> Path:
         """Lay out the scratch folder, and write the file that the supervisor takes.
 
         Unless `has_cgroup` says that the kernel limits its memory, the supervisor does.
@@ -99,7 +105,7 @@ class Launch:
             **self.variables,
             **self.devices.variables(contained=contained),
         }
-        brief = {
+        config = {
             "command": self.command,
             "folder": str(self.scratch / "work"),
             "variables": variables,
@@ -110,7 +116,7 @@ class Launch:
             "timeout": self.timeout,
             "memory": self.memory,
             "log_limit": LOG_LIMIT,
-            "lifelines": [str(liveness_file), str(self.scratch / "lifeline")],
+            "liveness_files": [str(liveness_file), str(self.scratch / "lifeline")],
             "heartbeat": {"seconds": HEARTBEAT_SECONDS, "max_missed": MAX_MISSED_HEARTBEATS},
             "contained": contained,
             "has_cgroup": has_cgroup,
@@ -118,13 +124,13 @@ class Launch:
         }
         # Room for the report is taken now, since the stage may leave no block or inode for it.
         (self.scratch / "control" / "report.json").write_text(" " * REPORT_LIMIT)
-        path = self.scratch / "control" / "brief.json"
-        path.write_text(json.dumps(brief))
+        path = self.scratch / "control" / "config.json"
+        path.write_text(json.dumps(config))
         return path
 
     @contextmanager
-    def tethered(self) -> Iterator[None]:
-        """The command ends with this block, even if the engine has lost sight of it."""
+    def hold_liveness_file(self) -> Iterator[None]:
+        """Make the command end with this block, even if the engine has lost sight of it."""
         descriptor = liveness.hold(self.scratch / "lifeline")
         try:
             yield
@@ -153,6 +159,7 @@ class Launch:
                 thread.join()
 
     def log(self) -> str:
+        """What the command has printed, as the supervisor kept it."""
         return read_untrusted(self.scratch / "control" / "log", 2 * LOG_LIMIT)
 
     def ending(self) -> Ending | None:
@@ -180,7 +187,7 @@ class Sandbox(Protocol):
 
     @staticmethod
     def why_unusable() -> str | None:
-        """What this machine lacks for it, if anything."""
+        """What this node lacks for it, if anything."""
 
     def identify(self, image: str) -> str:
         """What the image contributes to a key, without building it."""
@@ -195,7 +202,7 @@ class Sandbox(Protocol):
         """What to call on the host so that the command has our terminal, and no time limit."""
 
     def clean_up(self, liveness_file: Path) -> bool:
-        """Remove whatever the run with this lifeline left behind. Returns whether it could."""
+        """Remove whatever the run with this liveness file left behind. Returns whether it could."""
 
 
 def read_untrusted(path: Path, limit: int) -> str:

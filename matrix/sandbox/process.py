@@ -1,4 +1,4 @@
-"""Plain processes: a container's limits and folders, but the host's system and network."""
+"""The process sandbox: a container's limits and folders, but the host's system and network."""
 
 import json
 import subprocess
@@ -20,6 +20,8 @@ _idle: list[subprocess.Popen[str]] = []
 
 @dataclass(frozen=True)
 class ProcessSandbox:
+    """The `Sandbox` that runs each command as a plain process under the supervisor."""
+
     liveness_file: Path
     kind: ClassVar[str] = "process"
     is_container: ClassVar[bool] = False
@@ -30,8 +32,8 @@ class ProcessSandbox:
 
     @contextmanager
     def interactive(self, launch: Launch, *, tty: bool) -> Iterator[HostCommand]:
-        brief = launch.brief(liveness_file=self.liveness_file, contained=False)
-        command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(brief), "--enter"]
+        config = launch.write_config(liveness_file=self.liveness_file, contained=False)
+        command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(config), "--enter"]
         yield command, {"PATH": SYSTEM_PATH}
 
     def identify(self, image: str) -> str:
@@ -41,23 +43,23 @@ class ProcessSandbox:
         return "host"
 
     def provide(self, image: str) -> None:
-        """The host's own system is all there is."""
+        """Nothing to build: the host's own system is all there is."""
 
     def run(self, launch: Launch) -> Ending:
-        brief = launch.brief(liveness_file=self.liveness_file, contained=False)
-        with launch.tethered():
-            said = _supervise(brief)
+        config = launch.write_config(liveness_file=self.liveness_file, contained=False)
+        with launch.hold_liveness_file():
+            said = _supervise(config)
         if ending := launch.ending():
             return ending
         raise InfrastructureError(f"the supervisor ended without a result. {said}".strip())
 
     def clean_up(self, liveness_file: Path) -> bool:
-        """Each supervisor clears up after itself when the lifeline goes."""
+        """Nothing to remove: each supervisor clears up once the liveness file is free."""
         return True
 
 
-def _supervise(brief: Path) -> str:
-    """Through a server that is idle, or a new one. Each ends when this process does."""
+def _supervise(config: Path) -> str:
+    """Have an idle or new supervisor server run a command. Each ends when this process does."""
     try:
         server = _idle.pop()
     except IndexError:
@@ -72,7 +74,7 @@ def _supervise(brief: Path) -> str:
             start_new_session=True,  # It must outlive a killed worker, to end the stage.
         )
     assert server.stdin and server.stdout, "it was started with pipes"
-    print(json.dumps(str(brief)), file=server.stdin, flush=True)
+    print(json.dumps(str(config)), file=server.stdin, flush=True)
     if said := server.stdout.readline():
         _idle.append(server)
     return said

@@ -3,9 +3,9 @@
 Both sandboxes start this file, so they judge alike. In a container the stage's own interpreter
 runs it: it must work on Python 3.6 and import nothing of matrix.
 
-    supervisor.py                  serve the briefs that standard input names
-    supervisor.py BRIEF --init     supervise one, as the only child of a container's init
-    supervisor.py BRIEF --enter    become its command, with its folder and variables but no limits
+    supervisor.py                   serve the configs that standard input names
+    supervisor.py CONFIG --init     supervise one, as the only child of a container's init
+    supervisor.py CONFIG --enter    become its command, in its folder and variables, with no limits
 """
 
 import errno
@@ -28,8 +28,8 @@ CHUNK = 1 << 16
 DISK_RESERVE, INODE_RESERVE = 512 << 20, 10_000
 TICK_SECONDS, TICKS_PER_CHECK = 0.02, 5
 ABANDONED = threading.Lock()
-"""Taken for good before the stage is killed for want of a lifeline, which is no crash to report."""
-MACHINE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EIO)
+"""Taken for good before a dead run's stage is killed, which is no crash to report."""
+NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EIO)
 PYTHON_TOOLS = re.compile(r"(python|pypy|pip)[\d.]*t?|py\.?test(-[\d.]+)?")
 PYTHON_SHEBANG = re.compile(
     rb"#!(?: *|/bin/sh\n'''exec' ['\"]?)/(?![^\n]*/env )[^\n]*/(python|pypy)"
@@ -60,12 +60,12 @@ if script.startswith({folder!r} + "/") and os.path.isfile(script):
         os.write(2, note.encode())
         os._exit(127)
 """
-Brief = Dict[str, Any]
+LaunchConfig = Dict[str, Any]
 Report = Dict[str, Any]
 
 
 def serve() -> None:
-    """Fork a supervisor for each brief that standard input names, and say when it has ended.
+    """Fork a supervisor for each config that standard input names, and say when it has ended.
 
     Starting Python takes many times as long as a fork.
     """
@@ -86,30 +86,34 @@ def serve() -> None:
 
 
 def enter(path: str) -> None:
-    brief = json.loads(read(path))
-    os.chdir(brief["folder"])
+    """Replace this process with the config's command, for `matrix shell`."""
+    config = json.loads(read(path))
+    os.chdir(config["folder"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
     try:
-        os.execvpe(brief["command"][0], brief["command"], variables_of(brief))
+        os.execvpe(config["command"][0], config["command"], variables_of(config))
     except OSError as error:
-        os.write(2, complaint(brief, error))
+        os.write(2, cannot_run_message(config, error))
         sys.exit(127)
 
 
 def main(path: str) -> None:
-    control, brief = os.path.dirname(path), json.loads(read(path))
+    """Run the config's command, end all that it left running, and write the report."""
+    control, config = os.path.dirname(path), json.loads(read(path))
     report: Report = {}
     reader, writer = os.pipe()
     copier = threading.Thread(
-        target=keep_log, args=(reader, f"{control}/log", brief["log_limit"], report)
+        target=keep_log, args=(reader, f"{control}/log", config["log_limit"], report)
     )
     copier.start()
-    for lifeline in brief["lifelines"]:
-        threading.Thread(target=follow, args=(lifeline, brief["contained"]), daemon=True).start()
-    if brief["contained"]:
-        threading.Thread(target=follow_heartbeat, args=(brief,), daemon=True).start()
+    for liveness_file in config["liveness_files"]:
+        threading.Thread(
+            target=follow_liveness_file, args=(liveness_file, config["contained"]), daemon=True
+        ).start()
+    if config["contained"]:
+        threading.Thread(target=follow_heartbeat, args=(config,), daemon=True).start()
     try:
-        supervise(brief, writer, report)
+        supervise(config, writer, report)
     finally:
         end_descendants()
         # A program that hid the refusal and went on to pass was only looking round.
@@ -127,34 +131,35 @@ def main(path: str) -> None:
         file.truncate()
 
 
-def variables_of(brief: Brief) -> Dict[str, str]:
-    variables = {**os.environ, **brief["variables"]}
+def variables_of(config: LaunchConfig) -> Dict[str, str]:
+    """The command's environment variables. It makes the stubs that PATH names."""
+    variables = {**os.environ, **config["variables"]}
     system = variables.get("PATH", os.defpath)
     # A build has no environment of ours, and may use whatever the system has.
-    stubs = [block_other_pythons(brief, system)] if brief["path"] else []
-    variables["PATH"] = os.pathsep.join([*brief["path"], *stubs, system])
-    if brief["libraries"]:
-        libraries = [*brief["libraries"], variables.get("LD_LIBRARY_PATH")]
+    stubs = [block_other_pythons(config, system)] if config["path"] else []
+    variables["PATH"] = os.pathsep.join([*config["path"], *stubs, system])
+    if config["libraries"]:
+        libraries = [*config["libraries"], variables.get("LD_LIBRARY_PATH")]
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     return variables
 
 
-def block_other_pythons(brief: Brief, system: str) -> str:
+def block_other_pythons(config: LaunchConfig, system: str) -> str:
     """Make a folder for PATH, with a stub in place of each program of another Python.
 
     Such a program would test that Python's packages, the same in every cell.
     """
-    control = os.path.join(os.path.dirname(brief["folder"]), "control")
-    stubs, installed = f"{control}/bin", installed_modules(os.path.dirname(brief["path"][0]))
+    control = os.path.join(os.path.dirname(config["folder"]), "control")
+    stubs, installed = f"{control}/bin", installed_modules(os.path.dirname(config["path"][0]))
     os.mkdir(stubs)
-    programs = foreign_programs(system, read_scripts=not brief["contained"])
-    if brief["is_users_image"]:
+    programs = foreign_programs(system, read_scripts=not config["contained"])
+    if config["is_users_image"]:
         # Its tools are the user's choice. With no packages of ours, so is its Python.
         has_packages = any(re.match(r"(?!setuptools-).*\.dist-info", name) for name in installed)
         programs = programs if has_packages else {}
-    elif programs or not brief["contained"]:
+    elif programs or not config["contained"]:
         programs = foreign_programs(system, read_scripts=True)
-        guard_shebangs(brief, control)
+        guard_shebangs(config, control)
     for name, text in (("refusal", REFUSAL), ("not-found", NOT_FOUND)):
         with open(f"{control}/{name}", "w") as file:
             file.write(text)
@@ -167,7 +172,7 @@ def block_other_pythons(brief: Brief, system: str) -> str:
     return stubs
 
 
-def guard_shebangs(brief: Brief, control: str) -> None:
+def guard_shebangs(config: LaunchConfig, control: str) -> None:
     """Stop a user's script whose first line names the system's Python, and so bypasses PATH.
 
     That Python imports `usercustomize` from HOME. A virtual environment's does not.
@@ -176,16 +181,16 @@ def guard_shebangs(brief: Brief, control: str) -> None:
     os.makedirs(f"{control}/site-packages")
     os.makedirs(user_lib, exist_ok=True)
     with open(f"{control}/site-packages/usercustomize.py", "w", encoding="utf-8") as file:
-        file.write(SHEBANG_GUARD.format(folder=brief["folder"], refused=f"{control}/refused"))
+        file.write(SHEBANG_GUARD.format(folder=config["folder"], refused=f"{control}/refused"))
     for minor in range(8, 20):
         os.symlink(control, f"{user_lib}/python3.{minor}")
 
 
-def refusal_of_script(brief: Brief) -> bytes:
-    """For a command that is a user's script, if it names any Python, even one that is not here."""
-    name = brief["command"][0]
-    if "/" in name and not os.path.isabs(name) and not brief["is_users_image"]:
-        with suppress(OSError), open(os.path.join(brief["folder"], name), "rb") as file:
+def refusal_of_script(config: LaunchConfig) -> bytes:
+    """The message that refuses a user's script if it names any Python, even one not here."""
+    name = config["command"][0]
+    if "/" in name and not os.path.isabs(name) and not config["is_users_image"]:
+        with suppress(OSError), open(os.path.join(config["folder"], name), "rb") as file:
             if PYTHON_SHEBANG.match(file.read(1024)):
                 return os.fsencode(f"[matrix did not run {name}: its first line names a Python]\n")
     return b""
@@ -226,24 +231,25 @@ def listing(folder: str) -> List[str]:
     return []
 
 
-def complaint(brief: Brief, error: OSError) -> bytes:
-    return os.fsencode(f"error: cannot run {brief['command'][0]}: {error.strerror}\n")
+def cannot_run_message(config: LaunchConfig, error: OSError) -> bytes:
+    return os.fsencode(f"error: cannot run {config['command'][0]}: {error.strerror}\n")
 
 
-def supervise(brief: Brief, log: int, report: Report) -> None:
+def supervise(config: LaunchConfig, log: int, report: Report) -> None:
+    """Run the command to its end under the limits, and fill in the report."""
     # Before the stage, which may leave no room for another thread.
-    limits = Limits(brief, report)
+    limits = LimitWatcher(config, report)
     limits.start()
-    variables, refusal = variables_of(brief), refusal_of_script(brief)
+    variables, refusal = variables_of(config), refusal_of_script(config)
     if refusal:
         os.write(log, refusal)
         report["exit_code"] = 127
         return
-    start, killed = time.monotonic(), memory_kills(brief["has_cgroup"])
+    start, killed = time.monotonic(), memory_kills(config["has_cgroup"])
     try:
         child = subprocess.Popen(
-            brief["command"],
-            cwd=brief["folder"],
+            config["command"],
+            cwd=config["folder"],
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -251,9 +257,9 @@ def supervise(brief: Brief, log: int, report: Report) -> None:
             start_new_session=True,
         )
     except OSError as error:
-        if error.errno in MACHINE_ERRORS:
+        if error.errno in NODE_ERRORS:
             raise
-        os.write(log, complaint(brief, error))
+        os.write(log, cannot_run_message(config, error))
         report["exit_code"] = 127
         return
     limits.group = child.pid
@@ -264,25 +270,25 @@ def supervise(brief: Brief, log: int, report: Report) -> None:
         report["signal"] = os.WTERMSIG(status)
     else:
         report["exit_code"] = os.WEXITSTATUS(status)
-    # Without a cgroup the count is the whole machine's, so it must have been our kill.
-    is_suspect = status != 0 if brief["has_cgroup"] else report.get("signal") == signal.SIGKILL
+    # Without a cgroup the count is the whole node's, so it must have been our kill.
+    is_suspect = status != 0 if config["has_cgroup"] else report.get("signal") == signal.SIGKILL
     # ru_maxrss is no test of the limit: it includes mapped files, which the kernel can drop.
-    if is_suspect and memory_kills(brief["has_cgroup"]) > killed:
+    if is_suspect and memory_kills(config["has_cgroup"]) > killed:
         report["out_of_memory"] = True
     report.update(cpu_seconds=usage.ru_utime + usage.ru_stime, peak_mb=usage.ru_maxrss / 1024)
 
 
-class Limits(threading.Thread):
+class LimitWatcher(threading.Thread):
     """Ends the stage when it goes over a limit, and says in the report which."""
 
-    def __init__(self, brief: Brief, report: Report) -> None:
+    def __init__(self, config: LaunchConfig, report: Report) -> None:
         super().__init__(daemon=True)
-        self.brief, self.report, self.done = brief, report, threading.Event()
-        self.scratch = os.path.dirname(brief["folder"])
+        self.config, self.report, self.done = config, report, threading.Event()
+        self.scratch = os.path.dirname(config["folder"])
         self.free = free_bytes(self.scratch)
-        self.deadline = time.monotonic() + brief["timeout"]
+        self.deadline = time.monotonic() + config["timeout"]
         self.group = 0
-        self.family: List[int] = []
+        self.pids: List[int] = []
         self.next_count = 0.0
 
     def run(self) -> None:
@@ -306,20 +312,20 @@ class Limits(threading.Thread):
         self.report.update(self.disk_breach())
 
     def breach(self) -> Report:
-        brief, family = self.brief, descendants()
+        config, pids = self.config, descendants()
         if time.monotonic() > self.deadline:
             return {"timed_out": True}
-        if len(family) > brief["processes"]:
-            return {"excess": f"it started more than {brief['processes']:,} processes"}
-        self.family = family
+        if len(pids) > config["processes"]:
+            return {"excess": f"it started more than {config['processes']:,} processes"}
+        self.pids = pids
         return self.memory_breach() or self.disk_breach()
 
     def memory_breach(self) -> Report:
-        """The dear, exact count is made only once the cheap upper bound gives cause."""
-        limit = self.brief["memory"]
-        if self.brief["has_cgroup"] or time.monotonic() < self.next_count:
+        """Check memory. The dear, exact count is made only if the cheap upper bound gives cause."""
+        limit = self.config["memory"]
+        if self.config["has_cgroup"] or time.monotonic() < self.next_count:
             return {}
-        if sum(map(resident_bytes, {*self.family, *first_children(self.group)})) <= limit:
+        if sum(map(resident_bytes, {*self.pids, *first_children(self.group)})) <= limit:
             return {}
         start = time.monotonic()
         # Twice, since a process that forks or exits during a count moves its pages to another.
@@ -329,8 +335,8 @@ class Limits(threading.Thread):
         return {}
 
     def note_low_disk(self) -> None:
-        """A stage may fill a disk, fail, and remove its files, all before it ends."""
-        shared = () if self.brief["contained"] else ("/tmp", "/dev/shm")
+        """Note a nearly full disk now: a stage may fill one, fail and clean up before it ends."""
+        shared = () if self.config["contained"] else ("/tmp", "/dev/shm")
         for folder in (self.scratch, *shared):
             with suppress(OSError):
                 disk = os.statvfs(folder)
@@ -344,8 +350,8 @@ class Limits(threading.Thread):
                     self.report["disk_was_low"] = True
 
     def disk_breach(self) -> Report:
-        """Its files are added up only once the disk's own count gives cause."""
-        free, limit = free_bytes(self.scratch), self.brief["disk"]
+        """Check the disk. The stage's files are added up only if the free space gives cause."""
+        free, limit = free_bytes(self.scratch), self.config["disk"]
         written = written_bytes(self.scratch) if free < max(self.free - limit, DISK_RESERVE) else 0
         if written > limit:
             return {"excess": f"it wrote more than {limit >> 20:,} MB; resources.disk allows more"}
@@ -353,10 +359,10 @@ class Limits(threading.Thread):
         return {"disk_full": True} if free < DISK_RESERVE and free < max(written, CHUNK) else {}
 
 
-def follow(lifeline: str, contained: bool) -> None:
+def follow_liveness_file(liveness_file: str, contained: bool) -> None:
     """End everything once the run or the worker lets go of its lock, however it dies."""
     try:
-        with open(lifeline, "rb") as file:
+        with open(liveness_file, "rb") as file:
             if contained and not is_locked(file.fileno()):
                 return  # Locks may not cross this mount, so it is left to the heartbeat.
             fcntl.flock(file, fcntl.LOCK_SH)
@@ -374,12 +380,12 @@ def is_locked(descriptor: int) -> bool:
     return False
 
 
-def follow_heartbeat(brief: Brief) -> None:
+def follow_heartbeat(config: LaunchConfig) -> None:
     """End everything once the worker stops changing its file. No clocks need agree."""
-    path = os.path.join(os.path.dirname(brief["folder"]), "heartbeat")
+    path = os.path.join(os.path.dirname(config["folder"]), "heartbeat")
     last, missed = b"", 0
-    while missed < brief["heartbeat"]["max_missed"]:
-        time.sleep(brief["heartbeat"]["seconds"])
+    while missed < config["heartbeat"]["max_missed"]:
+        time.sleep(config["heartbeat"]["seconds"])
         missed += 1
         with suppress(OSError):
             beat = read(path)
@@ -437,7 +443,7 @@ def descendants() -> List[int]:
 
 
 def has_children() -> bool:
-    """Far cheaper than a list of the machine's processes."""
+    """Whether this process has any child. It is far cheaper than `descendants`."""
     with suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
@@ -460,7 +466,7 @@ def free_bytes(folder: str) -> int:
 
 
 def written_bytes(scratch: str) -> int:
-    """Inputs, which are read-only links into the cache, do not count."""
+    """The size of the stage's files. Inputs, which are read-only links, do not count."""
     sizes = {}
     for parent, folders, files in os.walk(scratch):
         for name in folders + files:
@@ -526,6 +532,7 @@ def memory_kills(has_cgroup: bool) -> int:
 
 
 def read(path: str) -> bytes:
+    """The bytes of a file."""
     with open(path, "rb", buffering=0) as file:
         return file.read()
 

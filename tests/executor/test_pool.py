@@ -8,20 +8,20 @@ GPU = Device(name="gpu-0", kinds=("gpu",), model="T4")
 ON_GPU = ResourceDemand(kind="gpu", amount=1, hardware="T4")
 
 
-def place(name, cpu=1, devices=()):
+def node_with(name, cpu=1, devices=()):
     return NodeCapacity(NodeResources(name=name, cpu=cpu, memory=1, devices=devices))
 
 
 def starts(pool, attempts):
-    """Where each began, in order. An attempt is a name, a demand, a rank and its warm node."""
+    """Where each began, in order. An attempt is a name, a demand, a priority and a best node."""
     started = []
 
-    async def attempt(name, demand, rank, warm):
+    async def attempt(name, demand, priority, best):
         async with (
-            pool.book(demand, rank, lambda place: place.machine.name == warm) as node,
-            node.turn(demand, rank),
+            pool.book(demand, priority, lambda node: node.name == best) as node,
+            node.acquire(demand, priority),
         ):
-            started.append((name, node.machine.name))
+            started.append((name, node.name))
             await asyncio.sleep(0.001)
 
     async def together():
@@ -32,7 +32,7 @@ def starts(pool, attempts):
 
 
 def test_a_node_that_has_the_environment_is_preferred_until_it_is_busy():
-    pool = NodePool([place("cold", 2), place("warm", 2)])
+    pool = NodePool([node_with("cold", 2), node_with("warm", 2)])
     started = starts(pool, [(n, ResourceDemand(), 0, "warm") for n in range(3)])
     assert dict(started) == {0: "warm", 1: "warm", 2: "cold"}
 
@@ -43,12 +43,14 @@ def test_a_waiting_device_goes_first_and_then_the_longest_chain():
         ("short", ResourceDemand(), 1, ""),
         ("long", ResourceDemand(), 3, ""),
     ]
-    started = starts(NodePool([place("only", devices=(GPU,))]), [*attempts, ("gpu", ON_GPU, 1, "")])
+    started = starts(
+        NodePool([node_with("only", devices=(GPU,))]), [*attempts, ("gpu", ON_GPU, 1, "")]
+    )
     assert [name for name, _ in started] == ["running", "gpu", "long", "short"]
 
 
 def test_timings_all_go_to_one_node():
-    pool = NodePool([place("first"), place("second")], is_pinned=True)
+    pool = NodePool([node_with("first"), node_with("second")], is_pinned=True)
     assert {
         node for _, node in starts(pool, [(n, ResourceDemand(), 0, "second") for n in range(6)])
     } == {"first"}

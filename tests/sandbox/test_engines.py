@@ -33,7 +33,7 @@ def test_where_locks_do_not_cross_a_stage_lives_as_long_as_its_run(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     launch = Stage(tmp_path).launch("sh", "-c", f"sleep 4; exec sleep 600 >{pipe}")
     (unlocked := launch.scratch / "lifeline").touch()
-    path = launch.brief(liveness_file=unlocked, contained=True)
+    path = launch.write_config(liveness_file=unlocked, contained=True)
     sooner = {"heartbeat": {"seconds": 0.1, "max_missed": 30}}
     path.write_text(json.dumps(json.loads(path.read_text()) | sooner))
     run = liveness.hold(tmp_path / "run")
