@@ -27,7 +27,7 @@ def is_intact(cache: Cache, uid: str) -> bool:
 
 
 def keep(cache: Cache, uid: str, outputs: Path) -> list[str]:
-    """Move the outputs into the cache. Returns the names of what was not safe to hand on."""
+    """Move a stage's outputs into the cache. Returns the names of those dropped as unsafe."""
     if outputs.is_symlink() or not outputs.is_dir():
         outputs.unlink(missing_ok=True)
         outputs.mkdir()
@@ -56,14 +56,16 @@ def move_in(cache: Cache, uid: str, folder: Path) -> None:
 
 
 def lend(cache: Cache, uid: str, folder: Path, *, link: bool = True) -> None:
-    """Show an artefact at `folder`, read-only. With `link`, its large files are not copied."""
+    """Put an artefact's files at `folder`, read-only. With `link`, large ones are not copied."""
 
-    def place(source: str, target: str) -> None:
+    def link_or_copy(source: str, target: str) -> None:
         is_shared = link and Path(source).stat().st_size >= manifests.LARGE
         (os.link if is_shared else shutil.copy2)(source, target)
 
     try:
-        shutil.copytree(cache.root / "artefacts" / uid, folder, symlinks=True, copy_function=place)
+        shutil.copytree(
+            cache.root / "artefacts" / uid, folder, symlinks=True, copy_function=link_or_copy
+        )
     finally:
         if not is_intact(cache, uid):
             raise CacheDamaged("the output of an earlier stage is damaged or gone.")

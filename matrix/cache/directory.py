@@ -36,14 +36,18 @@ class CacheDamaged(InfrastructureError):
 
 @dataclass(frozen=True)
 class Cache:
+    """The cache's folder on one node. An entry is a file or folder at `root/kind/name`."""
+
     root: Path
 
     @classmethod
     def default(cls) -> Self:
+        """The cache at $MATRIX_CACHE, or else in the user's cache folder."""
         chosen = host.VARIABLES.get("MATRIX_CACHE")
         return cls((Path(chosen).expanduser() if chosen else user_cache_path("matrix")).resolve())
 
     def folder(self, kind: str) -> Path:
+        """The folder of one kind of entry, created if it is missing."""
         path = self.root / kind
         path.mkdir(parents=True, exist_ok=True)
         return path
@@ -80,16 +84,12 @@ class Cache:
             return self._discard_if_changed(kind, name)
 
     def _discard_if_changed(self, kind: str, name: str) -> list[str]:
-        path = self.root / kind / name
+        path, manifest = self.root / kind / name, self.manifest(kind, name)
         # Earlier releases wrote no manifests. Their environments, which stages could change, are
         # quick to make again; a wheel may have taken hours.
-        if (
-            kind != "environments"
-            and self.has(kind, name)
-            and not self.manifest(kind, name).exists()
-        ):
-            manifests.write(self.manifest(kind, name), path)
-        if changed := manifests.changes(self.manifest(kind, name), path):
+        if kind != "environments" and self.has(kind, name) and not manifest.exists():
+            manifests.write(manifest, path)
+        if changed := manifests.changes(manifest, path):
             self.marker(kind, name).unlink(missing_ok=True)
             for inner in changed:
                 # A new time shows the damage in the store that the file is linked from, too.
@@ -102,13 +102,14 @@ class Cache:
         return self.root / "manifests" / kind / name
 
     def marker(self, kind: str, name: str) -> Path:
-        """What shows that the entry is whole, and by its time when it was last used."""
+        """The file that shows that the entry is complete, and by its time when it was last used."""
         beside = self.root / kind / f"{name}.whole"
         # A large file has one too, so that its own time changes only when it is written to.
         is_beside = kind in MADE_IN_PLACE or (kind == "files" and beside.exists())
         return beside if is_beside else self.root / kind / name
 
     def has(self, kind: str, name: str) -> bool:
+        """Whether the entry exists and is complete. Unlike `use`, this does not keep it."""
         return self.marker(kind, name).exists() and (self.root / kind / name).exists()
 
     def use(self, kind: str, name: str) -> bool:
@@ -119,12 +120,17 @@ class Cache:
                 os.utime(self.marker(kind, name))
         return found
 
+    @remembered  # noqa: B019
     def lease(self) -> str:
-        return _lease(self)
+        """The name of this process's liveness file, made on first use, which `gc` respects."""
+        name = secrets.token_hex(6)
+        with self.turnstile(fcntl.LOCK_SH):
+            liveness.hold(self.folder("leases") / name)
+        return name
 
     @contextmanager
     def turnstile(self, mode: int) -> Iterator[None]:
-        """Shared while an entry is claimed; exclusive while `gc` checks one and takes it away."""
+        """Lock out `gc`: shared to claim an entry, exclusive for `gc` to check and remove one."""
         # On NFS a shared lock needs the file open for reading, and an exclusive one for writing.
         with (self.folder("leases") / "turnstile.lock").open("a+") as file:
             fcntl.flock(file, mode)
@@ -141,7 +147,7 @@ class Cache:
             remove(folder)
 
     def scratch_path(self) -> Path:
-        """A free name, under which `clear_up` removes whatever is left when this process dies."""
+        """An unused temporary path, which `clean_up` removes once this process has died."""
         return self.folder("scratch") / f"{self.lease()}-{secrets.token_hex(4)}"
 
     def clean_up(self) -> None:
@@ -166,11 +172,3 @@ def remove(folder: Path) -> None:
                 if not path.is_symlink():
                     path.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)
-
-
-@remembered
-def _lease(cache: Cache) -> str:
-    name = secrets.token_hex(6)
-    with cache.turnstile(fcntl.LOCK_SH):
-        liveness.hold(cache.folder("leases") / name)
-    return name

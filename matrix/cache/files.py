@@ -1,4 +1,4 @@
-"""Users' files by content. A stage reads these copies, so an edit in mid-run cannot reach it."""
+"""Stores users' files by content. Stages read these copies, so no edit in mid-run reaches them."""
 
 # With tens of thousands of files, pathlib takes longer than the disk does.
 # ruff: noqa: PTH101, PTH105, PTH108, PTH116, PTH123
@@ -34,7 +34,7 @@ class File:
 
 def snapshot(cache: Cache, files: Mapping[str, Path]) -> tuple[File, ...]:
     """Store each source file, and name it by the path that a stage will see."""
-    contents = {n: "" if n.endswith("/") else _identify(cache, s) for n, s in files.items()}
+    contents = {n: "" if n.endswith("/") else _content_hash(cache, s) for n, s in files.items()}
     sources = {content: files[name] for name, content in contents.items() if content}
     stored = _store(cache, {content: sources[content] for content in missing_files(cache, sources)})
     _originals.update({stored.get(content, content): path for content, path in sources.items()})
@@ -42,7 +42,7 @@ def snapshot(cache: Cache, files: Mapping[str, Path]) -> tuple[File, ...]:
 
 
 def missing_files(cache: Cache, contents: Iterable[str]) -> list[str]:
-    """Those that the cache lacks, or held damaged. The others stay until this process ends."""
+    """The contents that the cache lacks or held damaged. The rest stay until this process ends."""
     cache.lease()
     store = cache.folder("files")
     with cache.turnstile(fcntl.LOCK_SH):
@@ -79,7 +79,7 @@ def lay_out(
 
 
 def large_file_states(cache: Cache, contents: Iterable[str]) -> dict[str, str]:
-    """For each large one among these, a text that changes when its copy is written to."""
+    """For each large file among the contents, a text that changes when its copy is written to."""
     states, store = {}, cache.root / "files"
     for content in contents:
         with suppress(FileNotFoundError):
@@ -88,7 +88,33 @@ def large_file_states(cache: Cache, contents: Iterable[str]) -> dict[str, str]:
     return states
 
 
-def _identify(cache: Cache, source: Path) -> str:
+def external_data(model: Path) -> list[str]:
+    """The names of the files beside an ONNX model in which it keeps tensors."""
+    if model.suffix != ".onnx" or not model.stat().st_size:
+        return []
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        entries = re.finditer(rb"\x0a\x08location\x12([\x01-\x7f])", data)
+        names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
+    inside = (name for name in names if not name.startswith("/") and ".." not in Path(name).parts)
+    return sorted(name for name in inside if (model.parent / name).is_file())
+
+
+def copy_linked_data(folder: Path) -> None:
+    """Put a copy in place of each hard link to a model's data, which new onnx releases refuse.
+
+    They would otherwise be blamed for what is only our way of handing files over.
+    """
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+    linked = {p for p in files if p.stat().st_nlink > 1 and p.suffix not in (".onnx", ".npz")}
+    named = (model.parent / name for model in files if linked for name in external_data(model))
+    for path in linked.intersection(named):
+        mode = path.parent.stat().st_mode
+        path.parent.chmod(0o700)
+        Path(shutil.copy(path, f"{path}.copy")).replace(path)
+        path.parent.chmod(mode)
+
+
+def _content_hash(cache: Cache, source: Path) -> str:
     try:
         about = source.stat()
         executable = bool(about.st_mode & 0o100)
@@ -110,7 +136,7 @@ def _identify(cache: Cache, source: Path) -> str:
 
 
 def _store(cache: Cache, sources: Mapping[str, Path]) -> dict[str, str]:
-    """Returns what each content turned out to be: its file may have been edited meanwhile."""
+    """Copy files into the cache. Returns each one's real hash: it may have been edited since."""
     if not sources:
         return {}
     stored, store = {}, cache.folder("files")
@@ -184,29 +210,3 @@ def _hash(path: str | Path, executable: bool) -> str:
         while chunk := file.read(1 << 16):
             hashed.update(chunk)
     return hashed.hexdigest() + "x" * executable
-
-
-def external_data(model: Path) -> list[str]:
-    """The files beside it that it names."""
-    if model.suffix != ".onnx" or not model.stat().st_size:
-        return []
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        entries = re.finditer(rb"\x0a\x08location\x12([\x01-\x7f])", data)
-        names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
-    inside = (name for name in names if not name.startswith("/") and ".." not in Path(name).parts)
-    return sorted(name for name in inside if (model.parent / name).is_file())
-
-
-def copy_linked_data(folder: Path) -> None:
-    """Put a copy in place of each hard link to a model's data, which new onnx releases refuse.
-
-    They would otherwise be blamed for what is only our way of handing files over.
-    """
-    files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
-    linked = {p for p in files if p.stat().st_nlink > 1 and p.suffix not in (".onnx", ".npz")}
-    named = (model.parent / name for model in files if linked for name in external_data(model))
-    for path in linked.intersection(named):
-        mode = path.parent.stat().st_mode
-        path.parent.chmod(0o700)
-        Path(shutil.copy(path, f"{path}.copy")).replace(path)
-        path.parent.chmod(mode)

@@ -1,4 +1,4 @@
-"""Brings the cache under a size, taking nothing that a living run has used."""
+"""`matrix gc`: shrinks the cache to a size, removing nothing that a living run has used."""
 
 import fcntl
 import os
@@ -21,49 +21,57 @@ DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade", "
 
 @dataclass(frozen=True)
 class GcResult:
+    """The cache's bytes before and after `gc`, and whether another run is using it."""
+
     before: int
     after: int
     is_in_use: bool
 
 
 def collect(limit: int, cache: Cache | None = None) -> GcResult:
-    """Outputs go first, then downloads, then environments; of each, the least recently used."""
+    """Shrink the cache to `limit` bytes: outputs, downloads, then environments, oldest first."""
     cache = cache or Cache.default()
     cache.clean_up()
     collector = Collector(cache, DiskUsage(cache))
     before = collector.usage.total
     for kind, name in _half_made(cache):
-        collector.take(kind, name)
+        collector.evict(kind, name)
     downloads = [(kind, "") for kind in DOWNLOADS]
-    for kind, name in (*_by_age(cache, OUTPUTS), *downloads, *_by_age(cache, MADE_IN_PLACE)):
+    for kind, name in (
+        *_oldest_first(cache, OUTPUTS),
+        *downloads,
+        *_oldest_first(cache, MADE_IN_PLACE),
+    ):
         if collector.usage.total > limit:
-            collector.take(kind, name)
+            collector.evict(kind, name)
     return GcResult(before, collector.usage.total, collector.oldest_lease() is not None)
 
 
 class DiskUsage:
-    """The bytes on disk, where a file with many links counts once, and goes with the last."""
+    """The cache's bytes on disk. A file with many links counts once, until the last is removed."""
 
     def __init__(self, cache: Cache) -> None:
         self._links: Counter[int] = Counter()
         self.total = 0
         for kind in (*OUTPUTS, *DOWNLOADS, *MADE_IN_PLACE, "scratch"):
-            for about in _below(cache.root / kind):
+            for about in _stats_below(cache.root / kind):
                 self.total += about.st_blocks * 512 * (about.st_ino not in self._links)
                 self._links[about.st_ino] += 1
 
-    def forget(self, folder: Path) -> None:
-        for about in _below(folder):
+    def subtract(self, folder: Path) -> None:
+        for about in _stats_below(folder):
             self._links[about.st_ino] -= 1
             self.total -= about.st_blocks * 512 * (self._links[about.st_ino] == 0)
 
 
 @dataclass(frozen=True)
 class Collector:
+    """Removes entries from the cache, and keeps count of the bytes that remain."""
+
     cache: Cache
     usage: DiskUsage
 
-    def take(self, kind: str, name: str) -> None:
+    def evict(self, kind: str, name: str) -> None:
         """Remove an entry, or with no name a whole store, unless it is in use or being made."""
         # A rename, since a full disk has no room even for a new folder.
         trash = self.cache.scratch_path()
@@ -71,7 +79,7 @@ class Collector:
         with suppress(Timeout, FileNotFoundError):
             with making if kind in MADE_IN_PLACE else nullcontext():
                 self._move(kind, name, trash)
-            self.usage.forget(trash)
+            self.usage.subtract(trash)
             remove(trash)
 
     def oldest_lease(self) -> float | None:
@@ -103,7 +111,7 @@ def _half_made(cache: Cache) -> list[tuple[str, str]]:
     return [(k, name) for k in MADE_IN_PLACE for name in _names(cache, k) if not cache.has(k, name)]
 
 
-def _by_age(cache: Cache, kinds: tuple[str, ...]) -> list[tuple[str, str]]:
+def _oldest_first(cache: Cache, kinds: tuple[str, ...]) -> list[tuple[str, str]]:
     used = {}
     for kind in kinds:
         for name in _names(cache, kind):
@@ -112,7 +120,7 @@ def _by_age(cache: Cache, kinds: tuple[str, ...]) -> list[tuple[str, str]]:
     return sorted(used, key=used.__getitem__)
 
 
-def _below(top: Path) -> Iterator[os.stat_result]:
+def _stats_below(top: Path) -> Iterator[os.stat_result]:
     inner = (f"{at}/{name}" for at, folders, files in os.walk(top) for name in folders + files)
     for path in chain([str(top)], inner):
         with suppress(FileNotFoundError):

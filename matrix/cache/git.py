@@ -14,14 +14,18 @@ from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
 
 GIT_URL = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]*)(@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
+_fetched: dict[tuple[Cache, str], "Repository"] = {}
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A git repository's URL, and its bare mirror in the cache."""
+
     url: str
     mirror: Path
 
     def commit(self, revision: str) -> str:
+        """The full hash of a tag, branch or commit."""
         command = ["rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}"]
         if commit := host.call(["git", "-C", self.mirror, *command]).stdout.strip():
             return commit
@@ -30,6 +34,7 @@ class Repository:
         )
 
     def date(self, commit: str) -> datetime:
+        """When the commit was committed."""
         seconds = _git(self.mirror, "show", "--no-patch", "--format=%ct", commit)
         return datetime.fromtimestamp(int(seconds), UTC)
 
@@ -47,7 +52,7 @@ class Repository:
         return way[::-1] if way[-1] == old else []
 
     def check_out(self, commit: str, folder: Path) -> None:
-        """A whole clone, since a build may ask git for its version."""
+        """Check a commit out into a whole clone, since a build may ask git for its version."""
         _git(self.mirror, "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", str(folder))
         _git(folder, "checkout", "--quiet", "--detach", commit)
         if (folder / ".gitmodules").exists():
@@ -66,12 +71,13 @@ class WorkingTree:
     """The commit, the nearest tag and the distance between them."""
 
     def keep_history(self, history: Path) -> None:
+        """Save a bare clone at `history`, for `restore_history`."""
         _git(self.top, "clone", "--quiet", "--bare", ".", str(history))
         _git(history, "config", "matrix.prefix", self.prefix)
 
 
 def working_tree(folder: Path) -> WorkingTree | None:
-    """None outside a repository, and before its first commit."""
+    """The folder's place in git. None outside a repository, and before its first commit."""
     with suppress(InfrastructureError):
         top, prefix = _git(folder, "rev-parse", "--show-toplevel", "--show-prefix").split("\n")[:2]
         description = _git(folder, "describe", "--tags", "--long", "--always", "--abbrev=40")
@@ -80,17 +86,14 @@ def working_tree(folder: Path) -> WorkingTree | None:
 
 
 def restore_history(history: Path, target: Path) -> Path:
-    """Make a repository with no files in it yet, and return where the folder's belong."""
+    """Clone a saved history without files. Returns where in it the project's files belong."""
     _git(history, "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", str(target))
     _git(target, "read-tree", "HEAD")
     return target / _git(history, "config", "matrix.prefix").removesuffix("\n")
 
 
-_fetched: dict[tuple[Cache, str], Repository] = {}
-
-
 def repository(cache: Cache, url: str) -> Repository:
-    """Fetched afresh once in each run. From then on its URL may be given without credentials."""
+    """The repository, fetched once in each run. Later calls may leave the login out of its URL."""
     key = (cache, host.redact(url))
     if key not in _fetched:
         _fetched[key] = _fetch(cache, url)

@@ -121,5 +121,5 @@ def _checksum(path: str, state: FileState) -> int | None:
 
 
 def _is_bytecode(name: str) -> bool:
-    """Python adds and replaces such files by itself, and checks them against their sources."""
+    """Whether it is a file that Python replaces by itself, and checks against its source."""
     return "__pycache__" in name

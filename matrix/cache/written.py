@@ -1,4 +1,4 @@
-"""Files that matrix itself wrote. Were a stage to see them, no run would ever be a repeat."""
+"""Tracks the files that matrix itself wrote. If stages saw them, no result could be reused."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -32,7 +32,7 @@ def remember(cache: "Cache", paths: Iterable[Path]) -> None:
 
 
 def remembered_among(cache: "Cache") -> Callable[[str], bool]:
-    """`is_remembered` for very many paths, of which few ever were."""
+    """A faster `is_remembered`, for testing very many paths of which few were ever noted."""
     markers = {marker.name for marker in cache.folder("written").iterdir()}
     return lambda path: (
         bool(markers)

@@ -22,7 +22,7 @@ from matrix.config.formats.file import can_apply, file_name
 from matrix.config.job import ListedHashes
 from matrix.config.requirements import is_archive, is_installable
 from matrix.envs import sources
-from matrix.envs.lock import pinned_version
+from matrix.envs.lock import applies, pinned_version
 from matrix.envs.pages import pages_of
 from matrix.envs.releases import Release, ReleaseIndex
 from matrix.errors import InputError
@@ -32,7 +32,7 @@ ALGORITHMS = {name for name in hashlib.algorithms_guaranteed if not name.startsw
 
 @dataclass(frozen=True)
 class Downloads:
-    """The work on packages' files that is done before any environment is resolved."""
+    """Checks listed hashes and unpacks sdists, before any environment is resolved."""
 
     index: ReleaseIndex
     cache: Cache
@@ -52,25 +52,24 @@ class Downloads:
     def unpack_archives(
         self, lines: Iterable[str], listed: Sequence[ListedHashes]
     ) -> dict[str, str]:
-        """Each requirement on an sdist, as one on the project in it, to be built in a sandbox."""
+        """Map each requirement on an sdist to one on its unpacked project, built in a sandbox."""
         unpacked = {}
         for line in lines:
             requirement = Requirement(line)
-            if is_archive(url := requirement.url or "") and can_apply(
-                str(requirement.marker or "")
-            ):
+            url, marker = requirement.url or "", str(requirement.marker or "")
+            if is_archive(url) and can_apply(marker):
                 with self._local_copy(url) as path:
                     for one in listed:
                         if one.requirement == line:
-                            _compare(one, path.name, _digests(path, one))
+                            _require_listed(one, path.name, _digests(path, one))
                     requirement.url = self._keep_project(path, url)
                 unpacked[line] = str(requirement)
         return unpacked
 
     def _check(self, listed: ListedHashes, pythons: Sequence[str]) -> str | None:
-        """Why the hashes cannot be checked, if they cannot."""
+        """Raise if a file's hash is not listed. Returns why it cannot be checked, if so."""
         requirement = Requirement(listed.requirement)
-        if not (pythons := [python for python in pythons if _applies(requirement, python)]):
+        if not (pythons := [python for python in pythons if applies(requirement, python)]):
             return None
         if not _algorithms(listed):
             return "their algorithm is unknown"
@@ -78,7 +77,7 @@ class Downloads:
             if not urlsplit(url).path.endswith(".whl"):
                 return "a repository or a folder has none"
             with self._local_copy(url) as path:
-                _compare(listed, path.name, _digests(path, listed))
+                _require_listed(listed, path.name, _digests(path, listed))
             return None
         if not (version := pinned_version(requirement)):
             return "no one version is pinned"
@@ -92,11 +91,9 @@ class Downloads:
                 digests = self._digests_of(file, listed)
                 if _is_listed(digests, listed):
                     continue
-                others = [f for v in fitting for f in releases[v].files]
-                if not _is_for_elsewhere(
-                    listed, file, Release(release.version, (*others,)), python
-                ):
-                    _compare(listed, file.filename, digests)
+                others = tuple(f for v in fitting for f in releases[v].files)
+                if not _is_for_elsewhere(listed, file, Release(release.version, others), python):
+                    _require_listed(listed, file.filename, digests)
                 reason = "they are of the files for another system or Python"
         return reason
 
@@ -148,13 +145,6 @@ class Downloads:
             return sources.keep_local(self.cache, snapshot(self.cache, files))
 
 
-def _applies(requirement: Requirement, python: str) -> bool:
-    minor = ".".join(python.split(".")[:2])
-    full = f"{python}.99" if python == minor else python
-    facts = {"python_version": minor, "python_full_version": full}
-    return requirement.marker is None or requirement.marker.evaluate(facts)
-
-
 def _algorithms(listed: ListedHashes) -> set[str]:
     return {value.partition(":")[0].lower() for _, value in listed.files} & ALGORITHMS
 
@@ -167,18 +157,19 @@ def _digests(path: Path, listed: ListedHashes) -> dict[str, str]:
     return digests
 
 
-def _spelled(digests: Mapping[str, str]) -> set[str]:
+def _hash_specs(digests: Mapping[str, str]) -> set[str]:
     return {f"{algorithm}:{value}".lower() for algorithm, value in digests.items()}
 
 
 def _is_listed(digests: Mapping[str, str], listed: ListedHashes) -> bool:
-    return not _spelled(digests).isdisjoint(value.lower() for _, value in listed.files)
+    return not _hash_specs(digests).isdisjoint(value.lower() for _, value in listed.files)
 
 
-def _compare(listed: ListedHashes, name: str, digests: Mapping[str, str]) -> None:
+def _require_listed(listed: ListedHashes, name: str, digests: Mapping[str, str]) -> None:
     if digests and not _is_listed(digests, listed):
+        found = max(_hash_specs(digests))
         raise InputError(
-            f"{listed.place}: the hash of {name} is {max(_spelled(digests))}, which is not listed "
+            f"{listed.place}: the hash of {name} is {found}, which is not listed "
             f"for {host.redact(listed.requirement)}. This is not the file that was locked. "
             "Check the index; if the file is right, write the hashes again."
         )
@@ -188,7 +179,7 @@ def _is_for_elsewhere(
     listed: ListedHashes, chosen: DistributionPackage, release: Release, python: str
 ) -> bool:
     """Whether every listed hash is known to be of a file other than a wheel for this Python."""
-    known = {value: file.filename for file in release.files for value in _spelled(file.digests)}
+    known = {value: file.filename for file in release.files for value in _hash_specs(file.digests)}
     names = {name or known.get(value.lower(), "") for name, value in listed.files}
     if names & {"", chosen.filename}:
         return False

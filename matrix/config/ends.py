@@ -1,4 +1,4 @@
-"""`--good` and `--bad`: axis values, or two `pip freeze` files."""
+"""Reads a bisection's `--good` and `--bad`: axis values, or two freeze or lock files."""
 
 import os
 import re
@@ -26,7 +26,7 @@ EndValues = dict[str, tuple[str, str]]
 
 @dataclass(frozen=True)
 class PinnedEnds:
-    """Values by axis, as they were typed. With no good end, the search goes outwards."""
+    """A bisection's ends as typed values by axis. With no good end, the search goes outwards."""
 
     good: dict[str, str]
     bad: dict[str, str]
@@ -34,6 +34,8 @@ class PinnedEnds:
 
 @dataclass(frozen=True)
 class FileEnds:
+    """A bisection's ends as two lists of packages."""
+
     good: PackageList
     bad: PackageList
     notes: tuple[str, ...] = ()
@@ -43,6 +45,7 @@ class FileEnds:
 def load_bisection(
     options: Options, good: Sequence[str], bad: Sequence[str]
 ) -> tuple[Job, PinnedEnds | FileEnds]:
+    """The job of `matrix bisect`, and its two ends."""
     if not bad:
         raise InputError(f"--bad is required. Give {FORMS}.")
     if options.sample:
@@ -50,8 +53,8 @@ def load_bisection(
     if options.metric and not good:
         raise InputError("--metric needs --good as well: a number alone is neither good nor bad.")
     if any(_is_file(end) or not re.search("[=@]", end) for end in (*good, *bad)):
-        return _freezes(options, good, bad)
-    sides = [_side("--good", good), _side("--bad", bad)]
+        return _load_file_ends(options, good, bad)
+    sides = [_parse_side("--good", good), _parse_side("--bad", bad)]
     raw, file = draft(options, more_axes=tuple(name for side in sides for name in side))
     keys = {name: _provide_axis(raw, name, *end) for side in sides for name, end in side.items()}
     job = build(raw, file, options)
@@ -59,19 +62,15 @@ def load_bisection(
     given_good, given_bad = ({names[name]: end[0] for name, end in side.items()} for side in sides)
     # An axis that only one end names is held at that value for both.
     pins = PinnedEnds(given_bad | given_good if good else {}, given_good | given_bad)
-    axes = {
-        name: replace(
-            axis, ends=tuple(side[name] for side in (pins.good, pins.bad) if name in side)
-        )
-        for name, axis in job.axes.items()
-    }
+    ends = {name: tuple(s[name] for s in (pins.good, pins.bad) if name in s) for name in job.axes}
+    axes = {name: replace(axis, ends=ends[name]) for name, axis in job.axes.items()}
     return replace(job, axes=axes), pins
 
 
-def _side(flag: str, ends: Sequence[str]) -> EndValues:
+def _parse_side(flag: str, ends: Sequence[str]) -> EndValues:
     side: EndValues = {}
     for end in ends:
-        found = _commit(end) or _pins(flag, end)
+        found = _parse_commit(end) or _parse_pins(flag, end)
         for name in found:
             if find_axis(name, side):
                 raise InputError(f'{flag}: "{name}" is given twice. Give each name one value.')
@@ -79,14 +78,14 @@ def _side(flag: str, ends: Sequence[str]) -> EndValues:
     return side
 
 
-def _commit(end: str) -> EndValues:
+def _parse_commit(end: str) -> EndValues:
     source = re.fullmatch(r"\s*([^\s=@]+)\s*@\s*(git\+\S+)\s*", end)
     if not (source and (url := GIT_URL.fullmatch(source[2]))):
         return {}
     return {source[1]: (url["revision"] or "HEAD", url["url"] + (url["fragment"] or ""))}
 
 
-def _pins(flag: str, end: str) -> EndValues:
+def _parse_pins(flag: str, end: str) -> EndValues:
     found = {}
     for word in re.split(r"[\s,]+(?=\S+==)", end.strip()):
         if not (match := re.fullmatch(r"([^<>=!~]+)==?(.+)", word)):
@@ -123,7 +122,9 @@ def _lists_pin(table: object, pin: str) -> bool:
     return isinstance(listed, list) and find_label(pin, listed) is not None
 
 
-def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple[Job, FileEnds]:
+def _load_file_ends(
+    options: Options, good: Sequence[str], bad: Sequence[str]
+) -> tuple[Job, FileEnds]:
     for end in (*good, *bad):
         if not _is_file(end):
             raise InputError(f'"{end}" is no file. Give two files, or pins on both sides: {FORMS}.')
@@ -135,7 +136,7 @@ def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple
     reader.notes.clear()
     if len({(frozenset(end.requirements), frozenset(end.constraints)) for end in both}) == 1:
         same = f"{good[0]} and {bad[0]} hold the same packages. There is nothing to search."
-        raise InputError("\n".join([same, *_unsearched(ends)]))
+        raise InputError("\n".join([same, *_unsearched_differences(ends)]))
     job = build(*draft(options), options, reader)
     if job.axes or len(job.stages) > 1:
         raise InputError(
@@ -144,7 +145,7 @@ def _freezes(options: Options, good: Sequence[str], bad: Sequence[str]) -> tuple
     return replace(job, python=job.python or ends.good.python or ends.bad.python), ends
 
 
-def _unsearched(ends: FileEnds) -> Iterator[str]:
+def _unsearched_differences(ends: FileEnds) -> Iterator[str]:
     """Where two files may differ though their requirements do not."""
     if ends.good.python != ends.bad.python:
         yield "Their Pythons differ. To search those: --good python==3.X --bad python==3.Y."
@@ -154,6 +155,6 @@ def _unsearched(ends: FileEnds) -> Iterator[str]:
 
 
 def _is_file(end: str) -> bool:
-    """A pipe counts, for `<(git show v1:uv.lock)`."""
+    """Whether an end is a file or a distribution's URL. A pipe counts: `<(git show v1:uv.lock)`."""
     is_url = "://" in end and is_distribution(end)
     return is_url or (os.access(end, os.F_OK) and not Path(end).is_dir())

@@ -17,12 +17,13 @@ Raw = dict[str, Any]
 
 
 def apply_flags(job: Raw, options: Options) -> None:
+    """Change the job's raw tables as the flags say."""
     for text in options.axes or ():
         # `onnx==1.15` and `onnx>=1.14` mean what `onnx=1.15` and `onnx=">=1.14"` do.
         match = re.fullmatch(r"\s*([^<>=!~\s]+)\s*(?:==(?!.*\*)|=(?!=\d))?(.+)", text)
         if not match or not re.search(r"[<>=]", text):
             raise InputError(f'--axis "{text}": write NAME=VALUES, such as onnx=1.15.0,1.16.0.')
-        replace_axis(job, match[1], match[2])
+        _replace_axis(job, match[1], match[2])
     for text in options.parameters or ():
         name, values = _assignment("--param", text, "NAME=A,B")
         axes = job.setdefault("axes", {})
@@ -32,13 +33,13 @@ def apply_flags(job: Raw, options: Options) -> None:
     job.update(_given(python=options.python, as_of=options.as_of))
     for stage in job["stages"]:
         _apply_to_stage(stage, options)
-    _refuse_idle_devices(job["stages"], options)
+    _refuse_unused_devices(job["stages"], options)
     _apply_step_options(job["stages"], options)
     for text in options.settings or ():
         _apply_setting(job["stages"], text)
 
 
-def replace_axis(job: Raw, name: str, values: str) -> None:
+def _replace_axis(job: Raw, name: str, values: str) -> None:
     """Add an axis, or give one of the job's other values while it keeps its kind and package."""
     axes = job.setdefault("axes", {})
     key = axis_key(axes, name)
@@ -49,9 +50,8 @@ def replace_axis(job: Raw, name: str, values: str) -> None:
         table[listed] = _split(values)
     elif listed := next((kind for kind in ("folders", "images") if kind in table), None):
         known = table[listed] if isinstance(table[listed], dict) else {}
-        labels = (
-            find_label(value, list(known or table[listed])) or value for value in _split(values)
-        )
+        names = list(known or table[listed])
+        labels = (find_label(value, names) or value for value in _split(values))
         table[listed] = {label: known.get(label, label) for label in labels}
     else:
         table["revisions" if "git" in table else "versions"] = values
@@ -64,9 +64,7 @@ def axis_key(axes: Raw, name: str) -> str:
 
 
 def _apply_to_stage(stage: Raw, options: Options) -> None:
-    stage.update(
-        _given(timeout=options.timeout, fail_if_log=options.fail_if_log, image=options.image)
-    )
+    stage |= _given(timeout=options.timeout, fail_if_log=options.fail_if_log, image=options.image)
     variables = dict(_assignment("--env", text, "NAME=VALUE") for text in options.env or ())
     stage["env"] = stage.get("env", {}) | variables
     if options.network:
@@ -77,22 +75,18 @@ def _apply_to_stage(stage: Raw, options: Options) -> None:
         stage["resources"] = stage.get("resources", {}) | devices
 
 
-def _refuse_idle_devices(stages: list[Raw], options: Options) -> None:
-    """A step would run on the CPU all the same, and its pass be taken for the GPU's."""
+def _refuse_unused_devices(stages: list[Raw], options: Options) -> None:
+    """Refuse --gpu without a command: a step would run on the CPU, and pass for a GPU's run."""
     if (options.gpu or options.device) and not any("run" in stage for stage in stages):
-        choosers = ((s["name"], steps.declaration(s["uses"])) for s in stages)
-        ways = [
-            f"--set {name}.{step.chooser}=cuda" for name, step in choosers if "cuda" in step.devices
-        ]
+        declared = ((stage["name"], steps.declaration(stage["uses"])) for stage in stages)
+        ways = [f"--set {n}.{s.chooser}=cuda" for n, s in declared if "cuda" in s.devices]
         advice = f"For a step on a GPU: {' '.join(ways)}" if ways else "Leave them out"
         raise InputError(f"--gpu and --device go with a command, and this job has none. {advice}.")
 
 
 def _apply_step_options(stages: list[Raw], options: Options) -> None:
-    given = _given(
-        inputs=options.inputs, reference=options.reference, rtol=options.rtol, atol=options.atol
-    )
-    for name, value in given.items():
+    given = {name: getattr(options, name) for name in ("inputs", "reference", "rtol", "atol")}
+    for name, value in _given(**given).items():
         takers = [s for s in stages if "uses" in s and name in steps.declaration(s["uses"]).options]
         if not takers:
             raise InputError(f"--{name}: no step of this job takes it. Leave it out.")
@@ -103,7 +97,7 @@ def _apply_step_options(stages: list[Raw], options: Options) -> None:
 
 
 def _check_archive(flag: str, path: Path) -> None:
-    """A path that is not there may hold an `{axis}`, and is checked once that is filled in."""
+    """Refuse a file that is no .npz. A missing path may hold an `{axis}`, and is checked later."""
     if os.access(path, os.F_OK) and not zipfile.is_zipfile(path):
         raise InputError(f"{flag}: {path} is no .npz file. Write one with numpy.savez.")
 
@@ -124,7 +118,7 @@ def _apply_setting(stages: list[Raw], text: str) -> None:
 
 
 def _set(stage: Raw, option: str, value: Any) -> None:
-    """A path on the command line starts from the current folder, not from the job's."""
+    """Set a stage's option. A path starts from the current folder, not from the job's."""
     if "uses" in stage:
         is_path = steps.declaration(stage["uses"]).options[option].kind is Path
     else:

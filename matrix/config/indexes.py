@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -16,23 +17,23 @@ from matrix.errors import InputError
 
 
 def indexes(
-    tables: Sequence[IndexTable], options: Options, read: RequirementsReader, place: str
+    tables: Sequence[IndexTable], options: Options, reader: RequirementsReader, place: str
 ) -> IndexSettings:
-    """The job and the flags come before the files that were read, and uv's or pip's settings."""
-    registries = [_registry(table, f"{place}, [[indexes]]") for table in tables]
-    for name, count in Counter(p for registry in registries for p in registry.packages).items():
+    """The job's indexes. Its own and the flags' win over those of read files, uv and pip."""
+    entries = [_index_entry(table, f"{place}, [[indexes]]") for table in tables]
+    for name, count in Counter(p for entry in entries for p in entry.packages).items():
         if count > 1:
             raise InputError(f'{place}, [[indexes]]: two of them have "{name}". Keep it in one.')
-    usual, further = configured_indexes()
-    default = options.index_url or read.index_url or usual or IndexSettings.default
-    extra = dict.fromkeys([*(options.extra_index_urls or ()), *read.extra_index_urls, *further])
-    if not (registries or options.index_url or options.extra_index_urls):
-        registries = [IndexEntry(url, tuple(sorted(names))) for url, names in read.origins.items()]
-    links = dict.fromkeys(map(_link, [*(options.find_links or ()), *read.find_links]))
-    return IndexSettings(_url(default), tuple(map(_url, extra)), tuple(links), tuple(registries))
+    configured, others = configured_indexes()
+    default = options.index_url or reader.index_url or configured or IndexSettings.default
+    extra = dict.fromkeys([*(options.extra_index_urls or ()), *reader.extra_index_urls, *others])
+    if not (entries or options.index_url or options.extra_index_urls):
+        entries = [IndexEntry(url, tuple(sorted(names))) for url, names in reader.origins.items()]
+    links = dict.fromkeys(map(_link, [*(options.find_links or ()), *reader.find_links]))
+    return IndexSettings(_url(default), tuple(map(_url, extra)), tuple(links), tuple(entries))
 
 
-def _registry(table: IndexTable, place: str) -> IndexEntry:
+def _index_entry(table: IndexTable, place: str) -> IndexEntry:
     url = urlsplit(_url(table.url, f"{place}: "))
     token = unquote(url.password or "")
     if table.token_env and not (token := host.VARIABLES.get(table.token_env, "").strip()):
@@ -52,12 +53,10 @@ def _registry(table: IndexTable, place: str) -> IndexEntry:
 
 
 def _url(url: str, place: str = "") -> str:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and url.split() == [url]:
             return url
-    except ValueError:
-        pass
     raise InputError(
         f'{place}the index "{host.redact(url)}" is no http(s) URL. For a folder, use --find-links.'
     )

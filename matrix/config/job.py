@@ -94,7 +94,7 @@ class Axis:
 
     @cached_property
     def position(self) -> dict[str, int]:
-        """The place of each value in `values`."""
+        """The index of each value in `values`."""
         return {value: position for position, value in enumerate(self.values)}
 
     @cached_property
@@ -136,6 +136,8 @@ class FileDetails:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One command or step of a job, with the axes and requirements that it uses."""
+
     name: str
     step: str | None
     command: tuple[str, ...]
@@ -164,6 +166,7 @@ class Stage:
     """The lines of the constraints files (`-c`) that its requirements name."""
 
     def mentions(self, axis: str) -> bool:
+        """Whether `{axis}` is in its command, options, variables, image or device."""
         return _canonical(axis) in self._mentioned
 
     @cached_property
@@ -174,6 +177,8 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A validated job: its axes, its stages, and the settings for all of them."""
+
     name: str
     file: Path | None
     place: str
@@ -195,6 +200,7 @@ class Job:
 
     @property
     def targets(self) -> list[str]:
+        """The stages that no other needs. Each cell ends in one."""
         needed = {name for stage in self.stages.values() for name in stage.ancestors}
         return [name for name in self.stages if name not in needed]
 
@@ -208,6 +214,7 @@ class Job:
         return [stage for stage in self.stages.values() if stage.name in names]
 
     def axes_of(self, target: str) -> list[str]:
+        """The axes that this stage or any of its ancestors uses."""
         used = {axis for stage in self.chain(target) for axis in stage.axes}
         return [name for name in self.axes if name in used]
 
@@ -217,6 +224,7 @@ class Job:
 
 
 def mentioned(texts: Iterable[object]) -> set[str]:
+    """The canonical names of the `{placeholders}` in these texts."""
     return {_canonical(name) for text in texts for name in PLACEHOLDER.findall(str(text))}
 
 

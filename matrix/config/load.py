@@ -1,4 +1,4 @@
-"""The usual chain for a model file, for `matrix run MODEL`."""
+"""Loads a `Job` from a job file, a model file or a command, with the flags applied."""
 
 import os
 import re
@@ -37,40 +37,12 @@ FIRST_STEPS = {
     ".onnx": "onnx",
     ".tflite": "tflite-model",
 }
-FLAGS = "the command line"
+COMMAND_LINE = "the command line"
 OTHER_MODELS = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".bin", ".pb", ".pkl", ".joblib")
 
 
-def is_model(path: Path) -> bool:
-    return path.suffix.lower() in FIRST_STEPS or (path / "saved_model.pb").is_file()
-
-
-def usual_chain(model: Path, axes: list[str]) -> Raw:
-    """A job for the model, with a branch for each back end that one of these axes names."""
-    first = FIRST_STEPS.get(model.suffix.lower(), "keras")
-    stages: list[Raw] = [{"name": "export", "uses": first, "with": {"model": str(model)}}]
-    if first == "keras":
-        stages.append({"name": "convert", "uses": "tf2onnx"})
-    source = [stages[-1]["name"]]
-    stages.append(
-        {"name": "infer", "uses": "tflite-run" if first == "tflite-model" else "onnxruntime"}
-    )
-    if _is_asked_for("tvm", axes):
-        stages.append({"name": "tvm", "uses": "tvm", "needs": source})
-    if _is_asked_for("iree", axes) or _is_asked_for("iree-run", axes):
-        stages.append({"name": "iree", "uses": "iree", "needs": source})
-        stages.append({"name": "iree-run", "uses": "iree-run"})
-    if first == "tflite-model" and find_axis(EDGETPU_COMPILER, axes):
-        stages.append({"name": "edgetpu", "uses": "edgetpu", "needs": source})
-    return {"name": model.name, "stages": stages}
-
-
-def _is_asked_for(step: str, axes: list[str]) -> bool:
-    tool = steps.declaration(step).packages[0]
-    return any(find_axis(name, axes) for name in tool.names)
-
-
 def load(options: Options) -> Job:
+    """The job that the command line describes."""
     return build(*draft(options), options)
 
 
@@ -83,15 +55,15 @@ def draft(options: Options, more_axes: tuple[str, ...] = ()) -> tuple[Raw, Path 
         stage = {"name": "command", "run": list(options.command)}
         raw: Raw = {"name": shlex.join(options.command), "stages": [stage]}
     elif not options.job:
-        jobs = ", ".join(_shipped())
+        jobs = ", ".join(_shipped_jobs())
         raise InputError(f"give a job, a model, or a command after --. Shipped jobs: {jobs}.")
-    elif is_model(Path(options.job)):
+    elif _is_model(Path(options.job)):
         if not (PLACEHOLDER.search(options.job) or os.access(options.job, os.F_OK)):
             raise InputError(f'there is no model "{options.job}". Check the path.')
         axes = [re.split(r"[<>=!~]", text)[0].strip() for text in options.axes or ()]
-        raw = usual_chain(Path(options.job).absolute(), [*axes, *more_axes])
+        raw = _model_job(Path(options.job).absolute(), [*axes, *more_axes])
     else:
-        file = _find(options.job)
+        file = _find_job_file(options.job)
         raw = _read(file)
     apply_flags(raw, options)
     return raw, file
@@ -100,27 +72,27 @@ def draft(options: Options, more_axes: tuple[str, ...] = ()) -> tuple[Raw, Path 
 def build(
     raw: Raw, file: Path | None, options: Options, reader: RequirementsReader | None = None
 ) -> Job:
-    """`reader` has read the freeze files, if there are any."""
-    place, reader = _place(file), reader or RequirementsReader()
+    """Validate raw tables into a `Job`. `reader` has read the freeze files, if there are any."""
+    place, reader = str(file or COMMAND_LINE), reader or RequirementsReader()
     table = _validate(raw, place)
     folder = file.resolve().parent if file else Path.cwd()
     axes = _axes(table, folder, place)
     known = len(reader.constraints)
-    further = tuple(_further(options, reader))
+    common = tuple(_extra_requirements(options, reader))
     binder = StageBinder(
         tables=table.stages,
         axes=axes,
         folder=folder,
         place=place,
         reader=reader,
-        further=further,
+        requirements=common,
         constraints=tuple(reader.constraints[known:]),
         memory=_memory(options.memory),
         uses_every_axis=bool(options.command),
     )
     stages = binder.stages()
     return Job(
-        name=table.name or (file.stem if file else FLAGS),
+        name=table.name or (file.stem if file else COMMAND_LINE),
         file=file.resolve() if file else None,
         place=place,
         folder=folder,
@@ -143,22 +115,47 @@ def build(
 
 
 def end_of_day(day: date) -> datetime:
+    """The midnight, in UTC, at which this day ends."""
     return datetime.combine(day + timedelta(days=1), time(), UTC)
 
 
-def _find(job: str) -> Path:
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() in FIRST_STEPS or (path / "saved_model.pb").is_file()
+
+
+def _model_job(model: Path, axes: list[str]) -> Raw:
+    """A job for the model, with a branch for each back end that one of these axes names."""
+    first = FIRST_STEPS.get(model.suffix.lower(), "keras")
+    stages: list[Raw] = [{"name": "export", "uses": first, "with": {"model": str(model)}}]
+    if first == "keras":
+        stages.append({"name": "convert", "uses": "tf2onnx"})
+    source = [stages[-1]["name"]]
+    runtime = "tflite-run" if first == "tflite-model" else "onnxruntime"
+    stages.append({"name": "infer", "uses": runtime})
+    if _is_asked_for("tvm", axes):
+        stages.append({"name": "tvm", "uses": "tvm", "needs": source})
+    if _is_asked_for("iree", axes) or _is_asked_for("iree-run", axes):
+        stages.append({"name": "iree", "uses": "iree", "needs": source})
+        stages.append({"name": "iree-run", "uses": "iree-run"})
+    if first == "tflite-model" and find_axis(EDGETPU_COMPILER, axes):
+        stages.append({"name": "edgetpu", "uses": "edgetpu", "needs": source})
+    return {"name": model.name, "stages": stages}
+
+
+def _is_asked_for(step: str, axes: list[str]) -> bool:
+    tool = steps.declaration(step).packages[0]
+    return any(find_axis(name, axes) for name in tool.names)
+
+
+def _find_job_file(job: str) -> Path:
     for path in (Path(job), host.shipped("jobs") / f"{job}.toml"):
         if path.is_file():
             return path
-    raise InputError(f'there is no job file or model "{job}". {suggestion(job, _shipped())}')
+    raise InputError(f'there is no job file or model "{job}". {suggestion(job, _shipped_jobs())}')
 
 
-def _shipped() -> list[str]:
+def _shipped_jobs() -> list[str]:
     return sorted(path.stem for path in host.shipped("jobs").glob("*.toml"))
-
-
-def _place(file: Path | None) -> str:
-    return str(file) if file else FLAGS
 
 
 def _read(file: Path) -> Raw:
@@ -179,9 +176,8 @@ def _read(file: Path) -> Raw:
         line = "".join(text.split("\n")[int(twice[2]) - 1 :][:1]) if twice else ""
         if (header := re.match(r"\s*\[+\s*(\w+)", line)) and header[1] in HEADERS:
             hint = f" For {header[1]}, write it {HEADERS[header[1]]}."
-        raise InputError(
-            f"{file} is not a TOML job file: {with_its_line(error, text)}.{hint}"
-        ) from None
+        problem = with_its_line(error, text)
+        raise InputError(f"{file} is not a TOML job file: {problem}.{hint}") from None
     for stage, table in zip(_validate(raw, str(file)).stages, raw["stages"], strict=True):
         if stage.uses is not None:
             if stage.uses.endswith(".py"):
@@ -218,14 +214,12 @@ def _validate(raw: Raw, place: str) -> JobTable:
 def _bracket_advice(location: tuple[int | str, ...], kind: str, given: object) -> str | None:
     """How to write what was given as a table in place of a list, or the other way round."""
     top, last = str(location[0]) if location else "", location[-1] if location else ""
-    is_table = isinstance(given, dict)
     has_tables = isinstance(given, list) and any(isinstance(item, dict) for item in given)
     if not kind.endswith("_type"):
         return None
     if top in HEADERS and (len(location) == 1 or (len(location) == 2 and top != "axes")):
-        inner = (
-            [k for k, v in given.items() if isinstance(v, dict)] if isinstance(given, dict) else []
-        )
+        items = given.items() if isinstance(given, dict) else ()
+        inner = [key for key, value in items if isinstance(value, dict)]
         names = [key for key in inner if top == "stages" and key not in STAGE_TABLES]
         example = f', and name = "{names[0]}" in place of [stages.{names[0]}]' if names else ""
         return f"write it {HEADERS[top]}{example}"
@@ -234,7 +228,7 @@ def _bracket_advice(location: tuple[int | str, ...], kind: str, given: object) -
     if kind in ("dict_type", "model_type"):
         keys = ".".join(str(key) for key in location if not isinstance(key, int) and "[" not in key)
         return f"it is one table. Write [{keys}] in single brackets, or {{ NAME = VALUE }}"
-    if is_table and top == "stages" and isinstance(last, int):
+    if isinstance(given, dict) and top == "stages" and isinstance(last, int):
         return f'it is a list, not a table. Write {location[-2]} = ["...", "..."]'
     return None
 
@@ -267,7 +261,7 @@ def _memory(size: str | None) -> int | None:
         raise InputError(f'--memory "{size}": write a size of 16MB or more, such as 2GB.') from None
 
 
-def _further(options: Options, reader: RequirementsReader) -> Iterator[str]:
+def _extra_requirements(options: Options, reader: RequirementsReader) -> Iterator[str]:
     for entry in options.further or ():
         yield from read_entry(entry, Path.cwd(), "--with", reader)
     for name in options.further_files or ():

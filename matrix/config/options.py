@@ -25,10 +25,14 @@ AUTO = SandboxKind("auto")
 
 
 class Sample(StrEnum):
+    """The values of `--sample`."""
+
     PAIRWISE = "pairwise"
 
 
 class FailOn(StrEnum):
+    """The values of `--fail-on`: which failures make the exit code non-zero."""
+
     ANY = "any"
     NEW = "new"
 
@@ -60,6 +64,8 @@ IndexUrl = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The arguments of `run` and `bisect`, each annotated with its flag."""
+
     axes: Annotated[
         Many,
         _flag(

@@ -7,10 +7,9 @@ from functools import cache
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from matrix.config.axes.values import OPERATORS
 from matrix.config.job import AxisSpec, Pattern, find_axis
 from matrix.errors import InputError, suggestion
-
-OPERATORS = tuple("<>=!~")
 
 
 def pattern(
@@ -20,10 +19,10 @@ def pattern(
     *,
     expects: bool = False,
 ) -> Pattern:
+    """Validate one `[[exclude]]` table, or with `expects` one `[[expect]]` table."""
     keys = dict(table)
-    signature, reason = (
-        "|".join(keys.pop(k, ())) if expects else "" for k in ("signature", "reason")
-    )
+    signature = "|".join(keys.pop("signature", ())) if expects else ""
+    reason = "|".join(keys.pop("reason", ())) if expects else ""
     try:
         re.compile(signature)
     except re.error as error:
@@ -39,6 +38,7 @@ def pattern(
 
 
 def matches(entry: Pattern, values: Mapping[str, str]) -> bool:
+    """Whether a cell's axis values fit the pattern."""
     return all(
         axis in values and any(_fits(values[axis], term) for term in terms)
         for axis, terms in entry.axes.items()
@@ -46,7 +46,7 @@ def matches(entry: Pattern, values: Mapping[str, str]) -> bool:
 
 
 def _term(value: str, axis: AxisSpec, place: str) -> str:
-    """A release such as `2.15` stands for its whole series."""
+    """Validate a value or range of a pattern. A release such as `2.15` becomes its whole series."""
     if axis.has_series and re.fullmatch(r"\d+(\.\d+)?(\.\*)?", value):
         return f"=={value.removesuffix('.*')}.*"
     if value.startswith(OPERATORS):
@@ -68,5 +68,5 @@ def _fits(value: str, term: str) -> bool:
 
 
 def _dotted(text: str) -> str:
-    """Dates compare as versions do."""
+    """Write dates with dots, so that they compare as versions do."""
     return re.sub(r"(\d{4})-(\d\d)-(\d\d)", r"\1.\2.\3", text)

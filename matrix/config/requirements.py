@@ -30,11 +30,12 @@ LOCAL_PATH = re.compile(
 )
 BARE_URL = re.compile(r"(?P<url>(git\+|file:|https?://).*?)(?P<marker>(\s+;|;\s).*)?", re.DOTALL)
 URL_HASH = re.compile(r"[#&](md5|sha1|sha224|sha256|sha384|sha512)=(\w+)")
-IDLE_OPTION = re.compile(r"--(?!req|con|edit|hash|index|pypi|extra|find|prefer)")
+IGNORED_OPTION = re.compile(r"--(?!req|con|edit|hash|index|pypi|extra|find|prefer)")
 """One of pip's options that is not applied. pip takes abbreviations."""
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
+    """The text of a user's file, with Unix line ends. Any problem is an `InputError`."""
     try:
         with path.open("rb") as file:
             content = file.read(FILE_LIMIT + 1)
@@ -59,7 +60,7 @@ def with_its_line(error: Exception, text: str) -> str:
 
 
 def path_from(folder: Path, given: str) -> Path:
-    """Not `Path.expanduser`, which raises for a `~name` that is nobody's."""
+    """A user's path from `folder`, with `~` expanded. `Path.expanduser` raises for `~nobody`."""
     return folder / os.path.expanduser(given)  # noqa: PTH111
 
 
@@ -81,6 +82,7 @@ def expand_variables(text: str) -> str:
 
 
 def parse(line: str, place: str) -> Requirement:
+    """Parse a PEP 508 line, with its name made canonical. `place` begins the error message."""
     try:
         requirement = Requirement(line)
     except (InvalidRequirement, RecursionError):
@@ -123,7 +125,7 @@ class RequirementsReader:
         return str(requirement)
 
     def file(self, path: Path, folder: Path, *, as_constraints: bool = False) -> list[str]:
-        """A file in pip's format. As in pip, projects' paths start from `folder`, not from it."""
+        """Read a requirements file. As in pip, projects' paths start from `folder`, not from it."""
         if path.resolve() in self._open:
             raise InputError(f"{path} includes itself. Remove the -r or -c line that leads back.")
         self._open.append(path.resolve())
@@ -162,6 +164,54 @@ class RequirementsReader:
             self.constraints.append(str(requirement))
 
 
+@dataclass(frozen=True)
+class Project:
+    """The user's own project, as its pyproject.toml describes it."""
+
+    file: Path
+    tables: dict[str, Any]
+
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        """The project in this folder. It has no tables if there is no pyproject.toml."""
+        file = folder / "pyproject.toml"
+        try:
+            return cls(file, tomllib.loads(read_text(file)) if file.is_file() else {})
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{file} is not TOML: {error}.") from None
+
+    @property
+    def name(self) -> str:
+        """Its canonical name, or "" where only a build can tell."""
+        return canonicalize_name(str(self._table("project").get("name", "")))
+
+    @property
+    def states_version(self) -> bool:
+        """Whether its version is written in the file, and not computed by the build."""
+        return "version" in self._table("project")
+
+    def group(self, name: str) -> list[str]:
+        """The requirements of a dependency group. One on the project itself means this folder."""
+        from packaging.dependency_groups import resolve_dependency_groups
+
+        place, groups = f'--group "{name}"', self._table("dependency-groups")
+        if canonicalize_name(name) not in map(canonicalize_name, groups):
+            raise InputError(f"{place}: {self.file} has no such group. {suggestion(name, groups)}")
+        try:
+            found = [parse(line, place) for line in resolve_dependency_groups(groups, name)]
+        except ExceptionGroup as errors:
+            raise InputError(f"{place}: in {self.file}, {errors.exceptions[0]}") from None
+        for requirement in found:
+            if requirement.name == self.name:
+                requirement.name, requirement.url = UNNAMED, self.file.parent.as_uri()
+                requirement.specifier = SpecifierSet()
+        return list(map(str, found))
+
+    def _table(self, name: str) -> dict[str, Any]:
+        table = self.tables.get(name)
+        return table if isinstance(table, dict) else {}
+
+
 def _hashes(given: Iterable[str] | None, place: str) -> Iterator[tuple[str, str]]:
     for text in given or ():
         if not (match := re.fullmatch(r"(\w+):([0-9a-fA-F]+)", text)):
@@ -189,17 +239,17 @@ def _lines(text: str, path: Path, notes: list[str]) -> Iterator[tuple[str, str, 
             raise InputError(f"{place}: it has two entries. Give each a line of its own.")
         given = " ".join([*paths, *rest])
         flags = re.findall(r"(?<!\S)--[\w-]+", line.line)
-        idle = [flag for flag in flags if IDLE_OPTION.match(flag)]
+        ignored = [flag for flag in flags if IGNORED_OPTION.match(flag)]
         if options.hashes and not (requirement.strip() or given):
-            idle.append("--hash, which follows no requirement,")
-        notes += [f"{place}: {flag} is not applied." for flag in dict.fromkeys(idle)]
+            ignored.append("--hash, which follows no requirement,")
+        notes += [f"{place}: {flag} is not applied." for flag in dict.fromkeys(ignored)]
         if options.editables and "://" not in given and not given.startswith("file:"):
             given = given if given.startswith((".", "/", "~")) else f"./{given}"
         yield place, requirement.strip() or given, options
 
 
 def _named(entry: str, folder: Path) -> str:
-    """pip also takes a bare path or URL, where PEP 508 wants a name before it."""
+    """Put a name before a bare path or URL, which pip takes and PEP 508 does not."""
     if local := LOCAL_PATH.fullmatch(entry):
         path = path_from(folder, local["path"]).resolve()
         name = path.name.partition("-")[0] if path.suffix == ".whl" else UNNAMED
@@ -219,47 +269,3 @@ def _named(entry: str, folder: Path) -> str:
         return entry
     kept = "&".join(term for term in terms if not term.startswith("egg="))
     return f"{name or UNNAMED} @ {url}{'#' * bool(kept)}{kept} {bare['marker'] or ''}".strip()
-
-
-@dataclass(frozen=True)
-class Project:
-    file: Path
-    tables: dict[str, Any]
-
-    @classmethod
-    def at(cls, folder: Path) -> Self:
-        file = folder / "pyproject.toml"
-        try:
-            return cls(file, tomllib.loads(read_text(file)) if file.is_file() else {})
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{file} is not TOML: {error}.") from None
-
-    @property
-    def name(self) -> str:
-        """Empty where only a build can tell."""
-        return canonicalize_name(str(self._table("project").get("name", "")))
-
-    @property
-    def states_version(self) -> bool:
-        return "version" in self._table("project")
-
-    def group(self, name: str) -> list[str]:
-        """The requirements of a dependency group. One on the project itself means this folder."""
-        from packaging.dependency_groups import resolve_dependency_groups
-
-        place, groups = f'--group "{name}"', self._table("dependency-groups")
-        if canonicalize_name(name) not in map(canonicalize_name, groups):
-            raise InputError(f"{place}: {self.file} has no such group. {suggestion(name, groups)}")
-        try:
-            found = [parse(line, place) for line in resolve_dependency_groups(groups, name)]
-        except ExceptionGroup as errors:
-            raise InputError(f"{place}: in {self.file}, {errors.exceptions[0]}") from None
-        for requirement in found:
-            if requirement.name == self.name:
-                requirement.name, requirement.url = UNNAMED, self.file.parent.as_uri()
-                requirement.specifier = SpecifierSet()
-        return list(map(str, found))
-
-    def _table(self, name: str) -> dict[str, Any]:
-        table = self.tables.get(name)
-        return table if isinstance(table, dict) else {}

@@ -38,61 +38,6 @@ HEADERS = {
     },
 }
 """How each table of a job is written."""
-MEANINGS = {
-    "JobTable": {
-        "name": "Default: the file's stem.",
-        "as_of": 'Resolve as of "release" (each environment\'s own time), "now" or a date.',
-        "python": "The interpreter, when Python is no axis.",
-        "indexes": "Indexes that are asked before the default one.",
-        "axes": "Each name's values: a list, a range, latest:N, all, or a table.",
-        "exclude": "Cells that are not run, by the values or ranges of their axes.",
-        "expect": "Known failures: axes as in exclude, a signature and a reason.",
-        "stages": "Each is one command in one environment.",
-    },
-    "IndexTable": {
-        "url": "A simple index, in JSON or HTML.",
-        "packages": "These come from this index alone, and nothing else does.",
-        "token_env": "The variable that holds a token, or USER:PASSWORD.",
-        "dates_from": "An index that lends its upload times.",
-    },
-    "AxisTable": {
-        "package": "Default: the axis's name.",
-        "versions": "A list, a range, latest:N or all.",
-        "values": "The values of a parameter.",
-        "git": "A repository's URL or path.",
-        "revisions": "A list of commits, or OLD..NEW.",
-        "requirements": "Alternatives, in order.",
-        "folders": "A folder for each value, which is put on PATH.",
-        "images": "Container images.",
-    },
-    "StageTable": {
-        "name": "Letters, digits, - and _.",
-        "uses": "A step: built in, added by a package, or a file such as ./my_step.py.",
-        "run": "A command, split as a shell would. No shell is run.",
-        "with": "The step's options, or values for the command's {name}.",
-        "needs": "Default: the stage before.",
-        "packages": "Requirements. A name that is an axis takes the cell's value.",
-        "files": "What it may read. Default for run: the job's folder.",
-        "python": "An interpreter of its own.",
-        "image": "A base such as compilers, an image of your own, or {axis}.",
-        "env": "Variables to set.",
-        "pass_env": "The host's variables to pass.",
-        "network": "Whether it may use the network.",
-        "resources": "What each attempt holds, and its limits.",
-        "timeout": "Seconds for each attempt.",
-        "fail_if_log": "A regular expression. Output that matches is a failure.",
-    },
-    "Resources": {
-        "cpu": "Cores.",
-        "gpu": "NVIDIA GPUs, or a share of one.",
-        "vulkan": "Vulkan devices, or a share of one.",
-        "edgetpu": "Edge TPUs.",
-        "memory": "Such as 2GB.",
-        "disk": "The most that it may write, such as 100GB.",
-        "device": "Words of the device's model, such as A100, or {axis}.",
-        "device_memory": "The least that the device must have.",
-    },
-}
 TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", Path: "string"}
 
 
@@ -162,7 +107,14 @@ Name = Annotated[str, Field(pattern=NAME)]
 Variable = Annotated[str, Field(pattern=VARIABLE)]
 
 
+def _key(description: str, default: object = None) -> Any:
+    """An optional key of a table, with the text that an editor shows for it."""
+    return Field(default, description=description)
+
+
 class Table(BaseModel):
+    """A table of a job file, which refuses unknown keys with advice."""
+
     model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
     @model_validator(mode="before")
@@ -185,23 +137,24 @@ def _advice(owner: type[Table], key: str, value: object, keys: list[str]) -> str
         return f"It belongs to the job: write it {HEADERS.get(key, 'above the first [header]')}."
     if owner is StageTable and isinstance(value, dict) and {"run", "uses"} & set(value):
         return f'Begin each stage with [[stages]], and then name = "{key}".'
-    advice = suggestion(key, keys)
     if owner is JobTable and isinstance(value, dict | list):
         meant = "axes" if key == "axis" else next(iter(get_close_matches(key, HEADERS)), None)
         if meant:
             return f'Did you mean "{meant}"? Write it {HEADERS[meant]}.'
-    return advice
+    return suggestion(key, keys)
 
 
 class AxisTable(Table):
-    package: String | None = None
-    versions: Text | list[Text] | None = None
-    values: Several[Text] | None = None
-    git: String | None = None
-    revisions: Text | list[Text] | None = None
-    requirements: Several[String] | None = None
-    folders: dict[str, String] | None = None
-    images: dict[str, String] | list[String] | None = None
+    """One axis under `[axes]`."""
+
+    package: String | None = _key("Default: the axis's name.")
+    versions: Text | list[Text] | None = _key("A list, a range, latest:N or all.")
+    values: Several[Text] | None = _key("The values of a parameter.")
+    git: String | None = _key("A repository's URL or path.")
+    revisions: Text | list[Text] | None = _key("A list of commits, or OLD..NEW.")
+    requirements: Several[String] | None = _key("Alternatives, in order.")
+    folders: dict[str, String] | None = _key("A folder for each value, which is put on PATH.")
+    images: dict[str, String] | list[String] | None = _key("Container images.")
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
@@ -217,14 +170,16 @@ class AxisTable(Table):
 
 
 class Resources(Table):
-    cpu: Annotated[float, Field(ge=0.001)] | None = None
-    gpu: Annotated[float, Field(ge=0)] | None = None
-    vulkan: Annotated[float, Field(ge=0)] | None = None
-    edgetpu: Annotated[int, Field(ge=0)] | None = None
-    memory: Size | None = None
-    disk: Size | None = None
-    device: Text | None = None
-    device_memory: Size | None = None
+    """A stage's `resources`."""
+
+    cpu: Annotated[float, Field(ge=0.001)] | None = _key("Cores.")
+    gpu: Annotated[float, Field(ge=0)] | None = _key("NVIDIA GPUs, or a share of one.")
+    vulkan: Annotated[float, Field(ge=0)] | None = _key("Vulkan devices, or a share of one.")
+    edgetpu: Annotated[int, Field(ge=0)] | None = _key("Edge TPUs.")
+    memory: Size | None = _key("Such as 2GB.")
+    disk: Size | None = _key("The most that it may write, such as 100GB.")
+    device: Text | None = _key("Words of the device's model, such as A100, or {axis}.")
+    device_memory: Size | None = _key("The least that the device must have.")
 
     @model_validator(mode="after")
     def _is_whole_above_one(self) -> Self:
@@ -236,21 +191,29 @@ class Resources(Table):
 
 
 class StageTable(Table):
-    name: Name
-    uses: String | None = None
-    run: Command | None = None
-    options: dict[str, Scalar] = Field({}, alias="with")
-    needs: Several[String] | None = None
-    packages: Several[String] | None = None
-    files: Several[String] | None = None
-    python: Text | None = None
-    image: String | None = None
-    env: dict[Variable, Text] = {}
-    pass_env: Several[Variable] = []
-    network: bool = False
-    resources: Resources = Resources()
-    timeout: Annotated[float, Field(gt=0, le=30 * 86400)] | None = None
-    fail_if_log: Regex | None = None
+    """One `[[stages]]` table."""
+
+    name: Name = Field(description="Letters, digits, - and _.")
+    uses: String | None = _key(
+        "A step: built in, added by a package, or a file such as ./my_step.py."
+    )
+    run: Command | None = _key("A command, split as a shell would. No shell is run.")
+    options: dict[str, Scalar] = Field(
+        {}, alias="with", description="The step's options, or values for the command's {name}."
+    )
+    needs: Several[String] | None = _key("Default: the stage before.")
+    packages: Several[String] | None = _key(
+        "Requirements. A name that is an axis takes the cell's value."
+    )
+    files: Several[String] | None = _key("What it may read. Default for run: the job's folder.")
+    python: Text | None = _key("An interpreter of its own.")
+    image: String | None = _key("A base such as compilers, an image of your own, or {axis}.")
+    env: dict[Variable, Text] = _key("Variables to set.", {})
+    pass_env: Several[Variable] = _key("The host's variables to pass.", [])
+    network: bool = _key("Whether it may use the network.", False)
+    resources: Resources = _key("What each attempt holds, and its limits.", Resources())
+    timeout: Annotated[float, Field(gt=0, le=30 * 86400)] | None = _key("Seconds for each attempt.")
+    fail_if_log: Regex | None = _key("A regular expression. Output that matches is a failure.")
 
     @model_validator(mode="after")
     def _is_a_step_or_a_command(self) -> Self:
@@ -265,44 +228,57 @@ AxisEntry = Annotated[
 
 
 class IndexTable(Table):
-    url: str
-    packages: Several[String] = []
-    token_env: Variable = ""
-    dates_from: str = ""
+    """One `[[indexes]]` table."""
+
+    url: str = Field(description="A simple index, in JSON or HTML.")
+    packages: Several[String] = _key("These come from this index alone, and nothing else does.", [])
+    token_env: Variable = _key("The variable that holds a token, or USER:PASSWORD.", "")
+    dates_from: str = _key("An index that lends its upload times.", "")
 
 
 class JobTable(Table):
-    name: Text | None = None
-    as_of: Text | None = None
-    python: Text | None = None
-    indexes: list[IndexTable] = []
-    axes: dict[str, AxisEntry] = {}
-    exclude: list[dict[str, Several[Text]]] = []
-    expect: list[dict[str, Several[Text]]] = []
-    stages: Annotated[list[StageTable], Field(min_length=1)]
+    """A whole job file."""
+
+    name: Text | None = _key("Default: the file's stem.")
+    as_of: Text | None = _key(
+        'Resolve as of "release" (each environment\'s own time), "now" or a date.'
+    )
+    python: Text | None = _key("The interpreter, when Python is no axis.")
+    indexes: list[IndexTable] = _key("Indexes that are asked before the default one.", [])
+    axes: dict[str, AxisEntry] = _key(
+        "Each name's values: a list, a range, latest:N, all, or a table.", {}
+    )
+    exclude: list[dict[str, Several[Text]]] = _key(
+        "Cells that are not run, by the values or ranges of their axes.", []
+    )
+    expect: list[dict[str, Several[Text]]] = _key(
+        "Known failures: axes as in exclude, a signature and a reason.", []
+    )
+    stages: Annotated[list[StageTable], Field(min_length=1)] = Field(
+        description="Each is one command in one environment."
+    )
 
 
 def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a job file, for editors."""
     schema = JobTable.model_json_schema()
     tables = {"JobTable": schema, **schema["$defs"]}
-    for name, table in tables.items():
-        for key, entry in table["properties"].items():
-            entry["description"] = MEANINGS[name][key]
+    for table in tables.values():
+        del table["description"]  # The class's docstring.
+        for entry in table["properties"].values():
             # TOML has no null, and an editor would offer it.
             if entry.get("default", "") is None:
                 del entry["default"]
                 entry["anyOf"].remove({"type": "null"})
     stage = tables["StageTable"]
-    stage["properties"]["uses"]["anyOf"] = [
-        {"enum": steps.names()},
-        {"type": "string", "pattern": r"\.py$"},
-    ]
+    own_step = {"type": "string", "pattern": r"\.py$"}
+    stage["properties"]["uses"]["anyOf"] = [{"enum": steps.names()}, own_step]
     stage["allOf"] = [_options_of(step) for step in steps.names()]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "Job"}
 
 
 def _options_of(step: str) -> dict[str, Any]:
-    """Any option may be text, since it may be an `{axis}`."""
+    """The schema of a step's `with`. Any option may be text, since it may be an `{axis}`."""
     options = {
         name: {"type": sorted({TYPES[option.kind], "string"})}
         | ({"examples": list(option.choices)} if option.choices else {})

@@ -1,4 +1,4 @@
-"""Which stages each stage needs."""
+"""Turns a job's `[[stages]]` into `Stage`s: their order, and each one's axes and requirements."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,51 +21,20 @@ from matrix.sandbox.images import is_ours
 from matrix.steps._step import Package
 
 Needs = Mapping[str, Sequence[str]]
-
-
-def ancestry(tables: Sequence[StageTable], place: str) -> dict[str, tuple[str, ...]]:
-    """Each stage's ancestors, nearest first, with the stages in an order in which they can run."""
-    needs = _direct_needs(tables, place)
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError as error:
-        cycle = " -> ".join(error.args[1])
-        raise InputError(f'{place}: a cycle of stages, {cycle}. Drop a "needs".') from None
-    found = {name: _ancestors(name, needs) for name in needs}
-    return dict(sorted(found.items(), key=lambda item: len(item[1])))
-
-
-def _direct_needs(tables: Sequence[StageTable], place: str) -> Needs:
-    names = [table.name for table in tables]
-    needs: dict[str, list[str]] = {}
-    for index, table in enumerate(tables):
-        stage = f'{place}, stage "{table.name}"'
-        if table.name in needs:
-            raise InputError(f"{stage}: two stages have this name. Rename one.")
-        needs[table.name] = names[:index][-1:] if table.needs is None else table.needs
-        for need in needs[table.name]:
-            if need not in names:
-                raise InputError(f'{stage}: it needs "{need}", no stage. {suggestion(need, names)}')
-    return needs
-
-
-def _ancestors(name: str, needs: Needs) -> tuple[str, ...]:
-    """No stage comes after one that it needs."""
-    found = list(needs[name])
-    for ancestor in found:
-        found.extend(need for need in needs[ancestor] if need not in found)
-    order = TopologicalSorter({stage: needs[stage] for stage in reversed(found)}).static_order()
-    return tuple(reversed(list(order)))
+Extras = dict[str, tuple[str, ...]]
+"""The axes that a stage takes, each with its extras."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageBinder:
+    """Works out which axes and requirements each stage of a job takes."""
+
     tables: Sequence[StageTable]
     axes: Mapping[str, AxisSpec]
     folder: Path
     place: str
     reader: RequirementsReader
-    further: tuple[str, ...]
+    requirements: tuple[str, ...]
     """Requirements for every stage."""
     constraints: tuple[str, ...]
     """Constraints for every stage."""
@@ -73,10 +42,11 @@ class StageBinder:
     uses_every_axis: bool
 
     def stages(self) -> dict[str, Stage]:
+        """The stages by name, each after those that it needs. Every axis must be used."""
         tables = {table.name: table for table in self.tables}
         bound = {
             name: self._bind(tables[name], ancestors)
-            for name, ancestors in ancestry(self.tables, self.place).items()
+            for name, ancestors in _ancestry(self.tables, self.place).items()
         }
         for axis in self.axes:
             if not any(axis in stage.axes for stage in bound.values()):
@@ -102,34 +72,27 @@ class StageBinder:
         images = [name for name in named if isinstance(self.axes[name], ImagesAxis)]
         image = table.image or next((f"{{{name}}}" for name in images), None)
         if table.uses:
-            self._fill_places(table, image, named, fixed, place)
+            self._add_step_packages(table, image, named, fixed, place)
         installs = {name: extras for name, extras in named.items() if self.axes[name].installs}
-        self._refuse_rivals(installs, place)
+        self._refuse_shared_packages(installs, place)
         varied = {package: name for name in installs for package in self.axes[name].packages}
-        requirements = (*fixed, *self.further)
+        requirements, locked = (*fixed, *self.requirements), self.reader.locked
         resources = table.resources.model_dump(exclude_none=True)
         device = resources.pop("device", "")
         texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values()])
         texts |= mentioned([image, device])
-        implied = {"date", *(() if table.python else ("python",))}
+        taken = {*named, "date", *(() if table.python else ("python",))}
+        used = [name for name in self.axes if name in taken or canonicalize_name(name) in texts]
         return Stage(
             name=table.name,
             step=table.uses,
             command=tuple(table.run or ()),
             options=table.options,
             ancestors=ancestors,
-            axes=tuple(
-                name
-                for name in self.axes
-                if self.uses_every_axis
-                or name in {*named, *implied}
-                or canonicalize_name(name) in texts
-            ),
+            axes=tuple(self.axes if self.uses_every_axis else used),
             installs=installs,
             requirements=tuple(
-                line
-                for line in requirements
-                if not (line in self.reader.locked and self._yields_to_axis(line, varied))
+                r for r in requirements if not (r in locked and self._yields_to_axis(r, varied))
             ),
             constraints=tuple(c for c in constraints if not self._yields_to_axis(c, varied)),
             tools=tuple(name for name in named if isinstance(self.axes[name], FoldersAxis)),
@@ -152,13 +115,9 @@ class StageBinder:
             self.reader.notes.append(host.redact(f'The axis "{axis}" takes the place of {line}.'))
         return bool(axis)
 
-    def _packages(
-        self, table: StageTable, place: str
-    ) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+    def _packages(self, table: StageTable, place: str) -> tuple[Extras, list[str]]:
         """The axes that a stage takes, with their extras, and its other requirements."""
-        named: dict[str, tuple[str, ...]] = {
-            name: () for name, axis in self.axes.items() if self._is_default(axis, table)
-        }
+        named: Extras = {n: () for n, axis in self.axes.items() if self._is_default(axis, table)}
         fixed = []
         for entry in table.packages or ():
             for line in read_entry(entry, self.folder, place, self.reader):
@@ -189,30 +148,25 @@ class StageBinder:
             for table in self.tables
         )
 
-    def _fill_places(
-        self,
-        table: StageTable,
-        image: str | None,
-        named: dict[str, tuple[str, ...]],
-        fixed: list[str],
-        place: str,
+    def _add_step_packages(
+        self, table: StageTable, image: str | None, named: Extras, fixed: list[str], place: str
     ) -> None:
         """Give the step whatever it needs that its `packages` did not name."""
-        places = steps.declaration(table.uses or "", place).packages
+        packages = steps.declaration(table.uses or "", place).packages
         present = {name for axis in named for name in self._names(axis)}
         present |= {Requirement(line).name for line in fixed}
-        further = {Requirement(line).name for line in self.further}
+        common = {Requirement(line).name for line in self.requirements}
         # A user's own image brings its own build of the tool.
-        brought = places[0] if places and self._is_users(image) else None
-        for package in places:
+        in_image = packages[0] if packages and self._is_own_image(image) else None
+        for package in packages:
             if present & _canonical(package):
                 continue
             if (axis := self._axis_for(package.names, place)) and self.axes[axis].installs:
                 named[axis] = ()
-            elif not (package.optional or further & _canonical(package) or package is brought):
+            elif not (package.optional or common & _canonical(package) or package is in_image):
                 fixed.append(package.names[0])
 
-    def _is_users(self, image: str | None) -> bool:
+    def _is_own_image(self, image: str | None) -> bool:
         axis = find_axis((image or "").strip("{}"), self.axes)
         images = self.axes[axis].targets.values() if axis else [image or "cpu"]
         return not all(map(is_ours, images))
@@ -223,14 +177,13 @@ class StageBinder:
     def _axis_for(self, names: Iterable[str], place: str) -> str | None:
         """The axis that goes by one of these names or, failing that, installs one of them."""
         wanted = {canonicalize_name(name) for name in names}
-        found = [axis for axis in self.axes if canonicalize_name(axis) in wanted] or [
-            axis for axis in self.axes if wanted & self._names(axis)
-        ]
+        found = [axis for axis in self.axes if canonicalize_name(axis) in wanted]
+        found = found or [axis for axis in self.axes if wanted & self._names(axis)]
         if len(found) > 1:
             raise InputError(f'{place}: both {" and ".join(found)} fit. Name one in "packages".')
         return found[0] if found else None
 
-    def _refuse_rivals(self, installs: Iterable[str], place: str) -> None:
+    def _refuse_shared_packages(self, installs: Iterable[str], place: str) -> None:
         owners: dict[str, str] = {}
         for axis in installs:
             for package in self.axes[axis].packages:
@@ -239,6 +192,41 @@ class StageBinder:
                         f"{place}: the axes {owners[package]} and {axis} both give it {package}. "
                         'Name only one of them in its "packages".'
                     )
+
+
+def _ancestry(tables: Sequence[StageTable], place: str) -> dict[str, tuple[str, ...]]:
+    """Each stage's ancestors, nearest first, with the stages in an order in which they can run."""
+    needs = _direct_needs(tables, place)
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise InputError(f'{place}: a cycle of stages, {cycle}. Drop a "needs".') from None
+    found = {name: _ancestors(name, needs) for name in needs}
+    return dict(sorted(found.items(), key=lambda item: len(item[1])))
+
+
+def _direct_needs(tables: Sequence[StageTable], place: str) -> Needs:
+    names = [table.name for table in tables]
+    needs: dict[str, list[str]] = {}
+    for index, table in enumerate(tables):
+        stage = f'{place}, stage "{table.name}"'
+        if table.name in needs:
+            raise InputError(f"{stage}: two stages have this name. Rename one.")
+        needs[table.name] = names[:index][-1:] if table.needs is None else table.needs
+        for need in needs[table.name]:
+            if need not in names:
+                raise InputError(f'{stage}: it needs "{need}", no stage. {suggestion(need, names)}')
+    return needs
+
+
+def _ancestors(name: str, needs: Needs) -> tuple[str, ...]:
+    """The stages that this one needs, directly or not, each before those that it needs itself."""
+    found = list(needs[name])
+    for ancestor in found:
+        found.extend(need for need in needs[ancestor] if need not in found)
+    order = TopologicalSorter({stage: needs[stage] for stage in reversed(found)}).static_order()
+    return tuple(reversed(list(order)))
 
 
 def _canonical(package: Package) -> set[str]:

@@ -28,6 +28,7 @@ PACKAGE = "_matrix_steps"
 OWN = f"{PACKAGE}/own"
 """Where a stage has a user's step, and the modules beside it that it imports."""
 ENTRY_POINTS = "matrix.steps"
+_adapter = cache(TypeAdapter[Scalar])
 
 
 def declaration(name: str, place: str = "") -> Step:
@@ -46,7 +47,7 @@ def declaration(name: str, place: str = "") -> Step:
 
 
 def command(name: str) -> tuple[str, ...]:
-    """What runs a step in its stage, but for its options."""
+    """The command that runs a step in its stage, without its options."""
     if name in _built_in():
         return "python", "-m", f"{PACKAGE}.{_module(name)}"
     return "python", "-m", f"{PACKAGE}._own", _own_file(name).stem
@@ -74,7 +75,7 @@ def names() -> list[str]:
 
 
 def complete(name: str, given: Mapping[str, Scalar], place: str) -> dict[str, Scalar | None]:
-    """Every option of the step, in its declared type."""
+    """Validate a step's options. Returns all of them, with defaults, in their declared types."""
     declared = declaration(name).options
     for key in given:
         if key not in declared:
@@ -92,9 +93,8 @@ def _value(option: Option, given: Scalar | None, place: str) -> Scalar | None:
         default: Scalar | None = option.default
         return default
     if option.choices and given not in option.choices:
-        raise InputError(
-            f'{place}: "{given}" is not known. {suggestion(str(given), option.choices)}'
-        )
+        advice = suggestion(str(given), option.choices)
+        raise InputError(f'{place}: "{given}" is not known. {advice}')
     if option.kind in (str, Path):
         return str(given)
     try:
@@ -102,11 +102,6 @@ def _value(option: Option, given: Scalar | None, place: str) -> Scalar | None:
     except ValidationError:
         raise InputError(f'{place}: "{given}" is not of type {option.kind.__name__}.') from None
     return value
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Scalar]:
-    return TypeAdapter(kind)
 
 
 @cache

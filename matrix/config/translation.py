@@ -45,11 +45,12 @@ PYPI_NAMES = {
     **{f"python-{name}": name for name in ("flatbuffers", "graphviz", "tzdata", "xxhash")},
     **{f"{name}-base": name for name in ("numpy", "matplotlib", "seaborn", "tensorflow")},
 }
-"""What conda calls otherwise."""
-DEBIAN_SLIP = "pkg-resources==0.0.0"
+"""PyPI's name for each package that conda calls otherwise."""
+DEBIAN_BOGUS_PIN = "pkg-resources==0.0.0"
 
 
 def translate(ends: FileEnds, index: ReleaseIndex) -> FileEnds:
+    """The two ends with packages that Linux can install from the indexes, and notes of changes."""
     (good, said), (bad, also) = (_translated(end, index) for end in (ends.good, ends.bad))
     notes = [*said, *also]
     if len({ends.good.python, ends.bad.python} - {None}) == 2:
@@ -62,9 +63,9 @@ def translate(ends: FileEnds, index: ReleaseIndex) -> FileEnds:
 def _translated(end: PackageList, index: ReleaseIndex) -> tuple[PackageList, list[str]]:
     names = {r.name for r in map(Requirement, end.requirements) if not r.marker}
     is_foreign = end.is_conda or bool(names & {*OTHER_SYSTEMS, *LINUX_NAMES})
-    stand_in = partial(_stand_in, index=index, is_conda=end.is_conda, is_foreign=is_foreign)
+    substitute = partial(_substitute, index=index, is_conda=end.is_conda, is_foreign=is_foreign)
     with ThreadPoolExecutor(8) as threads:
-        lines = dict(zip(end.requirements, threads.map(stand_in, end.requirements), strict=True))
+        lines = dict(zip(end.requirements, threads.map(substitute, end.requirements), strict=True))
     kept = tuple(dict.fromkeys(filter(None, lines.values())))
     return replace(end, requirements=kept), list(_notes(end, lines))
 
@@ -77,12 +78,12 @@ def _notes(end: PackageList, lines: dict[str, str | None]) -> Iterator[str]:
         yield redact(f"{end.name}: dropped {', '.join(dropped)}.")
 
 
-def _stand_in(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: bool) -> str | None:
+def _substitute(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: bool) -> str | None:
     """The line itself where it will do, else the nearest that will, else None."""
     requirement = Requirement(line)
     if requirement.url:
         return _for_url(requirement, index)
-    if line == DEBIAN_SLIP or (requirement.name in OTHER_SYSTEMS and not requirement.marker):
+    if line == DEBIAN_BOGUS_PIN or (requirement.name in OTHER_SYSTEMS and not requirement.marker):
         return None
     version = pinned_version(requirement)
     if not (is_conda or (version and (is_foreign or "+" in version))):
@@ -105,7 +106,7 @@ def _stand_in(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: boo
 
 
 def _for_url(requirement: Requirement, index: ReleaseIndex) -> str | None:
-    """A path of the machine that wrote the list. conda's packages are frozen as such paths."""
+    """Replace a path that only the list's own machine has. pip freezes conda's packages so."""
     url = urlsplit(requirement.url or "")
     path = Path(unquote(url.path))
     if url.scheme != "file" or is_installable(path):

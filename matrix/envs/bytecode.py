@@ -40,12 +40,12 @@ def main() -> None:
             target = f"{parent}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
             with suppress(py_compile.PyCompileError, FileExistsError, FileNotFoundError):
-                known = source in hashes and place(store, source, hashes[source])
+                known = source in hashes and stored_path(store, source, hashes[source])
                 os.link(known if known and is_whole(known) else compiled(store, source), target)
 
 
 def recorded_hashes(environment: str) -> Dict[str, str]:
-    """What the wheels say of their sources, which saves reading them.
+    """The hashes that the wheels' RECORD files give their sources, which saves reading them.
 
     A wrong hash does no harm: nothing is stored under it, and Python checks bytecode on import.
     """
@@ -60,7 +60,7 @@ def recorded_hashes(environment: str) -> Dict[str, str]:
 
 def compiled(store: str, source: str) -> str:
     with open(source, "rb") as file:
-        path = place(store, source, urlsafe_b64encode(sha256(file.read()).digest()).decode())
+        path = stored_path(store, source, urlsafe_b64encode(sha256(file.read()).digest()).decode())
     if not is_whole(path):
         new = f"{path}.{os.getpid()}.new"
         py_compile.compile(source, new, doraise=True, **OPTIONS)
@@ -71,15 +71,15 @@ def compiled(store: str, source: str) -> str:
 
 
 def is_whole(path: str) -> bool:
-    """A stored file has its size as its time, so a write to it or a power cut shows."""
+    """Whether a stored file is intact. Its time is set to its size, so that any damage shows."""
     with suppress(FileNotFoundError):
         about = os.stat(path)
         return about.st_mtime == about.st_size > 0
     return False
 
 
-def place(store: str, source: str, content: str) -> str:
-    """Python 3.6 ties bytecode to the time of its source, and later ones to its contents."""
+def stored_path(store: str, source: str, content: str) -> str:
+    """Where a source's bytecode is stored. Python 3.6 ties it to the source's time as well."""
     time = "" if OPTIONS else os.path.getmtime(source)
     return f"{store}/{MAGIC_NUMBER.hex()}/{content[0]}/{content[1:32]}{time}"
 

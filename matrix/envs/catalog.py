@@ -1,4 +1,4 @@
-"""What an axis can take its values from."""
+"""The releases and Pythons that axes can take their values from."""
 
 import os
 import re
@@ -24,16 +24,13 @@ class Catalog:
     now: datetime
 
     def python(self, request: str, place: str) -> str:
-        """A version that conda-forge has, or an absolute path."""
+        """Check a requested Python. Returns a version that conda-forge has, or an absolute path."""
         if request == "latest":
             return self.minors()[-1]
         if not re.fullmatch(r"[\d.]+", request):
-            found = which(os.path.expanduser(request), path=host.VARIABLES.get("PATH"))  # noqa: PTH111
-            if not found:
-                raise InputError(
-                    f'{place}: "{request}" is no version such as 3.11, and no program.'
-                )
-            return str(Path(found).absolute())
+            if found := which(os.path.expanduser(request), path=host.VARIABLES.get("PATH")):  # noqa: PTH111
+                return str(Path(found).absolute())
+            raise InputError(f'{place}: "{request}" is no version such as 3.11, and no program.')
         if not interpreters.is_installed(self.cache, request):
             known = [*self.minors(), *map(str, interpreters.available(self.cache))]
             if request not in known:

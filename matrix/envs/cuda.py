@@ -12,8 +12,8 @@ from matrix.errors import Unresolvable
 
 
 @dataclass(frozen=True)
-class Era:
-    """The releases of a tool that need the same libraries: those after the era before it."""
+class ReleaseRange:
+    """A tool's releases that need the same CUDA libraries: from the last range up to `before`."""
 
     before: str | None
     wheels: tuple[str, ...] = ()
@@ -31,37 +31,37 @@ _COMMON = "cuda-runtime cuda-nvrtc cublas cufft curand"
 _TENSORFLOW = f"{_COMMON} cusolver cusparse cuda-cupti cuda-nvcc nccl"
 _CUDNN_11 = "nvidia-cudnn-cu11~=8.5"
 _TOOLKIT_13 = "cuda-toolkit[cublas,cudart,cufft,curand,nvrtc]~=13.0"
-_TENSORFLOW_ERAS = [
-    Era("2.4.dev0", lacking="CUDA 10 or older"),
+_TENSORFLOW_RANGES = [
+    ReleaseRange("2.4.dev0", lacking="CUDA 10 or older"),
     # The one release of CUDA 11 whose cuSOLVER is libcusolver.so.10.
-    Era("2.5.dev0", lacking="CUDA 11.0"),
+    ReleaseRange("2.5.dev0", lacking="CUDA 11.0"),
     # 2.14 and 2.15.0 have the extra, but it asks for a TensorRT that has no wheels on PyPI.
-    Era("2.15.dev0", (*_wheels("-cu11", _TENSORFLOW), _CUDNN_11)),
-    Era("2.15.0.post1", (*_wheels("-cu12", _TENSORFLOW), "nvidia-cudnn-cu12~=8.9")),
-    Era(None, extras="and-cuda"),
+    ReleaseRange("2.15.dev0", (*_wheels("-cu11", _TENSORFLOW), _CUDNN_11)),
+    ReleaseRange("2.15.0.post1", (*_wheels("-cu12", _TENSORFLOW), "nvidia-cudnn-cu12~=8.9")),
+    ReleaseRange(None, extras="and-cuda"),
 ]
-ERAS = {
+RELEASE_RANGES = {
     "onnxruntime-gpu": [
-        Era("1.7.dev0", lacking="CUDA 10 or older"),
-        Era("1.19.dev0", (*_wheels("-cu11", _COMMON), _CUDNN_11)),
-        Era("1.21.dev0", (*_wheels("-cu12", _COMMON), "nvidia-cudnn-cu12~=9.0")),
-        Era("1.27.dev0", extras="cuda,cudnn"),
+        ReleaseRange("1.7.dev0", lacking="CUDA 10 or older"),
+        ReleaseRange("1.19.dev0", (*_wheels("-cu11", _COMMON), _CUDNN_11)),
+        ReleaseRange("1.21.dev0", (*_wheels("-cu12", _COMMON), "nvidia-cudnn-cu12~=9.0")),
+        ReleaseRange("1.27.dev0", extras="cuda,cudnn"),
         # The extras of 1.27 name packages that hold no libraries.
-        Era("1.28.dev0", (_TOOLKIT_13, "nvidia-cudnn-cu13~=9.0")),
-        Era(None, extras="cuda,cudnn"),
+        ReleaseRange("1.28.dev0", (_TOOLKIT_13, "nvidia-cudnn-cu13~=9.0")),
+        ReleaseRange(None, extras="cuda,cudnn"),
     ],
     # Its metadata names no generation. Should it move on, its step finds the library missing.
     "apache-tvm": [
-        Era("0.25.dev0"),
-        Era(None, ("cuda-bindings~=13.0", "cuda-toolkit[cccl,crt,cudart,nvrtc]~=13.0")),
+        ReleaseRange("0.25.dev0"),
+        ReleaseRange(None, ("cuda-bindings~=13.0", "cuda-toolkit[cccl,crt,cudart,nvrtc]~=13.0")),
     ],
-    **dict.fromkeys(["tensorflow", "tensorflow-gpu", "tf-nightly"], _TENSORFLOW_ERAS),
+    **dict.fromkeys(["tensorflow", "tensorflow-gpu", "tf-nightly"], _TENSORFLOW_RANGES),
 }
-LATE = _wheels("-cu11", f"{_TENSORFLOW} cudnn")
+UNDATED_WHEELS = _wheels("-cu11", f"{_TENSORFLOW} cudnn")
 """CUDA 11's wheels. They came years after its first users, so no date may hide them."""
 
 GENERATIONS = {11: ("450.80.02", "3.5"), 12: ("525.60.13", "5.0"), 13: ("580", "7.5")}
-"""The oldest driver and the lowest compute capability of each."""
+"""For each major version of CUDA, the oldest driver and the lowest compute capability."""
 
 
 def libraries(packages: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
@@ -69,16 +69,17 @@ def libraries(packages: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
 
     A tool from a URL gets none: its version does not tell what it was built with.
     """
-    tools = {name: v for name, v in packages.items() if name in ERAS and not is_url(v)}
+    tools = {name: v for name, v in packages.items() if name in RELEASE_RANGES and not is_url(v)}
     return {name: lines for name, v in tools.items() if (lines := _requirements(name, v))}
 
 
 def is_library(package: str) -> bool:
+    """Whether the package is one of NVIDIA's CUDA wheels."""
     return package.startswith(("nvidia-", "cuda-"))
 
 
 def gpu_build(requirement: str) -> str:
-    """What a step's default package stands for on a GPU."""
+    """The package to install on a GPU in place of a step's default one."""
     return "onnxruntime-gpu" if requirement == "onnxruntime" else requirement
 
 
@@ -95,18 +96,24 @@ def unsuited(packages: Mapping[str, str], driver: str, capability: str) -> str |
     return None
 
 
+def library_path(environment: Path) -> list[Path]:
+    """The folders that the dynamic loader must search: it does not look in site-packages."""
+    return sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
+
+
 def _requirements(tool: str, version: str) -> tuple[str, ...]:
-    era = next(e for e in ERAS[tool] if e.before is None or Version(version) < Version(e.before))
-    if era.lacking:
+    ranges = RELEASE_RANGES[tool]
+    found = next(r for r in ranges if r.before is None or Version(version) < Version(r.before))
+    if found.lacking:
         raise Unresolvable(
-            f"{tool} {version} was built for {era.lacking}, of which NVIDIA publishes no wheels. "
+            f"{tool} {version} was built for {found.lacking}, of which NVIDIA publishes no wheels. "
             "To run it on a GPU, give the stage an image of your own that has it."
         )
-    return (f"{tool}[{era.extras}]=={version}",) if era.extras else era.wheels
+    return (f"{tool}[{found.extras}]=={version}",) if found.extras else found.wheels
 
 
 def _minimums(packages: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """What in a lock makes demands, with its oldest driver and lowest compute capability."""
+    """Each part of a lock that limits the GPU, with its oldest driver and lowest capability."""
     for major, _ in _releases(packages, "cuda-runtime"):
         # A generation that is not listed yet needs no less than the last one that is.
         if known := [generation for generation in GENERATIONS if generation <= major]:
@@ -121,18 +128,10 @@ def _minimums(packages: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
 
 def _releases(packages: Mapping[str, str], part: str) -> list[tuple[int, int]]:
     """The releases of one of NVIDIA's libraries in a lock, which may hold several generations."""
-    versions = [
-        Version(version)
-        for name, version in packages.items()
-        if re.fullmatch(rf"nvidia-{part}(-cu\d+)?", name) and not is_url(version)
-    ]
+    names = (name for name in packages if re.fullmatch(rf"nvidia-{part}(-cu\d+)?", name))
+    versions = (Version(packages[name]) for name in names if not is_url(packages[name]))
     return sorted(((version.major, version.minor) for version in versions), reverse=True)
 
 
 def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
-
-
-def library_path(environment: Path) -> list[Path]:
-    """The folders that the dynamic loader must search: it does not look in site-packages."""
-    return sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))

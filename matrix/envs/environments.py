@@ -1,11 +1,13 @@
-"""Installs the packages of a lock into a new virtual environment."""
+"""Builds the cached virtual environment of a lock, and repairs damage to uv's wheels behind it."""
 
 import csv
 import hashlib
 import logging
+import os
 import shutil
 from base64 import urlsafe_b64encode
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -25,102 +27,14 @@ MAX_INSTALLS = 4
 BYTECODE = Path(__file__).with_name("bytecode.py")
 
 
-def install(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
-    """Make the environment in this folder, of the very files whose hashes the lock has."""
-    from matrix.envs.proxy import ProxySession
-
-    logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
-    uv.on_host("venv", "--no-project", "--python", python.executable, folder)
-    wheels = [
-        pin(name, sources.wheel(uv, version, python, image).as_uri())
-        if sources.is_source(version)
-        else _line(lock, name)
-        for name, version in lock.packages.items()
-        if name not in lock.from_source
-    ]
-    try:
-        if wheels:
-            with uv.cache.scratch() as scratch:
-                uv.on_host(
-                    *_install(uv, lock, folder, wheels, scratch),
-                    *("--only-binary=:all:", "--link-mode=hardlink"),
-                    call=ProxySession(uv.pages, only=lock.hashes or {}),
-                )
-        if lock.from_source:
-            _build_sdists(uv, lock, python, image, folder)
-    except Unresolvable:
-        _check_files(uv, lock)
-        raise
-
-
-def _build_sdists(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
-    """Into a prefix of their own, so that no `setup.py` can write to the shared wheels."""
-    from matrix.envs.proxy import ProxySession
-
-    # A build may want another release of a package in the lock as its tool.
-    sdists = {
-        name: files for name, files in (lock.hashes or {}).items() if name in lock.from_source
-    }
-    with uv.cache.scratch() as scratch:
-        built = scratch / "built"
-        uv.in_sandbox(
-            *_install(uv, lock, folder, [_line(lock, name) for name in lock.from_source], scratch),
-            *(f"--prefix={built}", f"--exclude-newer={lock.as_of}"),
-            *(f"--exclude-newer-package={name}=false" for name in lock.from_source),
-            scratch=scratch,
-            python=python,
-            image=image,
-            readable=[folder],
-            call=ProxySession(uv.pages, only=sdists),
-        )
-        shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True, copy_function=_move)
-
-
-def _line(lock: Lock, name: str) -> str:
-    hashes = (lock.hashes or {}).get(name, {}).values()
-    return " ".join([pin(name, lock.packages[name]), *(f"--hash=sha256:{h}" for h in hashes)])
-
-
-def _install(uv: Uv, lock: Lock, folder: Path, lines: list[str], scratch: Path) -> list[str]:
-    (scratch / "locked.txt").write_text("\n".join(lines))
-    urls = {n: v for n, v in lock.packages.items() if is_url(v) and n in (lock.hashes or {})}
-    for url in urls.values():
-        uv.pages.sha256(url, uv.cache)  # The proxy gives a login only to URLs that it knows.
-    return [
-        *("pip", "install", "--no-deps", f"--python={folder}/bin/python", *uv.platform),
-        *(*uv.refresh, *(f"--refresh-package={name}" for name in urls)),
-        f"--requirements={scratch / 'locked.txt'}",
-    ]
-
-
-def _check_files(uv: Uv, lock: Lock) -> None:
-    """A lock was once resolved, so if its files are not there, the fault is the index's."""
-    from matrix.envs.proxy import ProxySession
-
-    call, local = (
-        ProxySession(uv.pages, only=lock.hashes or {}),
-        {f.name for f in uv.indexes.local_files},
-    )
-    for name, files in call.only.items():
-        if not (is_url(lock.packages[name]) or local & files.keys() or call.files(name)):
-            raise InfrastructureError(
-                f"the index no longer has the {next(iter(files))} that was locked: "
-                "it was deleted or uploaded again. Run the job again, to lock what is there now."
-            )
-
-
-def _move(source: str, target: str) -> None:
-    """Replace, and never write through, a file that is a link into the cache."""
-    Path(source).replace(target)
-
-
-def environment(uv: Uv, lock: Lock, image: str) -> Path:
+def environment(installer: Uv, lock: Lock, image: str) -> Path:
     """The shared environment of a lock, built if it is missing or has been changed."""
-    python = interpreter_of(uv.cache, lock)
+    python = interpreter_of(installer.cache, lock)
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
-    system = uv.sandbox.identify(image) if compiled else uv.platform
+    system = installer.sandbox.identify(image) if compiled else installer.platform
     name = f"{lock.content_digest}-{digest(system, str(python.prefix))[:8]}"
-    return uv.cache.once("environments", name, lambda path: _build(uv, lock, python, image, path))
+    build = partial(_build, installer, lock, python, image)
+    return installer.cache.once("environments", name, build)
 
 
 def private_copy(cache: Cache, shared: Path, folder: Path) -> Path:
@@ -138,18 +52,94 @@ def private_copy(cache: Cache, shared: Path, folder: Path) -> Path:
     return folder
 
 
-def _build(uv: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
-    manifest, evicted = uv.cache.manifest("environments", folder.name), set[str]()
+def _build(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+    manifest, evicted = installer.cache.manifest("environments", folder.name), set[str]()
     for _ in range(MAX_INSTALLS):
-        install(uv, lock, python, image, folder)
-        _compile(uv, python, folder)
+        _install(installer, lock, python, image, folder)
+        _compile_bytecode(installer.cache, python, folder)
         # In this order, a write to a linked file is seen either now or by the manifest.
         manifests.write(manifest, folder)
-        if not (damaged := _evict_damaged_wheels(uv.cache, lock, folder, evicted)):
+        if not (damaged := _evict_damaged_wheels(installer.cache, lock, folder, evicted)):
             return
         evicted |= damaged
         remove(folder)
     raise InfrastructureError(f"uv's copy of {', '.join(sorted(damaged))} keeps being changed.")
+
+
+def _install(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+    """Make the environment in this folder, of the very files whose hashes the lock has."""
+    logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
+    installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+    wheels = [
+        pin(name, sources.wheel(installer, version, python, image).as_uri())
+        if sources.is_source(version)
+        else _hashed_pin(lock, name)
+        for name, version in lock.packages.items()
+        if name not in lock.from_source
+    ]
+    try:
+        if wheels:
+            with installer.cache.scratch() as scratch:
+                command = _install_command(installer, lock, folder, wheels, scratch)
+                command += ["--only-binary=:all:", "--link-mode=hardlink"]
+                installer.uv.on_host(*command, session=installer.uv.proxy_session(lock.hashes))
+        if lock.from_source:
+            _build_sdists(installer, lock, python, image, folder)
+    except Unresolvable:
+        _check_files(installer, lock)
+        raise
+
+
+def _build_sdists(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+    """Build sdists into a prefix of their own, so that no `setup.py` can write to shared wheels."""
+    # A build may want another release of a package in the lock as its tool.
+    sdists = {n: files for n, files in (lock.hashes or {}).items() if n in lock.from_source}
+    lines = [_hashed_pin(lock, name) for name in lock.from_source]
+    with installer.cache.scratch() as scratch:
+        built = scratch / "built"
+        installer.uv.in_sandbox(
+            *_install_command(installer, lock, folder, lines, scratch),
+            *(f"--prefix={built}", f"--exclude-newer={lock.as_of}"),
+            *(f"--exclude-newer-package={name}=false" for name in lock.from_source),
+            scratch=scratch,
+            python=python,
+            image=image,
+            readable=[folder],
+            session=installer.uv.proxy_session(sdists),
+        )
+        # Replace, and never write through, a file that is a link into the cache.
+        shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True, copy_function=os.replace)
+
+
+def _hashed_pin(lock: Lock, name: str) -> str:
+    hashes = (lock.hashes or {}).get(name, {}).values()
+    return " ".join([pin(name, lock.packages[name]), *(f"--hash=sha256:{h}" for h in hashes)])
+
+
+def _install_command(
+    installer: Uv, lock: Lock, folder: Path, lines: list[str], scratch: Path
+) -> list[str]:
+    (scratch / "locked.txt").write_text("\n".join(lines))
+    urls = {n: v for n, v in lock.packages.items() if is_url(v) and n in (lock.hashes or {})}
+    for url in urls.values():  # The proxy gives a login only to URLs that it knows.
+        installer.pages.sha256(url, installer.cache)
+    return [
+        *("pip", "install", "--no-deps", f"--python={folder}/bin/python", *installer.platform),
+        *(*installer.uv.refresh_flags, *(f"--refresh-package={name}" for name in urls)),
+        f"--requirements={scratch / 'locked.txt'}",
+    ]
+
+
+def _check_files(installer: Uv, lock: Lock) -> None:
+    """Raise an infrastructure error if the index has lost a locked file: no version is to blame."""
+    proxy = installer.uv.proxy_session(lock.hashes)
+    local = {file.name for file in installer.indexes.local_files}
+    for name, files in proxy.only.items():
+        if not (is_url(lock.packages[name]) or local & files.keys() or proxy.files(name)):
+            raise InfrastructureError(
+                f"the index no longer has the {next(iter(files))} that was locked: "
+                "it was deleted or uploaded again. Run the job again, to lock what is there now."
+            )
 
 
 def _evict_damaged_wheels(cache: Cache, lock: Lock, folder: Path, evicted: set[str]) -> set[str]:
@@ -184,12 +174,12 @@ def _is_linked(info: Path, installed: Path) -> bool:
 
 
 def _is_intact(cache: Cache, info: Path, *, is_fresh: bool) -> bool:
-    wheel, note = info.parent, cache.manifest("uv", info.parent.name)
+    wheel, checked = info.parent, cache.manifest("uv", info.parent.name)
     states = manifests.scan(wheel)
     summary = digest({name: (s.mode, s.size, s.mtime) for name, s in states.items()}).encode()
     with suppress(FileNotFoundError):
-        if noted := note.read_bytes():
-            return noted == summary
+        if stored := checked.read_bytes():
+            return stored == summary
     try:
         # uv renames the folder into place once it has written every file.
         if max((state.mtime for state in states.values()), default=0) > wheel.stat().st_ctime_ns:
@@ -198,8 +188,8 @@ def _is_intact(cache: Cache, info: Path, *, is_fresh: bool) -> bool:
             return False
     except (OSError, csv.Error):
         return False
-    note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_bytes(summary)
+    checked.parent.mkdir(parents=True, exist_ok=True)
+    checked.write_bytes(summary)
     return True
 
 
@@ -214,8 +204,8 @@ def _matches_record(info: Path) -> bool:
     return bool(record)
 
 
-def _compile(uv: Uv, python: Interpreter, folder: Path) -> None:
-    store = uv.cache.folder("bytecode")
+def _compile_bytecode(cache: Cache, python: Interpreter, folder: Path) -> None:
+    store = cache.folder("bytecode")
     done = host.call([*host.TIED, python.executable, "-I", "-S", BYTECODE, folder, store])
     if done.returncode:
         # Without its bytecode a release would seem slower than its neighbours.

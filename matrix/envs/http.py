@@ -3,7 +3,7 @@
 import ssl
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from http.client import responses
 from pathlib import Path
@@ -24,7 +24,7 @@ RETRY = Retry(
     total=3, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
 )
 REFUSALS = (401, 403)
-LATER = "Try again later, or give another --index-url."
+TRY_LATER = "Try again later, or give another --index-url."
 Login = tuple[str, str]
 
 
@@ -37,13 +37,13 @@ class IndexClient:
         self._proxy = index_settings.pip_proxy()
         default, extra = index_settings.configured_indexes()
         self._with_logins = [
-            *(registry.url_with_login for registry in indexes.registries),
-            *(registry.dates_from for registry in indexes.registries),
+            *(entry.url_with_login for entry in indexes.registries),
+            *(entry.dates_from for entry in indexes.registries),
             *(*indexes.extra, indexes.default, *indexes.pages, default or "", *extra),
         ]
 
     def login(self, url: str) -> Login | None:
-        """The URL's own, or that of the nearest index on its server, or the one in ~/.netrc."""
+        """The login for a URL: its own, that of the nearest index on its server, or ~/.netrc's."""
         known = [u for u in self._with_logins if "@" in u and server(u) == server(url)]
         known.sort(key=lambda index: not host.redact(url).startswith(host.redact(index)))
         for parts in map(urlsplit, (url, *known)):
@@ -69,7 +69,7 @@ class IndexClient:
                 method,
                 host.redact(url),
                 headers=headers,
-                auth=tuple(map(str.encode, login)) if login else _unchanged,  # type: ignore[arg-type]
+                auth=tuple(map(str.encode, login)) if login else _no_auth,  # type: ignore[arg-type]
                 proxies={"all": self._proxy, parts.scheme: self._proxy} if self._proxy else None,
                 verify=verify,
                 timeout=TIMEOUT,
@@ -77,35 +77,35 @@ class IndexClient:
             ) as response:
                 yield response
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise index_error(url, _what_happened(error)) from error
+            raise index_error(url, _describe_failure(error)) from error
 
     def check(self, url: str, response: requests.Response) -> None:
         """Raise unless the status is one of success."""
         if response.ok:
             return
-        way_out = LATER
+        advice = TRY_LATER
         if response.status_code in REFUSALS:
             names = (r.token_env for r in self._indexes.registries if server(r.url) == server(url))
             if variable := next(filter(None, names), None):
-                way_out = f"Check ${variable}."
+                advice = f"Check ${variable}."
             elif self.login(url):
-                way_out = "Check the login that it is given."
+                advice = "Check the login that it is given."
             else:
-                way_out = "If it needs a login, put that in its URL or in ~/.netrc."
+                advice = "If it needs a login, put that in its URL or in ~/.netrc."
         status = f"{response.status_code} {responses.get(response.status_code, '')}".strip()
-        raise index_error(url, f"answered {status}. {way_out}")
+        raise index_error(url, f"answered {status}. {advice}")
 
     @cached_property
     def _session(self) -> requests.Session:
         if self._insecure:
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
-        session, adapter = requests.Session(), Adapter(max_retries=RETRY, pool_maxsize=64)
+        session, adapter = requests.Session(), TlsAdapter(max_retries=RETRY, pool_maxsize=64)
         for scheme in ("http://", "https://"):
             session.mount(scheme, adapter)
         return session
 
 
-class Adapter(HTTPAdapter):
+class TlsAdapter(HTTPAdapter):
     """Trusts every authority that the system, uv or pip does. Requests takes only one bundle."""
 
     def build_connection_pool_key_attributes(
@@ -114,32 +114,29 @@ class Adapter(HTTPAdapter):
         """The hook that Requests offers for a TLS context of one's own."""
         address, pool = super().build_connection_pool_key_attributes(request, bool(verify), cert)
         if address["scheme"] == "https":
-            pool["ssl_context"] = self._checking if verify else self._trusting
+            pool["ssl_context"] = self._verifying_context if verify else self._insecure_context
         return address, pool
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The context has it all. Requests would load its bundle again for each connection."""
+        """Do nothing: the context verifies, and Requests would reload its bundle each time."""
 
     @cached_property
-    def _checking(self) -> ssl.SSLContext:
+    def _verifying_context(self) -> ssl.SSLContext:
         context = _context()
         context.load_default_certs()
-        for path in map(
-            Path, (requests.utils.DEFAULT_CA_BUNDLE_PATH, *index_settings.authorities())
-        ):
+        trusted = (requests.utils.DEFAULT_CA_BUNDLE_PATH, *index_settings.ca_certificates())
+        for path in map(Path, trusted):
             # uv reads every file of a folder; OpenSSL only those that are named by their hash.
             if path.is_dir() and any(path.glob("*.0")):
                 context.load_verify_locations(capath=path)
                 continue
             for file in path.iterdir() if path.is_dir() else [path]:
-                try:
+                with suppress(OSError):  # If it was needed, the failed connection says what to set.
                     context.load_verify_locations(file)
-                except OSError:
-                    continue  # If it was needed, the failed connection says what to set.
         return context
 
     @cached_property
-    def _trusting(self) -> ssl.SSLContext:
+    def _insecure_context(self) -> ssl.SSLContext:
         context = _context()
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
@@ -170,12 +167,12 @@ def _context() -> ssl.SSLContext:
     return context
 
 
-def _unchanged(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    """No login. Given None, Requests would look for one itself."""
+def _no_auth(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """Send no login. Given None, Requests would look for one itself."""
     return request
 
 
-def _what_happened(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     text = str(error)
     if isinstance(error, requests.exceptions.ProxyError):
         return "cannot be reached through the proxy. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."

@@ -1,4 +1,4 @@
-"""Temporary."""
+"""Which indexes packages come from, and what the user's uv and pip settings say about them."""
 
 import configparser
 import netrc
@@ -33,7 +33,7 @@ class Token:
 
 @dataclass(frozen=True)
 class IndexEntry:
-    """One index."""
+    """One package index: its URL, its token, and the packages that are tied to it."""
 
     url: str
     packages: tuple[str, ...] = ()
@@ -44,16 +44,19 @@ class IndexEntry:
 
     @property
     def login(self) -> tuple[str, str] | None:
+        """The user and password that its token stands for."""
         user, colon, password = self.token.value.partition(":")
         return (user, password) if colon else ("__token__", user) if user else None
 
     @property
     def url_with_login(self) -> str:
+        """Its URL with the token in it. Never print or store this."""
         login = ":".join(quote(part, safe="") for part in self.login or ())
         return self.url.replace("://", f"://{login}@", 1) if login else self.url
 
     @property
     def identity(self) -> str:
+        """Its address and settings as one text, without secrets."""
         terms = {"packages": ",".join(self.packages), "dates_from": redact(self.dates_from)}
         given = (f"{name}={value}" for name, value in terms.items() if value)
         return " ".join([redact(self.url).rstrip("/"), *given])
@@ -71,23 +74,27 @@ class IndexSettings:
 
     @property
     def tied(self) -> dict[str, IndexEntry]:
-        return {name: registry for registry in self.registries for name in registry.packages}
+        """The index of each package that may come from only one."""
+        return {name: entry for entry in self.registries for name in entry.packages}
 
     @property
     def general(self) -> list[IndexEntry]:
         """The indexes that any package may come from, in the order in which they are asked."""
         plain = map(IndexEntry, (*self.extra, self.default))
-        return [*(registry for registry in self.registries if not registry.packages), *plain]
+        return [*(entry for entry in self.registries if not entry.packages), *plain]
 
     def asked_for(self, package: str) -> list[IndexEntry]:
+        """The indexes that are asked for this package, in order."""
         return [self.tied[package]] if package in self.tied else self.general
 
     @property
     def folders(self) -> list[Path]:
+        """The `--find-links` that are local folders."""
         return [Path(link) for link in self.find_links if "://" not in link]
 
     @property
     def pages(self) -> list[str]:
+        """The `--find-links` that are URLs."""
         return [link for link in self.find_links if "://" in link]
 
     @property
@@ -99,9 +106,9 @@ class IndexSettings:
 
     @property
     def identity(self) -> list[str]:
-        """The addresses, by which keys told files apart before locks had hashes."""
+        """The indexes' addresses, by which keys told files apart before locks had hashes."""
         plain = map(IndexEntry, (*self.extra, self.default, *self.pages))
-        return [registry.identity for registry in (*self.registries, *plain)]
+        return [entry.identity for entry in (*self.registries, *plain)]
 
     def without_secrets(self, text: str) -> str:
         """The text without the indexes' logins, whole or in parts."""
@@ -132,7 +139,7 @@ def configured_indexes() -> tuple[str | None, list[str]]:
     return next(_urls(defaults), None), list(_urls(extra))
 
 
-def authorities() -> list[str]:
+def ca_certificates() -> list[str]:
     """The files and folders of certificates to trust beside the system's."""
     names = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
     given = [*(host.VARIABLES.get(name, "") for name in names), _pip_settings().get("cert", "")]
@@ -187,13 +194,13 @@ def _home() -> Path:
 
 
 def _config_folders() -> list[Path]:
-    """The system's, then the user's."""
+    """The XDG configuration folders: the system's, then the user's."""
     system = (host.VARIABLES.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
     return [*map(Path, system), Path(host.VARIABLES.get("XDG_CONFIG_HOME") or _home() / ".config")]
 
 
 def _pip_settings() -> dict[str, str]:
-    """What `pip install` would go by. Later files win, and variables win over files."""
+    """The settings of `pip install`. Later files win, and variables win over files."""
     *system, user = (folder / "pip/pip.conf" for folder in _config_folders())
     chosen = host.VARIABLES.get("PIP_CONFIG_FILE", "")
     files = [*system, Path("/etc/pip.conf")]
@@ -214,7 +221,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _uv_settings() -> dict[str, Any]:
-    """What `uv pip` would go by. Lists are joined, the project's first; else the nearest wins."""
+    """The settings of `uv pip`. Lists are joined, the project's first; else the nearest wins."""
     if chosen := host.VARIABLES.get("UV_CONFIG_FILE"):
         tables = [_uv_table(Path(chosen))]
     elif host.VARIABLES.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on"):

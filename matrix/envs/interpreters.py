@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Interpreter:
+    """An installed build of Python."""
+
     version: str
     identity: str
     """Equal wherever the same build is installed."""
@@ -35,14 +37,17 @@ class Interpreter:
 
     @property
     def minor(self) -> str:
+        """Its version without the patch, such as 3.11."""
         return ".".join(self.version.split(".")[:2])
 
 
 def is_path(request: str) -> bool:
+    """Whether a Python is asked for by its path, and not by its version."""
     return "/" in request
 
 
 def is_installed(cache: Cache, request: str) -> bool:
+    """Whether this Python can be used without downloading it."""
     return is_path(request) or cache.has("pythons", request)
 
 
@@ -56,7 +61,7 @@ def interpreter(cache: Cache, request: str) -> Interpreter:
 
 
 def interpreter_of(cache: Cache, lock: Lock) -> Interpreter:
-    """The very build that the lock names. On another node, its version may mean a newer one."""
+    """The interpreter of exactly the lock's build. On another node its version may mean another."""
     if is_installed(cache, lock.python):
         if (usual := interpreter(cache, lock.python)).identity == lock.interpreter:
             return usual
@@ -71,19 +76,18 @@ def available(cache: Cache) -> list[Version]:
     from rattler import Gateway
 
     gateway = Gateway(cache_dir=cache.folder("conda") / "index")
-    found = _wait(
-        gateway.query(
-            CHANNELS, ["linux-64"], ["python >=3.6"], recursive=False, channel_relations="disabled"
-        )
+    query = gateway.query(
+        CHANNELS, ["linux-64"], ["python >=3.6"], recursive=False, channel_relations="disabled"
     )
-    versions = {Version(str(record.version)) for records in found for record in records}
+    versions = {Version(str(record.version)) for records in _wait(query) for record in records}
     return sorted(version for version in versions if not version.is_prerelease)
 
 
 def _build(cache: Cache, request: str, prefix: Path) -> None:
-    """Half of the standard library's bytecode arrives stale, by a second that unpacking rounds.
+    """Install a Python from conda-forge, and compile its standard library again.
 
-    A stage keeps no bytecode, so each would compile those modules again.
+    Half of its bytecode arrives stale, by a second that unpacking rounds. A stage keeps no
+    bytecode, so each would compile those modules again.
     """
     logger.info("installing Python %s", request)
     _wait(_install(cache, request, prefix))
@@ -122,12 +126,12 @@ def _wait(request: Coroutine[Any, Any, T]) -> T:
 
 @remembered
 def _inspect(path: Path) -> Interpreter:
-    question = (
+    script = (
         "import json, platform, sys; "
         "print(json.dumps([platform.python_version(), sys.base_prefix, sys.version]))"
     )
     try:
-        answer = host.call([path, "-I", "-c", question]).stdout
+        answer = host.call([path, "-I", "-c", script]).stdout
         version, base, build = json.loads(answer)
     except (InfrastructureError, ValueError):
         raise InputError(f"python {path}: this is no Python 3 interpreter.") from None

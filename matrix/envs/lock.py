@@ -1,4 +1,4 @@
-"""What an environment is asked to hold, before anything is resolved."""
+"""Recipes, which say what an environment should hold, and the locks that they resolve to."""
 
 import json
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ Versions = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """What an environment is asked to hold, before anything is resolved."""
+
     python: str
     requirements: tuple[str, ...]
     image: str
@@ -41,7 +43,7 @@ class Recipe:
 
     @property
     def parts(self) -> tuple[object, ...]:
-        """What names its stored lock, in an order that must stay. A new field goes at the end."""
+        """The fields that key its stored lock, in a fixed order. A new field goes at the end."""
         return (
             *(self.python, self.requirements, self.image, self.as_of, self.exact, self.keep),
             *(self.otherwise, self.without, self.cuda, self.constraints, self.yanked),
@@ -50,6 +52,8 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Lock:
+    """A resolved environment: one build of Python, and the exact files of all its packages."""
+
     python: str
     """As it was asked for: a version or a path."""
     interpreter: str
@@ -71,17 +75,18 @@ class Lock:
 
     @cached_property
     def content_digest(self) -> str:
-        """The contents alone: two dates or two mirrors that give the same files are one."""
+        """A digest of its contents alone, equal for two dates or mirrors with the same files."""
         if self.hashes is None:
             return self.address_digest
         return digest(self.interpreter, self.packages, self.hashes)
 
     @property
     def address_digest(self) -> str:
-        """Its name before locks had hashes, when the indexes' addresses stood in for them."""
+        """Its digest before locks had hashes, when the indexes' addresses stood in for them."""
         return digest(self.interpreter, self.packages, self.origins)
 
     def dumps(self) -> str:
+        """The JSON in which it is stored."""
         return json.dumps(
             {
                 "python": self.python,
@@ -97,6 +102,7 @@ class Lock:
 
     @classmethod
     def loads(cls, text: str) -> Self:
+        """Read what `dumps` wrote, in this release or an earlier one."""
         stored = json.loads(text)
         return cls(
             python=stored["python"],
@@ -111,13 +117,28 @@ class Lock:
 
 
 def is_url(version: str) -> bool:
+    """Whether a lock's version of a package is a URL."""
     return ":" in version
 
 
 def pin(package: str, version: str) -> str:
+    """The requirement for exactly this version or URL."""
     return f"{package} @ {version}" if is_url(version) else f"{package}=={version}"
 
 
 def pinned_version(requirement: Requirement) -> str | None:
+    """The one version that a requirement names with `==`, if it does."""
     exact = (s.version for s in requirement.specifier if s.operator == "==")
     return next((version for version in exact if "*" not in version), None)
+
+
+def full_version(python: str) -> str:
+    """A Python version with its patch. A bare minor stands for a late one, as conda-forge gives."""
+    return python if python.count(".") > 1 else f"{python}.99"
+
+
+def applies(requirement: Requirement, python: str) -> bool:
+    """Whether the requirement's marker holds on this machine under this version of Python."""
+    minor = ".".join(python.split(".")[:2])
+    facts = {"python_version": minor, "python_full_version": full_version(python)}
+    return requirement.marker is None or requirement.marker.evaluate(facts)

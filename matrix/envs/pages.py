@@ -26,7 +26,7 @@ from pypi_simple import (
 
 from matrix.cache.directory import Cache
 from matrix.digest import digest
-from matrix.envs.http import LATER, REFUSALS, IndexClient, index_error, server
+from matrix.envs.http import REFUSALS, TRY_LATER, IndexClient, index_error, server
 from matrix.envs.index_settings import IndexEntry, IndexSettings
 from matrix.errors import InfrastructureError
 from matrix.host import redact
@@ -42,13 +42,13 @@ _sharing = threading.Lock()
 
 
 def pages_of(indexes: IndexSettings) -> "IndexPages":
-    """The one reader of this very `Indexes` object, so that all of a run sees the same files."""
+    """The one reader of this very `IndexSettings`, so that all of a run sees the same files."""
     with _sharing:
         return _shared.get(id(indexes)) or _shared.setdefault(id(indexes), IndexPages(indexes))
 
 
 class IndexPages:
-    """The files that the indexes and `--find-links` pages list. A fault is never remembered."""
+    """Reads and remembers the indexes' and `--find-links` pages. A failure is not remembered."""
 
     def __init__(self, indexes: IndexSettings) -> None:
         self.client = IndexClient(indexes)
@@ -59,7 +59,7 @@ class IndexPages:
         self._locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave the first time that it succeeded under this key."""
+        """Memoise `make` under this key for the rest of the run, unless it raises."""
         with self._locks[key]:
             if key not in self._known:
                 self._known[key] = make()
@@ -67,7 +67,7 @@ class IndexPages:
         return made
 
     def of_indexes(self, package: str) -> Files:
-        """As in uv, the first index that knows the package is the only one that counts."""
+        """The package's files on the first index that has it. As in uv, no other counts."""
         self._asked[package] = None
         return self.once(("package", package), lambda: self._first_listing(package))
 
@@ -83,14 +83,14 @@ class IndexPages:
             with Path(unquote(urlsplit(url).path) if "://" in url else url).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         found = given.get("sha256", "").lower()
-        return self.once(("file", address), lambda: found or self._measure(address, cache, given))
+        return self.once(("file", address), lambda: found or self._hash_url(address, cache, given))
 
     def has_hashed(self, url: str) -> bool:
         """Whether this run has asked for the hash of that file."""
         return ("file", url) in self._known
 
-    def _measure(self, url: str, cache: Cache, given: dict[str, str]) -> str:
-        """Download it, unless another hash or the server shows it to be what it was before."""
+    def _hash_url(self, url: str, cache: Cache, given: dict[str, str]) -> str:
+        """Download and hash a file, unless another hash or the server shows it to be unchanged."""
         with self.client.request(url, {"Accept-Encoding": "identity"}) as response:
             self.client.check(url, response)
             marks = [response.headers.get(name) for name in ("ETag", "Last-Modified")]
@@ -108,32 +108,32 @@ class IndexPages:
         return hashed.hexdigest()
 
     def _first_listing(self, package: str) -> Files:
-        registries, refusals = self._indexes.asked_for(package), 0
-        for registry in registries:
-            url = _url(registry, package)
+        entries, refusals = self._indexes.asked_for(package), 0
+        for entry in entries:
+            url = _url(entry, package)
             with self.client.request(url, {"Accept": ACCEPT_JSON_PREFERRED}) as response:
                 refusals += response.status_code in REFUSALS
-                if response.status_code in REFUSALS and refusals < len(registries):
+                if response.status_code in REFUSALS and refusals < len(entries):
                     # A bucket, such as PyTorch's, tells everyone 403 of whatever it lacks.
                     is_public = response.status_code == 403 and not self.client.login(url)
-                    if not (is_public or self._admits_us(registry, package)):
+                    if not (is_public or self._accepts_login(entry, package)):
                         self.client.check(url, response)
-                    self._say_refused(registry, package, response.status_code)
+                    self._notice_refusal(entry, package, response.status_code)
                     continue
                 # pypiserver sends a client on to PyPI for whatever it lacks.
-                is_other = registry.packages and server(response.url)[1] != server(url)[1]
+                is_other = entry.packages and server(response.url)[1] != server(url)[1]
                 if response.status_code == 404 or is_other:
                     continue
                 files = self._listing(url, response, package)
-            if registry.dates_from and not all(file.upload_time for file in files):
-                url = _url(IndexEntry(registry.dates_from), package)
+            if entry.dates_from and not all(file.upload_time for file in files):
+                url = _url(IndexEntry(entry.dates_from), package)
                 with self.client.request(url, {"Accept": ACCEPT_JSON_PREFERRED}) as response:
                     if response.status_code != 404:
-                        return _dated(files, self._listing(url, response, package))
+                        return _with_upload_times(files, self._listing(url, response, package))
             return files
         return []
 
-    def _admits_us(self, registry: IndexEntry, refused: str) -> bool:
+    def _accepts_login(self, entry: IndexEntry, refused: str) -> bool:
         """Whether the index gives us some other page, and for the sake of our login if we have one.
 
         Only then can a refusal be told from a wrong login, after which a namesake must not be used.
@@ -144,22 +144,22 @@ class IndexPages:
                 return response.ok and server(response.url) == server(url)
 
         def prove() -> bool:
-            others = [_url(registry, name) for name in list(self._asked)[:20] if name != refused]
-            for url in (registry.url_with_login.rstrip("/") + "/", *others):
+            others = [_url(entry, name) for name in list(self._asked)[:20] if name != refused]
+            for url in (entry.url_with_login.rstrip("/") + "/", *others):
                 if answers(url) and not (self.client.login(url) and answers(url, anonymous=True)):
                     return True
             raise LookupError  # Not remembered: a later package may yet be the proof.
 
         with suppress(LookupError, InfrastructureError):
-            return self.once(("admits", registry), prove)
+            return self.once(("admits", entry), prove)
         return False
 
-    def _say_refused(self, registry: IndexEntry, package: str, status: int) -> None:
+    def _notice_refusal(self, entry: IndexEntry, package: str, status: int) -> None:
         text = (
-            f"{redact(registry.url)} answers {status} for {package}. "
+            f"{redact(entry.url)} answers {status} for {package}. "
             "Whatever it answers so for is taken from the other indexes."
         )
-        self.once(("refused", registry), lambda: self.notice(text))
+        self.once(("refused", entry), lambda: self.notice(text))
 
     def _links(self) -> Files:
         files: Files = []
@@ -185,13 +185,13 @@ class IndexPages:
             ]
             if any(file.package_type for file in files) or EMPTY_LISTING.search(response.text):
                 return _distinct(files)
-        raise index_error(url, f"answered with something other than a list of files. {LATER}")
+        raise index_error(url, f"answered with something other than a list of files. {TRY_LATER}")
 
 
 def check_start(url: str, start: bytes) -> None:
     """Raise if these first bytes are those of a web page or a message, and not of an archive."""
     if not start or start.lstrip()[:1] in (b"<", b"{") or _is_no_zip(url, start):
-        raise index_error(url, f"answered with something other than that file. {LATER}")
+        raise index_error(url, f"answered with something other than that file. {TRY_LATER}")
 
 
 def is_of(file: DistributionPackage, package: str) -> bool:
@@ -203,12 +203,12 @@ def _is_no_zip(url: str, start: bytes) -> bool:
     return urlsplit(url).path.endswith((".whl", ".zip")) and not start.startswith(b"PK")
 
 
-def _url(registry: IndexEntry, package: str) -> str:
-    return f"{registry.url_with_login.rstrip('/')}/{package}/"
+def _url(entry: IndexEntry, package: str) -> str:
+    return f"{entry.url_with_login.rstrip('/')}/{package}/"
 
 
 def _name(url: str) -> str:
-    """As for pip and uv, a link's target names the file. Its text may be cut short."""
+    """The file's name in a link's target, as pip and uv read it. The link's text may be cut."""
     return unquote(urlsplit(url).path.rpartition("/")[2])
 
 
@@ -220,11 +220,11 @@ def _time(text: str | None) -> datetime | None:
 
 
 def _distinct(files: Files) -> Files:
-    """Of two uploads under one name, the last."""
+    """One file for each name: of two uploads, the last."""
     return list({file.filename: file for file in files if file.package_type}.values())
 
 
-def _dated(files: Files, others: Files) -> Files:
+def _with_upload_times(files: Files, others: Files) -> Files:
     """Each file with the upload time of its namesake, or else the first of its release."""
     uploads = sorted((f.upload_time, f.filename, _public(f)) for f in others if f.upload_time)
     times = {key: time for time, *keys in reversed(uploads) for key in keys}
@@ -235,5 +235,5 @@ def _dated(files: Files, others: Files) -> Files:
 
 
 def _public(file: DistributionPackage) -> str:
-    """`2.5.1+cpu` was released with 2.5.1."""
+    """The file's version without its local part, since `2.5.1+cpu` was released with 2.5.1."""
     return canonicalize_version((file.version or "").partition("+")[0])

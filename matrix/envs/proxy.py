@@ -1,4 +1,4 @@
-"""The only index that uv sees: a proxy on loopback, which serves what `Pages` has read.
+"""The only index that uv sees: a proxy on loopback, which serves what `IndexPages` has read.
 
 So each page is fetched once in a run, an outage cannot pass for a missing release, and neither uv
 nor a build is given a login. uv keeps downloads by their index's address, so that address is a
@@ -20,23 +20,23 @@ from urllib.parse import quote, unquote
 from pypi_simple import DistributionPackage
 
 from matrix.digest import digest
-from matrix.envs.http import LATER, index_error
+from matrix.envs.http import TRY_LATER, index_error
 from matrix.envs.pages import CHUNK, Files, IndexPages, check_start
 from matrix.errors import InfrastructureError, MatrixError
 
 ADDRESS = "http://index.matrix.invalid"
-ALWAYS = "1970-01-01T00:00:00+00:00"
+EPOCH = "1970-01-01T00:00:00+00:00"
 """The upload time of a file that no date may hide."""
-FAILED = 424
+FAILED_DEPENDENCY = 424
 """A status after which uv does not try again. The client has done that already."""
-FOR_EVER = {"Cache-Control": "max-age=365000000, immutable"}
-_calls: dict[str, "ProxySession"] = {}
+IMMUTABLE = {"Cache-Control": "max-age=365000000, immutable"}
+_sessions: dict[str, "ProxySession"] = {}
 _starting = threading.Lock()
 
 
 @dataclass
 class ProxySession:
-    """What one call of uv is shown of the indexes, and what it met there."""
+    """One uv call's view of the indexes, with the packages it asked for and the errors it met."""
 
     pages: IndexPages
     yanked: bool = False
@@ -53,11 +53,11 @@ class ProxySession:
         header = "Basic " + b64encode(f"uv:{password}".encode()).decode()
         with _starting:
             port = _server().server_port
-        _calls[header] = self
+        _sessions[header] = self
         try:
             yield f"http://uv:{password}@127.0.0.1:{port}"
         finally:
-            del _calls[header]
+            del _sessions[header]
 
     def files(self, package: str) -> Files:
         """The files that are shown of a package."""
@@ -65,11 +65,8 @@ class ProxySession:
         if package not in self.only:
             return files
         wanted = self.only[package]
-        return [
-            file
-            for file in files
-            if file.filename in wanted and _sha256(file) in ("", wanted[file.filename])
-        ]
+        named = (file for file in files if file.filename in wanted)
+        return [file for file in named if _sha256(file) in ("", wanted[file.filename])]
 
     def sha256(self, package: str, file: DistributionPackage) -> str:
         """The hash that the file must have, or "" if nobody has said."""
@@ -95,7 +92,7 @@ class ProxySession:
                 "url": f"{ADDRESS}/files/{path}",
                 "hashes": {"sha256": sha256} if sha256 else {},
                 "requires-python": file.requires_python,
-                "upload-time": time or (None if file.url in dated else ALWAYS),
+                "upload-time": time or (None if file.url in dated else EPOCH),
                 "yanked": file.is_yanked and not (self.yanked or package in self.only),
                 "core-metadata": bool(file.has_metadata),
                 "size": file.size,
@@ -105,7 +102,7 @@ class ProxySession:
         return json.dumps(page).encode() if entries else b""
 
 
-class Handler(BaseHTTPRequestHandler):
+class ProxyHandler(BaseHTTPRequestHandler):
     """Answers one connection of uv."""
 
     protocol_version = "HTTP/1.1"
@@ -115,37 +112,37 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         """Give a page or a file, and note for the call whatever goes wrong."""
         self._has_begun = False
-        if not (call := _calls.get(self.headers.get("Proxy-Authorization", ""))):
+        if not (session := _sessions.get(self.headers.get("Proxy-Authorization", ""))):
             self._answer(407)
             return
         try:
-            self._route(call)
-            call.faults.pop(self.path, None)
+            self._route(session)
+            session.faults.pop(self.path, None)
         except MatrixError as error:
-            call.faults[self.path] = error
+            session.faults[self.path] = error
             self.close_connection = True
             if not self._has_begun:
-                self._answer(FAILED, {"Connection": "close"})
+                self._answer(FAILED_DEPENDENCY, {"Connection": "close"})
 
     do_HEAD = do_GET
 
     def handle(self) -> None:
-        """uv hangs up as soon as it has read a wheel's metadata."""
+        """Serve the connection, which uv may close as soon as it has read a wheel's metadata."""
         with suppress(ConnectionError):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
         """Nothing is logged."""
 
-    def _route(self, call: ProxySession) -> None:
+    def _route(self, session: ProxySession) -> None:
         match self.path.removeprefix(ADDRESS).split("/"):
             case ["", "simple", package, ""]:
-                call.asked.add(package)
-                self._page(call.page(package))
+                session.asked.add(package)
+                self._page(session.page(package))
             case ["", "files", package, _, name]:
-                self._file(call, package, unquote(name))
+                self._file(session, package, unquote(name))
             case ["http:", *_]:  # A requirement's own URL.
-                self._relay(call, self.path, anonymous=not call.pages.has_hashed(self.path))
+                self._relay(session, self.path, anonymous=not session.pages.has_hashed(self.path))
             case _:
                 self._answer(404)
 
@@ -160,30 +157,30 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self._answer(200 if page else 404, headers, page)
 
-    def _file(self, call: ProxySession, package: str, name: str) -> None:
+    def _file(self, session: ProxySession, package: str, name: str) -> None:
         wanted = name.removesuffix(".metadata")
-        if not (file := next((f for f in call.files(package) if f.filename == wanted), None)):
+        if not (file := next((f for f in session.files(package) if f.filename == wanted), None)):
             self._answer(404)
         elif name == wanted:
-            self._relay(call, file.url, call.sha256(package, file), FOR_EVER)
+            self._relay(session, file.url, session.sha256(package, file), IMMUTABLE)
         else:
-            self._metadata(call, file)
+            self._metadata(session, file)
 
-    def _metadata(self, call: ProxySession, file: DistributionPackage) -> None:
+    def _metadata(self, session: ProxySession, file: DistributionPackage) -> None:
         address, mark, query = file.url.partition("?")
         url = f"{address}.metadata{mark}{query}"
-        with call.pages.client.request(url) as response:
-            call.pages.client.check(url, response)
+        with session.pages.client.request(url) as response:
+            session.pages.client.check(url, response)
             metadata = response.content
         found = hashlib.sha256(metadata).hexdigest()
         is_sound = (file.metadata_digests or {}).get("sha256", found) == found
         if not (is_sound and b"metadata-version" in metadata.lower()):
-            raise index_error(url, f"answered with something other than that file. {LATER}")
-        self._answer(200, FOR_EVER, metadata)
+            raise index_error(url, f"answered with something other than that file. {TRY_LATER}")
+        self._answer(200, IMMUTABLE, metadata)
 
     def _relay(
         self,
-        call: ProxySession,
+        session: ProxySession,
         url: str,
         sha256: str = "",
         caching: Mapping[str, str] | None = None,
@@ -191,7 +188,7 @@ class Handler(BaseHTTPRequestHandler):
         anonymous: bool = False,
     ) -> None:
         """Pass a file on. Its last part is held back until the whole is known to be right."""
-        client = call.pages.client
+        client = session.pages.client
         passed = ("Range", "Authorization") if anonymous else ("Range",)
         asked = {name: self.headers[name] for name in passed if name in self.headers}
         asked["Accept-Encoding"] = "identity"
@@ -212,9 +209,8 @@ class Handler(BaseHTTPRequestHandler):
                 hashed.update(chunk)
                 following = response.raw.read(CHUNK)
                 if not following and is_whole and sha256 not in ("", hashed.hexdigest()):
-                    raise index_error(
-                        url, f"gave a file that does not have the expected hash. {LATER}"
-                    )
+                    problem = "gave a file that does not have the expected hash"
+                    raise index_error(url, f"{problem}. {TRY_LATER}")
                 if not self._has_begun:
                     ending = {} if "Content-Length" in headers else {"Connection": "close"}
                     self._begin(response.status_code, headers | ending)
@@ -237,16 +233,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-class Server(ThreadingHTTPServer):
-    """One for each process, for as long as that lives."""
+class ProxyServer(ThreadingHTTPServer):
+    """The proxy's HTTP server. Each process has one, for as long as it lives."""
 
     request_queue_size = 1024  # Each uv asks for fifty files at once.
 
 
 @cache
-def _server() -> Server:
+def _server() -> ProxyServer:
     try:
-        server = Server(("127.0.0.1", 0), Handler)
+        server = ProxyServer(("127.0.0.1", 0), ProxyHandler)
     except OSError as error:
         raise InfrastructureError(f"cannot listen on loopback: {error.strerror}.") from error
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -1,4 +1,4 @@
-"""What the indexes hold of a package, read afresh once in each run."""
+"""The releases of packages on the indexes, and which Pythons can install them."""
 
 import re
 import threading
@@ -20,32 +20,37 @@ from pypi_simple import DistributionPackage, Link
 
 from matrix.digest import digest
 from matrix.envs.index_settings import IndexSettings
-from matrix.envs.pages import is_of, pages_of
+from matrix.envs.lock import full_version
+from matrix.envs.pages import Files, is_of, pages_of
 from matrix.errors import InputError
 
-OLD_NAMES = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
+LEGACY_MANYLINUX = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
 IMAGE_PLATFORMS = (
     *(
         f"{name}_x86_64"
         for glibc in range(36, 4, -1)
-        for name in (f"manylinux_2_{glibc}", *OLD_NAMES.get(glibc, ()))
+        for name in (f"manylinux_2_{glibc}", *LEGACY_MANYLINUX.get(glibc, ()))
     ),
     "linux_x86_64",
 )
-"""What `Uv.platform` stands for under Docker, best first."""
+"""The wheel platforms that `--python-platform` stands for under Docker, best first."""
 
 
 @dataclass(frozen=True)
 class Release:
+    """One version of a package, with its wheels and sdists."""
+
     version: Version
     files: tuple[DistributionPackage, ...]
 
     @property
     def is_yanked(self) -> bool:
+        """Whether all its files have been yanked."""
         return all(file.is_yanked for file in self.files)
 
     @property
     def uploaded(self) -> datetime | None:
+        """When its first file was uploaded, if the index says."""
         return min((file.upload_time for file in self.files if file.upload_time), default=None)
 
     @cached_property
@@ -59,6 +64,7 @@ class Release:
 
     @property
     def serves_linux(self) -> bool:
+        """Whether it has a wheel for Linux, or an sdist."""
         return not self.is_source_only or any(f.package_type == "sdist" for f in self.files)
 
     def file_for(self, python: str) -> DistributionPackage | None:
@@ -79,7 +85,7 @@ class Release:
         """
         ranks = _tag_ranks(Version(python).release[:2], IMAGE_PLATFORMS if contained else None)
 
-        def merit(file: DistributionPackage) -> tuple[bool, bool, int, object]:
+        def preference(file: DistributionPackage) -> tuple[bool, bool, int, object]:
             is_there = not (until and file.upload_time and file.upload_time > until)
             rank = min(ranks[tag] for tag in _wheel_tags(file) if tag in ranks)
             build = parse_wheel_filename(file.filename)[2]
@@ -87,10 +93,12 @@ class Release:
 
         fitting = [f for f in self.files if not ranks.keys().isdisjoint(_wheel_tags(f))]
         allowed = [file for file in fitting if _allows(file.requires_python, python)]
-        return max(allowed or fitting, key=merit, default=None)
+        return max(allowed or fitting, key=preference, default=None)
 
 
 class ReleaseIndex:
+    """Lists packages' releases, from the indexes and `--find-links`, afresh in each run."""
+
     def __init__(self, indexes: IndexSettings, notice: Callable[[str], None] | None = None) -> None:
         self.indexes = indexes
         self._pages = pages_of(indexes)
@@ -99,7 +107,7 @@ class ReleaseIndex:
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def releases(self, package: str) -> dict[Version, Release]:
-        """Oldest first, and empty if no index has the package."""
+        """The package's releases, oldest first. Empty if no index has it."""
         with self._locks[package]:
             if package not in self._known:
                 self._known[package] = _by_version(self._files(package))
@@ -118,12 +126,8 @@ class ReleaseIndex:
         """
 
         def state() -> str | None:
-            files = [
-                file
-                for release in self.releases(package).values()
-                for file in release.files
-                if (file.upload_time or until) <= until
-            ]
+            every = (f for release in self.releases(package).values() for f in release.files)
+            files = [file for file in every if (file.upload_time or until) <= until]
             facts = (
                 f"{f.filename} {f.digests.get('sha256') or f.digests} {f.upload_time} "
                 f"{f.requires_python} {yanks and f.is_yanked}"
@@ -139,15 +143,15 @@ class ReleaseIndex:
         return [Path(file.url) for file in release.files] if release else []
 
     @cached_property
-    def _local(self) -> list[DistributionPackage]:
+    def _local(self) -> Files:
         links = (Link(path.name, str(path), {}) for path in self.indexes.local_files)
         return [DistributionPackage.from_link(link) for link in links]
 
-    def _files(self, package: str) -> list[DistributionPackage]:
+    def _files(self, package: str) -> Files:
         linked = [*(f for f in self._local if is_of(f, package)), *self._pages.of_links(package)]
-        if linked and (registry := self.indexes.tied.get(package)):
+        if linked and (entry := self.indexes.tied.get(package)):
             raise InputError(
-                f"{package} is tied to {registry.url}, but --find-links has {linked[0].filename}. "
+                f"{package} is tied to {entry.url}, but --find-links has {linked[0].filename}. "
                 "Leave one of them out."
             )
         indexed = self._pages.of_indexes(package)
@@ -157,6 +161,36 @@ class ReleaseIndex:
                 "dates_from in [[indexes]] can lend them."
             )
         return [*linked, *indexed]
+
+
+def default_python(minors: Sequence[str], requirements: Iterable[str], index: ReleaseIndex) -> str:
+    """The newest of the Pythons that can meet the most of these requirements."""
+    candidates = _candidates(requirements, index)
+    return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in candidates))
+
+
+def established(minors: Sequence[str], day: date) -> Sequence[str]:
+    """The Pythons that had wheels by that day: 3.N comes in October of 2011 + N, they by April."""
+    return [m for m in minors if date(2012 + int(m.split(".")[1]), 4, 1) <= day] or minors[:1]
+
+
+def meets_all(python: str, requirements: Iterable[str], index: ReleaseIndex) -> bool:
+    """Whether each requirement has a release that this Python can install."""
+    return all(_can_meet(python, releases) for releases in _candidates(requirements, index))
+
+
+def _candidates(requirements: Iterable[str], index: ReleaseIndex) -> list[list[Release]]:
+    """For each requirement, the releases that fit it, newest first."""
+    wanted = [r for r in map(Requirement, set(requirements)) if not r.url]
+    return [
+        [releases[version] for version in reversed(list(r.specifier.filter(releases)))]
+        for r in wanted
+        for releases in [index.releases(r.name)]
+    ]
+
+
+def _can_meet(python: str, releases: Iterable[Release]) -> bool:
+    return any(release.file_for(python) for release in releases)
 
 
 def _by_version(files: Iterable[DistributionPackage]) -> dict[Version, Release]:
@@ -177,9 +211,7 @@ def _wheel_tags(file: DistributionPackage) -> frozenset[tags.Tag]:
 @cache
 def _allows(requires_python: str | None, python: str) -> bool:
     with suppress(InvalidSpecifier):
-        # A bare minor version stands for its late patch releases, which conda-forge installs.
-        full = python if python.count(".") > 1 else f"{python}.99"
-        return SpecifierSet(requires_python or "").contains(full, prereleases=True)
+        return SpecifierSet(requires_python or "").contains(full_version(python), prereleases=True)
     return True
 
 
@@ -189,37 +221,6 @@ def _tag_ranks(
 ) -> dict[tags.Tag, int]:
     name = "cp" + "".join(map(str, python))
     abis = [name + "m" * (python < (3, 8))]
-    supported = [
-        *tags.cpython_tags(python, abis, platforms),
-        *tags.compatible_tags(python, name, platforms),
-    ]
+    specific = tags.cpython_tags(python, abis, platforms)
+    supported = [*specific, *tags.compatible_tags(python, name, platforms)]
     return {tag: rank for rank, tag in enumerate(supported)}
-
-
-def default_python(minors: Sequence[str], requirements: Iterable[str], index: ReleaseIndex) -> str:
-    """The newest of the Pythons that can meet the most of these requirements."""
-    offers = _offers(requirements, index)
-    return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in offers))
-
-
-def established(minors: Sequence[str], day: date) -> Sequence[str]:
-    """Those that had wheels by then. Python 3.N comes in October of 2011 + N, and they by April."""
-    return [m for m in minors if date(2012 + int(m.split(".")[1]), 4, 1) <= day] or minors[:1]
-
-
-def meets_all(python: str, requirements: Iterable[str], index: ReleaseIndex) -> bool:
-    return all(_can_meet(python, offer) for offer in _offers(requirements, index))
-
-
-def _offers(requirements: Iterable[str], index: ReleaseIndex) -> list[list[Release]]:
-    """For each requirement, the releases that fit it, newest first."""
-    wanted = [r for r in map(Requirement, set(requirements)) if not r.url]
-    return [
-        [releases[version] for version in reversed(list(r.specifier.filter(releases)))]
-        for r in wanted
-        for releases in [index.releases(r.name)]
-    ]
-
-
-def _can_meet(python: str, offer: Iterable[Release]) -> bool:
-    return any(release.file_for(python) for release in offer)

@@ -1,4 +1,4 @@
-"""Locks an environment as it was in its own time.
+"""Resolves a recipe into a lock, as it would have resolved when its pins were released.
 
 Pins are resolved in layers, oldest first, each as of a week after its upload and with the layer
 before it as preferences. That is what a user who upgraded one thing at a time would have got.
@@ -20,30 +20,31 @@ from matrix.cache.files import snapshot
 from matrix.digest import digest
 from matrix.envs import cuda, sources
 from matrix.envs.interpreters import Interpreter, interpreter
-from matrix.envs.lock import Lock, Recipe, is_url, pin, pinned_version
+from matrix.envs.lock import Lock, Recipe, applies, is_url, pin, pinned_version
 from matrix.envs.proxy import ProxySession
-from matrix.envs.releases import ReleaseIndex
+from matrix.envs.releases import Release, ReleaseIndex
 from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, Unresolvable
 
 SETTLING = timedelta(days=7)
-LATER = [timedelta(days=days) for days in (30, 90, 180, 365, 730)]
+RETRY_DELAYS = [timedelta(days=days) for days in (30, 90, 180, 365, 730)]
 FEW_PINS = 8
-"""Up to so many, every layer is resolved."""
+"""With up to this many pins every layer is resolved. With more, layers may be skipped."""
 Packages = dict[str, str]
 
 
-def resolve(recipe: Recipe, uv: Uv, index: ReleaseIndex, now: datetime) -> Lock:
+def resolve(recipe: Recipe, installer: Uv, index: ReleaseIndex, now: datetime) -> Lock:
     """The lock of a recipe, with the hash of each file."""
-    return Resolution(recipe, uv, index, now, interpreter(uv.cache, recipe.python)).lock()
+    python = interpreter(installer.cache, recipe.python)
+    return Resolution(recipe, installer, index, now, python).lock()
 
 
 @dataclass
 class Resolution:
-    """The resolving of one recipe."""
+    """Resolves one recipe, and holds what is learned on the way."""
 
     recipe: Recipe
-    uv: Uv
+    installer: Uv
     index: ReleaseIndex
     now: datetime
     python: Interpreter
@@ -58,21 +59,16 @@ class Resolution:
 
     def lock(self) -> Lock:
         """Resolve the recipe."""
-        wanted = [r for r in map(Requirement, self.recipe.requirements) if self._applies(r)]
-        dates = {self._line(r): self._date(r) for r in wanted}
-        if self.recipe.as_of:
-            fixed = (
-                self.now
-                if self.recipe.as_of == "now"
-                else datetime.fromisoformat(self.recipe.as_of)
-            )
-            when = min(fixed, self.now)
+        wanted = map(Requirement, self.recipe.requirements)
+        dates = {self._line(r): self._date(r) for r in wanted if applies(r, self.python.version)}
+        if as_of := self.recipe.as_of:
+            when = self.now if as_of == "now" else min(datetime.fromisoformat(as_of), self.now)
             packages = self._at_one_date(list(dates), when)
         else:
             packages, when = self._in_layers(dates)
         without = set(self.recipe.without)
         if self.recipe.cuda:
-            packages = self._with_libraries(list(dates), packages, when)
+            packages = self._with_cuda(list(dates), packages, when)
             # A tool that lost a library might pass on the CPU, and the library take the blame.
             without = {name for name in without if not cuda.is_library(name)}
         packages = {
@@ -84,7 +80,7 @@ class Resolution:
             python=self.recipe.python,
             interpreter=self.python.identity,
             packages=packages,
-            origins=[*self.uv.indexes.identity, *self._local_contents(packages)],
+            origins=[*self.installer.indexes.identity, *self._local_contents(packages)],
             from_source=sorted(self.from_source & set(packages)),
             as_of=when.isoformat(),
             hashes=self.hashes(packages, self.from_source, when),
@@ -95,7 +91,7 @@ class Resolution:
     ) -> dict[str, dict[str, str]]:
         """The name and hash of the file to install, for each package that is downloaded."""
         self.index.read(name for name, version in packages.items() if not is_url(version))
-        sha256 = partial(self.uv.pages.sha256, cache=self.uv.cache)
+        sha256 = partial(self.installer.pages.sha256, cache=self.installer.cache)
         return {
             name: {"": sha256(version)}
             if is_url(version)
@@ -115,11 +111,11 @@ class Resolution:
             raise InfrastructureError(f"the index no longer has {name} {version}. Run again.")
         wheel = release.best_wheel(
             self.python.version,
-            contained=bool(self.uv.platform),
+            contained=bool(self.installer.platform),
             until=when if self.recipe.as_of and not self.recipe.keep else None,
             yanked=self.recipe.yanked,
         )
-        if wheel and not is_built and _is_usual(self.python):
+        if wheel and not is_built and _is_standard_cpython(self.python):
             return [wheel]
         return [file for file in release.files if (file.package_type == "sdist") == is_built]
 
@@ -133,7 +129,7 @@ class Resolution:
             if when == self.now:
                 raise
         latest = self._solve_whole(dates, self.now, packages, lasting=True)
-        for later in (when + step for step in LATER if when + step < self.now):
+        for later in (when + step for step in RETRY_DELAYS if when + step < self.now):
             with suppress(Unresolvable):
                 return self._solve_whole(dates, later, packages), later
         return latest, self.now
@@ -141,7 +137,7 @@ class Resolution:
     def _preferences(
         self, pins: list[tuple[datetime, str]], layers: int, lines: list[str]
     ) -> Packages:
-        """The lock after so many layers. Layers matter only to the packages that have no pin."""
+        """The versions after so many layers, to prefer for the packages that have no pin."""
         names = [canonicalize_name(Requirement(line).name) for _, line in pins]
 
         def layer(count: int, prefer: Packages) -> Packages | None:
@@ -155,9 +151,8 @@ class Resolution:
 
         has_many = len(pins) > FEW_PINS
         if has_many:
-            exact = {
-                canonicalize_name(r.name) for r in map(Requirement, lines) if pinned_version(r)
-            }
+            pinned = filter(pinned_version, map(Requirement, lines))
+            exact = {canonicalize_name(requirement.name) for requirement in pinned}
             with suppress(Unresolvable):
                 if self._solve(lines, pins[-1][0], {}).keys() <= exact.union(names):
                     return {}
@@ -167,9 +162,9 @@ class Resolution:
             # Several layers are taken at once if together they change nothing but their pins.
             count = min(done + step, layers)
             found = layer(count, packages)
-            is_quiet = found is not None and unpinned(found, count) == unpinned(packages, count)
-            if is_quiet or count == done + 1:
-                step = (count - done) * 2 if is_quiet and has_many else 1
+            is_unchanged = found is not None and unpinned(found, count) == unpinned(packages, count)
+            if is_unchanged or count == done + 1:
+                step = (count - done) * 2 if is_unchanged and has_many else 1
                 packages, done = found or packages, count
             else:
                 step = (count - done) // 2
@@ -179,24 +174,21 @@ class Resolution:
         keep, otherwise = dict(self.recipe.keep), dict(self.recipe.otherwise)
         packages = self._solve_whole(lines, when, otherwise | keep)
         # What had to move should move to the other side's version, not to a third.
-        strays = [n for n in otherwise if packages.get(n) not in (None, keep.get(n), otherwise[n])]
-        if strays:
+        moved = [n for n in otherwise if packages.get(n) not in (None, keep.get(n), otherwise[n])]
+        if moved:
             with suppress(Unresolvable):
-                pins = [pin(name, otherwise[name]) for name in strays if name not in self.urls]
+                pins = [pin(name, otherwise[name]) for name in moved if name not in self.urls]
                 return self._solve_whole([*lines, *pins], when, otherwise | keep)
         return packages
 
-    def _with_libraries(self, lines: list[str], packages: Packages, when: datetime) -> Packages:
+    def _with_cuda(self, lines: list[str], packages: Packages, when: datetime) -> Packages:
         """Add each tool's CUDA as a layer of the tool's own date. The user's pins win."""
         needs = cuda.libraries({n: v for n, v in packages.items() if n not in self.recipe.without})
         if not needs:
             return packages
-        self.undated.update(cuda.LATE)
-        self.overrides = [
-            str(r)
-            for r in map(Requirement, lines)
-            if cuda.is_library(r.name) and (r.specifier or r.url)
-        ]
+        self.undated.update(cuda.UNDATED_WHEELS)
+        own = (r for r in map(Requirement, lines) if cuda.is_library(r.name))
+        self.overrides = [str(r) for r in own if r.specifier or r.url]
         prefer = dict(self.recipe.otherwise) | dict(self.recipe.keep)
         for tool, libraries in needs.items():
             released = Requirement(pin(tool, packages[tool]))
@@ -209,20 +201,20 @@ class Resolution:
     def _solve_whole(
         self, lines: Iterable[str], when: datetime, prefer: Packages, *, lasting: bool = False
     ) -> Packages:
-        """Add setuptools, which old packages import without asking for it."""
+        """Like `_solve`, but add setuptools, which old packages import without asking for it."""
         lines = list(lines)
         if Version(self.python.minor) < Version("3.12"):
             self.asked.add("setuptools")
-            releases = self.index.releases("setuptools").values()
-            if any(
-                (r.uploaded or when) <= when and r.file_for(self.python.version) for r in releases
-            ):
+            if any(r.file_for(self.python.version) for r in self._released("setuptools", when)):
                 lines.append("setuptools")
         try:
             return self._solve(lines, when, prefer)
         except Unresolvable as error:
             error.lasting &= lasting or when < self.now
             raise
+
+    def _released(self, package: str, when: datetime) -> list[Release]:
+        return [r for r in self.index.releases(package).values() if (r.uploaded or when) <= when]
 
     def _solve(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
         while True:
@@ -233,10 +225,10 @@ class Resolution:
                     raise
 
     def _allow_builds(self, reason: str, when: datetime) -> bool:
-        """Whether uv's reason shows anew that a package must be built from source."""
+        """Allow the source builds that uv's error calls for. Returns whether any is new."""
         before = len(self.from_source)
         for name in re.findall(r"Wheels are required for `(\S+)`", reason):
-            past = [r for r in self.index.releases(name).values() if (r.uploaded or when) <= when]
+            past = self._released(name, when)
             named = re.findall(rf"(?<![\w-]){re.escape(name)}[=<>]=([\w.!+]*\w)", reason)
             asked = [*past[-1:], *(r for r in past if str(r.version) in named)]
             if any(release.is_source_only for release in asked):
@@ -244,91 +236,81 @@ class Resolution:
         return len(self.from_source) > before
 
     def _compiled_once(self, lines: list[str], when: datetime, prefer: Packages) -> Packages:
-        """The recipes of a sweep share every layer that is older than the pin that varies."""
+        """A memoised `_compile`: a sweep's recipes share each layer older than the varied pin."""
 
         def compiled() -> tuple[Packages, set[str]]:
-            call = ProxySession(self.uv.pages, yanked=self.recipe.yanked)
+            session = ProxySession(self.installer.pages, yanked=self.recipe.yanked)
             try:
-                return self._compile(lines, when, prefer, call), call.asked
+                return self._compile(lines, when, prefer, session), session.asked
             finally:
-                self.asked |= call.asked
+                self.asked |= session.asked
 
         given = (lines, prefer, sorted(self.from_source), sorted(self.undated), self.overrides)
         key = (replace(self.recipe, requirements=()), when, digest(given))
-        packages, asked = self.uv.pages.once(key, compiled)
+        packages, asked = self.installer.pages.once(key, compiled)
         self.asked |= asked
         return packages
 
     def _compile(
-        self, lines: list[str], when: datetime, prefer: Packages, call: ProxySession
+        self, lines: list[str], when: datetime, prefer: Packages, session: ProxySession
     ) -> Packages:
-        with self.uv.cache.scratch() as scratch:
+        uv = self.installer.uv
+        with self.installer.cache.scratch() as scratch:
             wanted, locked = scratch / "wanted.in", scratch / "locked.txt"
             wanted.write_text("\n".join(lines))
-            locked.write_text(
-                "\n".join(pin(*item) for item in prefer.items() if ":" not in item[1])
-            )
+            locked.write_text("\n".join(pin(n, v) for n, v in prefer.items() if not is_url(v)))
             pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
             overrides = [*pins * self.recipe.exact, *self.overrides]
             (scratch / "overrides.txt").write_text("\n".join(overrides))
             (scratch / "constraints.txt").write_text("\n".join(self.recipe.constraints))
             command = [
                 *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
-                *("--no-annotate", f"--python={self.python.executable}", *self.uv.platform),
+                *("--no-annotate", f"--python={self.python.executable}", *self.installer.platform),
                 *(f"--exclude-newer={when.isoformat()}", "--only-binary=:all:"),
                 *(f"--no-binary={name}" for name in self.from_source),
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
                 *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
                 *[f"--constraints={scratch / 'constraints.txt'}"] * bool(self.recipe.constraints),
-                *self.uv.refresh,
-                *(f"--refresh-package={name}" for name in self._downloads(lines)),
+                *uv.refresh_flags,
+                *(f"--refresh-package={name}" for name in self._url_packages(lines)),
             ]
             if self.from_source:
-                self.uv.in_sandbox(
-                    *command,
-                    scratch=scratch,
-                    python=self.python,
-                    image=self.recipe.image,
-                    call=call,
+                python, image = self.python, self.recipe.image
+                uv.in_sandbox(
+                    *command, scratch=scratch, python=python, image=image, session=session
                 )
             else:
-                self.uv.on_host(*command, call=call)
+                uv.on_host(*command, session=session)
             found = map(Requirement, filter(None, locked.read_text().splitlines()))
             return {r.name: r.url or pinned_version(r) or "" for r in found}
 
-    def _downloads(self, lines: list[str]) -> list[str]:
+    def _url_packages(self, lines: list[str]) -> list[str]:
         """The packages that are required by a URL, behind which another file may be by now."""
         direct = [Requirement(line) for line in lines if "@ http" in line]
         for requirement in direct:
-            self.uv.pages.sha256(requirement.url or "", self.uv.cache)
+            self.installer.pages.sha256(requirement.url or "", self.installer.cache)
         return [requirement.name for requirement in direct]
-
-    def _applies(self, requirement: Requirement) -> bool:
-        version = self.python.version
-        facts = {"python_version": self.python.minor, "python_full_version": version}
-        return requirement.marker is None or requirement.marker.evaluate(facts)
 
     def _line(self, requirement: Requirement) -> str:
         """The requirement as uv is given it: a source is replaced by the wheel built from it."""
         if not (requirement.url and sources.is_source(requirement.url)):
             return str(requirement)
-        wheel = sources.wheel(self.uv, requirement.url, self.python, self.recipe.image)
+        wheel = sources.wheel(self.installer, requirement.url, self.python, self.recipe.image)
         name = canonicalize_name(wheel.name.partition("-")[0])
         self.urls[name] = requirement.url
         return f"{name}[{','.join(sorted(requirement.extras))}] @ {wheel.as_uri()}"
 
     def _date(self, requirement: Requirement) -> datetime | None:
-        """A pin's own date. It is unresolvable at once if it has no file for this Python."""
+        """The date as of which a pin resolves. Raises if it has no file for this Python."""
         uploaded = None
         if requirement.url:
-            uploaded = sources.date(self.uv.cache, requirement.url)
+            uploaded = sources.date(self.installer.cache, requirement.url)
         elif version := pinned_version(requirement):
             self.asked.add(name := canonicalize_name(requirement.name))
             if release := self.index.releases(name).get(Version(version)):
                 if not (file := release.file_for(self.python.version)):
-                    raise Unresolvable(
-                        f"{name} {version} has no wheel for Python {self.python.minor}."
-                    )
+                    minor = self.python.minor
+                    raise Unresolvable(f"{name} {version} has no wheel for Python {minor}.")
                 if release.is_source_only:
                     self.from_source.add(name)
                 if not (uploaded := file.upload_time):
@@ -336,16 +318,12 @@ class Resolution:
         return min(uploaded.astimezone(UTC) + SETTLING, self.now) if uploaded else None
 
     def _local_contents(self, packages: Packages) -> list[str]:
-        paths = [
-            path
-            for name, version in packages.items()
-            if ":" not in version
-            for path in self.index.local_files(name, version)
-        ]
-        return [file.content for file in snapshot(self.uv.cache, {p.name: p for p in paths})]
+        indexed = ((name, version) for name, version in packages.items() if not is_url(version))
+        paths = {path.name: path for pair in indexed for path in self.index.local_files(*pair)}
+        return [file.content for file in snapshot(self.installer.cache, paths)]
 
 
-def _is_usual(python: Interpreter) -> bool:
+def _is_standard_cpython(python: Interpreter) -> bool:
     """Whether it is CPython with the usual ABI, and so takes the wheels that its version does."""
     is_free_threaded = (python.prefix / "lib" / f"python{python.minor}t").is_dir()
     return python.identity.startswith("cpython") and not is_free_threaded

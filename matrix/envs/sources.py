@@ -1,10 +1,10 @@
-"""Packages that come from no index: a git commit, or a local project or wheel. Each becomes a
-wheel once, so that everything after it deals in wheels alone."""
+"""Builds a wheel, once, of each package from no index: a git commit, or a local project."""
 
 import logging
 import shutil
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -21,50 +21,55 @@ LOCAL = "local:"
 
 
 def is_source(url: str | None) -> bool:
+    """Whether the URL is of a git commit, or of a local project or wheel in the cache."""
     return url is not None and url.startswith(("git+", LOCAL))
 
 
 def keep_local(cache: Cache, files: tuple[File, ...], tree: git.WorkingTree | None = None) -> str:
-    """The URL of a local project or wheel, which names its contents and its place in git."""
+    """Store a local project or wheel. Returns a URL that names its contents and place in git."""
 
     def keep(target: Path) -> None:
         lay_out(cache, files, target)
         if tree:
             tree.keep_history(target / ".git")
 
-    place = [tree.prefix, tree.description] if tree else []
-    name = digest([(file.path, file.content) for file in files], *place)
+    in_git = [tree.prefix, tree.description] if tree else []
+    name = digest([(file.path, file.content) for file in files], *in_git)
     cache.once("sources", name, keep)
     return LOCAL + name
 
 
 def folder(cache: Cache, url: str) -> Path:
+    """Where the cache keeps the files of a `local:` URL."""
     return cache.root / "sources" / url.removeprefix(LOCAL)
 
 
 def date(cache: Cache, url: str) -> datetime | None:
+    """The date of a git URL's commit. None for any other URL."""
     match = git.GIT_URL.fullmatch(url)
     return git.repository(cache, match["url"]).date(match["revision"]) if match else None
 
 
-def wheel(uv: Uv, url: str, python: Interpreter, image: str) -> Path:
-    name = digest(url, python.identity, uv.sandbox.identify(image))
-    built = uv.cache.once("wheels", name, lambda target: _build(uv, url, python, image, target))
+def wheel(installer: Uv, url: str, python: Interpreter, image: str) -> Path:
+    """The cached wheel of a source, built in the sandbox if it is missing."""
+    name = digest(url, python.identity, installer.sandbox.identify(image))
+    built = installer.cache.once("wheels", name, partial(_build, installer, url, python, image))
     return next(built.glob("*.whl"))
 
 
-def _build(uv: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
+def _build(installer: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
     logger.info("building a wheel of %s", url)
-    with uv.cache.scratch() as scratch:
-        project = _fetch(uv.cache, url, scratch / "work")
+    with installer.cache.scratch() as scratch:
+        project = _fetch(installer.cache, url, scratch / "work")
         built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"
+        uv = installer.uv
 
         def build(*options: str) -> None:
             command = ("build", "--wheel", "--python", python.executable, "--out-dir", built)
             uv.in_sandbox(*command, *options, project, scratch=scratch, python=python, image=image)
 
         # The build tools of its own day are the likeliest to work.
-        if when := date(uv.cache, url):
+        if when := date(installer.cache, url):
             with suppress(Unresolvable):
                 build(f"--exclude-newer={when.isoformat()}")
         if not any(built.glob("*.whl")):

@@ -1,65 +1,34 @@
-"""Calls uv: on the host while only wheels are involved, in the sandbox once code may run."""
+"""What a node works with: its cache, its sandbox and the indexes."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from uv import find_uv_bin
-
-from matrix import host
 from matrix.cache.directory import Cache
 from matrix.envs.index_settings import IndexSettings
-from matrix.envs.interpreters import Interpreter
-from matrix.errors import InfrastructureError, Unresolvable
-from matrix.sandbox.launch import Launch, Sandbox
+from matrix.envs.uv_caller import UvCaller
+from matrix.sandbox.launch import Sandbox
 
 if TYPE_CHECKING:
     from matrix.envs.pages import IndexPages
-    from matrix.envs.proxy import ProxySession
-
-BUILD_SECONDS = 4 * 3600
-BUILD_MEMORY = 64 << 30
-NETWORK_VARIABLES = re.compile(
-    r"(?i:(http|https|all|no)_proxy)|SSL_CERT_(FILE|DIR)"
-    r"|UV_(HTTP_\w+|NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST)"
-)
-# uv says "No solution found" for a refused login too, and "Failed to build" for a dead index.
-OUTAGE = re.compile(
-    r"\b(401 Unauthorized|403 Forbidden)|Failed to fetch|Request failed|error sending request"
-    r"|HTTP status|network was disabled|No space left on device|Disk quota exceeded"
-)
-DATELESS = re.compile(r"^warning: \S+ is missing an upload date.*\n?", re.M)
-VERDICT = re.compile(
-    r"No solution found|Failed to (download and )?build|build backend returned an error"
-    r"|[Tt]he wheel is invalid|does not appear to be a Python project"
-)
 
 
 @dataclass(frozen=True)
 class Uv:
+    """The cache, sandbox and indexes with which a node installs environments and runs stages."""
+
     cache: Cache
     sandbox: Sandbox
     indexes: IndexSettings
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process reads the pages for itself."""
+        """Pickle it without `pages`, which another process reads for itself."""
         return Uv, (self.cache, self.sandbox, self.indexes)
 
     @property
     def platform(self) -> list[str]:
-        """Wheels must suit the image's C library, which may be older than the host's."""
+        """uv's flags for wheels that suit the image's C library, which may be older than ours."""
         return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.is_container else []
-
-    @property
-    def refresh(self) -> list[str]:
-        """uv remembers a folder's wheels by name, and a user's rebuild keeps its name."""
-        names = set(self.indexes.local_files.values())
-        return [f"--refresh-package={name}" for name in sorted(names)]
 
     @cached_property
     def pages(self) -> "IndexPages":
@@ -68,99 +37,7 @@ class Uv:
 
         return pages_of(self.indexes)
 
-    def on_host(self, *arguments: str | Path, call: "ProxySession | None" = None) -> None:
-        """Run uv where no package's code may run. `call` says what it is shown of the indexes."""
-        self.cache.lease()
-        inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
-        with self.cache.scratch() as scratch, self._served(call, scratch) as served:
-            done = host.call(
-                [*host.TIED, find_uv_bin(), *arguments],
-                variables=inherited | self._variables(self.cache.folder("uv")) | served,
-            )
-        self._check(done.returncode, done.stderr)
-
-    def in_sandbox(
-        self,
-        *arguments: str | Path,
-        scratch: Path,
-        python: Interpreter,
-        image: str,
-        readable: Sequence[Path] = (),
-        call: "ProxySession | None" = None,
-    ) -> None:
-        """Run uv where it may build. It has a cache of its own, since a `setup.py` can write it."""
-        self.sandbox.provide(image)
-        builds = self.cache.folder("uv-builds") / re.sub(r"\W", "-", self.sandbox.identify(image))
-        builds.mkdir(exist_ok=True)
-        variables = self._variables(builds)
-        certificates = [Path(v) for k, v in variables.items() if k.startswith("SSL_")]
-        links = self.indexes.folders
-        uv = Path(find_uv_bin()).resolve()
-        shown = (uv, python.prefix, self.cache.folder("wheels"), *certificates, *links, *readable)
-        with self._served(call, scratch) as served:
-            launch = Launch(
-                command=tuple(map(str, (uv, *arguments))),
-                scratch=scratch,
-                python=python.executable,
-                image=image,
-                variables=variables | served | {"UV_LINK_MODE": "copy"},
-                readable=tuple(path for path in shown if path.exists()),
-                writable=(builds,),
-                network=True,
-                timeout=BUILD_SECONDS,
-                memory=BUILD_MEMORY,
-            )
-            ending = self.sandbox.run(launch)
-        if ending.disk_full:
-            raise InfrastructureError("the disk is full.")
-        self._check(ending.exit_code, ending.log)
-
-    @contextmanager
-    def _served(self, call: "ProxySession | None", scratch: Path) -> Iterator[dict[str, str]]:
-        """The variables that lead uv to the proxy. A fault there voids whatever uv makes of it."""
-        from matrix.envs.proxy import ADDRESS, ProxySession
-
-        call = call or ProxySession(self.pages)
-        given = {name.lower(): value for name, value in sorted(host.VARIABLES.items())}
-        direct = given.get("no_proxy", "").replace(",", " ").split()
-        with call.served() as proxy:
-            # In a file, since a build would take a variable for its own downloads. With one proxy
-            # set there, uv reads the variables of none.
-            settings = {
-                "http-proxy": proxy,
-                "https-proxy": "*" not in direct
-                and given.get("https_proxy", given.get("all_proxy")),
-                "no-proxy": [name for name in direct if name != "*"],
-            }
-            lines = (f"{name} = {json.dumps(value)}" for name, value in settings.items() if value)
-            (scratch / "proxy.toml").write_text("\n".join(lines))
-            yield {
-                "UV_CONFIG_FILE": str(scratch / "proxy.toml"),
-                "UV_DEFAULT_INDEX": f"{ADDRESS}/simple",
-            }
-        for fault in list(call.faults.values()):
-            raise fault
-
-    def _variables(self, cache: Path) -> dict[str, str]:
-        chosen = {
-            "UV_CACHE_DIR": str(cache),
-            "UV_NO_CONFIG": "1",
-            "UV_NO_PROGRESS": "1",
-            "UV_NO_WRAP": "1",
-            "NO_COLOR": "1",
-            "UV_PYTHON_DOWNLOADS": "never",
-            "UV_FIND_LINKS": ",".join(folder.as_uri() for folder in self.indexes.folders),
-        }
-        network = {k: v for k, v in host.VARIABLES.items() if NETWORK_VARIABLES.fullmatch(k)}
-        return {name: value for name, value in (network | chosen).items() if value}
-
-    def _check(self, exit_code: int | None, output: str) -> None:
-        if exit_code != 0:
-            _explain(exit_code, self.indexes.without_secrets(DATELESS.sub("", output).strip()))
-
-
-def _explain(exit_code: int | None, output: str) -> NoReturn:
-    said = output[-6000:]
-    if exit_code in (1, 2) and VERDICT.search(output) and not OUTAGE.search(output):
-        raise Unresolvable(said, lasting="No solution found" in output)
-    raise InfrastructureError(f"uv failed: {said or f'exit code {exit_code}'}")
+    @property
+    def uv(self) -> UvCaller:
+        """What calls uv with these."""
+        return UvCaller(self.cache, self.sandbox, self.indexes, self.pages)

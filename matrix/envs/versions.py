@@ -20,15 +20,15 @@ def named(text: str, regular: Sequence[Version], every: Sequence[Version], place
         ) from None
     exact = [v for v in every if str(v) == text]
     is_series = str(version) == version.base_version and len(version.release) < 3
-    series = [
-        v for v in regular if is_series and v.release[: len(version.release)] == version.release
-    ]
+    prefix = version.release
+    series = [v for v in regular if is_series and v.release[: len(prefix)] == prefix]
     if found := exact or series or [v for v in every if v == version]:
         return found[-1]
     raise no_release(str(version), regular or every, place)
 
 
 def no_release(version: str, releases: Sequence[Version], place: str) -> InputError:
+    """The error for a version that does not exist, with the nearest that do."""
     at = bisect(releases, Version(version))
     nearest = ", ".join(map(str, releases[max(at - 1, 0) : at + 1]))
     return InputError(f"{place}: there is no release {version}. Nearest: {nearest}.")
@@ -37,6 +37,7 @@ def no_release(version: str, releases: Sequence[Version], place: str) -> InputEr
 def select(
     expression: str, regular: Sequence[Version], every: Sequence[Version], place: str
 ) -> list[Version]:
+    """The releases that a range, `latest:N` or `all` means. `regular` ones count by default."""
     if expression == "all":
         chosen = list(regular)
     elif expression.startswith("latest"):

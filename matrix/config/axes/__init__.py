@@ -20,7 +20,7 @@ KINDS = (
     FoldersAxis.parse,
     ParameterAxis.parse,
 )
-"""Each gives its axis for a job's table, or None. They are asked in this order."""
+"""The parsers of an axis's table, tried in this order. Each returns its axis, or None."""
 
 
 def axis_spec(name: str, table: AxisTable, folder: Path, place: str) -> AxisSpec:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cmp_to_key
+from functools import cmp_to_key, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from matrix.cache import git
 from matrix.config.axes.values import in_order, selection_of
@@ -42,15 +41,11 @@ class PackageAxis(AxisSpec):
                 "Check the name; a parameter is given with --param or { values = [...] }."
             )
         every = list(releases)
-        regular = [
-            v for v in every if catalog.pre or not (v.is_prerelease or releases[v].is_yanked)
-        ]
-        chosen: dict[str, Version] = {}
-        for term in self.swept_terms(place):
-            chosen |= versions.expand(term, regular, every, place)
-        listed = self.listed_beside_ends(
-            lambda t: versions.expand(t, regular, every, place).values()
-        )
+        final = [v for v in every if not (v.is_prerelease or releases[v].is_yanked)]
+        regular = every if catalog.pre else final
+        expand = partial(versions.expand, regular=regular, every=every, place=place)
+        chosen = {n: v for term in self.swept_terms(place) for n, v in expand(term).items()}
+        listed = self.listed_beside_ends(lambda term: expand(term).values())
         values = tuple(map(str, sorted({*regular, *listed, *chosen.values()})))
         return Axis(self, values, {name: str(version) for name, version in chosen.items()})
 

@@ -1,7 +1,6 @@
 """The axes whose names are reserved: `python` and `date`."""
 
 from datetime import date, timedelta
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +11,7 @@ from matrix.config.job import Axis, AxisSpec
 from matrix.config.schema import AxisTable
 from matrix.envs import interpreters, versions
 from matrix.envs.catalog import Catalog
+from matrix.envs.lock import full_version
 from matrix.errors import InputError
 
 FIRST_DAY = date(2016, 12, 23)
@@ -55,9 +55,8 @@ class PythonAxis(ReservedAxis):
             swept = [Version(catalog.python_version(value)).minor for value in chosen.values()]
             between = [f"3.{minor}" for minor in range(min(swept) + 1, max(swept))]
             values += catalog.minors() if len(self.ends) == 1 else between
-        return Axis(
-            self, tuple(sorted(dict.fromkeys(values), key=partial(_python_order, catalog))), chosen
-        )
+        order = {value: Version(full_version(catalog.python_version(value))) for value in values}
+        return Axis(self, tuple(sorted(order, key=order.__getitem__)), chosen)
 
 
 class DateAxis(ReservedAxis):
@@ -70,12 +69,6 @@ class DateAxis(ReservedAxis):
         chosen = {name: _day(name, catalog.now.date(), place) for name in names}
         days = (catalog.now.date() - FIRST_DAY).days + 1
         return Axis(self, tuple(str(FIRST_DAY + timedelta(n)) for n in range(days)), chosen)
-
-
-def _python_order(catalog: Catalog, request: str) -> Version:
-    """A bare minor version stands for its newest patch release."""
-    version = catalog.python_version(request)
-    return Version(version if version.count(".") > 1 else f"{version}.99")
 
 
 def _day(text: str, today: date, place: str) -> str:

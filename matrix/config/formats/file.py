@@ -85,9 +85,8 @@ class EnvironmentFile:
         hashes: Iterable[tuple[str, str]] = (),
     ) -> str:
         """The PEP 508 line of a locked package. `hashes` are file names and `algorithm:hex`."""
-        line = self.reader.line(
-            f"{entry} ; {marker}" if marker else entry, self.folder, str(self.path), hashes
-        )
+        entry = f"{entry} ; {marker}" if marker else entry
+        line = self.reader.line(entry, self.folder, str(self.path), hashes)
         if index and can_apply(marker):
             self._add_index(canonicalize_name(Requirement(line).name), index.rstrip("/"))
         return line

@@ -16,7 +16,7 @@ CONDA_SPEC = re.compile(
     r"(?m)^\s*(@EXPLICIT|# platform: \w+-\w+|(\S+::)?[\w.-]+=\d[^=\s]*=[\w.]+)$"
 )
 HEADER = re.compile(r"(Package|Name)\s+Version\b.*|[-─=\s]+|`{3}\w*|@EXPLICIT")
-CHATTER = re.compile(r"\[notice\]|[A-Z]+:|Note:|You should |Using Python |[$%>!(]")
+TERMINAL_NOISE = re.compile(r"\[notice\]|[A-Z]+:|Note:|You should |Using Python |[$%>!(]")
 """How the lines begin that are copied from a terminal along with a list."""
 JSON_LIST = re.compile(r"(?m)^\s*(?=\[\s*[{\]])")
 NOT_PYTHON = re.compile(
@@ -57,9 +57,8 @@ def read_pip_json(file: EnvironmentFile) -> Iterator[str]:
     """The packages of `pip list --format json`."""
     for package in _json_list(file):
         path = package.get("editable_project_location") or ""
-        yield file.requirement(
-            path if path.startswith("/") else package["name"] + f"=={package['version']}"
-        )
+        entry = path if path.startswith("/") else package["name"] + f"=={package['version']}"
+        yield file.requirement(entry)
 
 
 def read_conda_json(file: EnvironmentFile) -> Iterator[str]:
@@ -80,7 +79,7 @@ def read_conda_list(file: EnvironmentFile) -> Iterator[str]:
     unread = []
     for line in _lines(file.text):
         line = re.sub(r"\s+#.*", "", line)
-        if CHATTER.match(line):
+        if TERMINAL_NOISE.match(line):
             unread.append(line)
         elif row := CONDA_ROW.fullmatch(line):
             yield from _conda_package(file, row[1], f"=={row[2]}", row[3])
@@ -100,9 +99,8 @@ def read_environment_yml(file: EnvironmentFile) -> list[str]:
         # A file that was copied from a web page may have no-break spaces.
         top = yaml.compose(file.text.replace("\xa0", " "), yaml.SafeLoader)
     except yaml.YAMLError as error:
-        raise ValueError(
-            " ".join(str(error).replace('in "<unicode string>", ', "").split())
-        ) from None
+        message = str(error).replace('in "<unicode string>", ', "")
+        raise ValueError(" ".join(message.split())) from None
 
     def place(node: yaml.Node) -> str:
         return f"{file.path}, line {node.start_mark.line + 1}"
@@ -146,12 +144,12 @@ def read_environment_yml(file: EnvironmentFile) -> list[str]:
 def _not_replaced(
     file: EnvironmentFile, from_conda: list[str], from_pip: list[str]
 ) -> Iterator[str]:
-    """pip runs after conda, and replaces a package that does not suit it."""
+    """conda's requirements, without those that pip, which runs after it, would replace."""
     later = {r.name: r for r in map(Requirement, from_pip) if not r.marker}
     for earlier in map(Requirement, from_conda):
-        rival = later.get(earlier.name)
-        if rival and (rival.url or (rival.specifier & earlier.specifier).is_unsatisfiable()):
-            file.note(f"pip's {rival} replaces conda's {earlier}.")
+        pips = later.get(earlier.name)
+        if pips and (pips.url or (pips.specifier & earlier.specifier).is_unsatisfiable()):
+            file.note(f"pip's {pips} replaces conda's {earlier}.")
         else:
             yield str(earlier)
 
@@ -180,7 +178,7 @@ def _conda_spec(file: EnvironmentFile, text: str, place: str) -> Iterator[str]:
 def _conda_package(
     file: EnvironmentFile, name: str, specifier: str, build: str | None
 ) -> Iterator[str]:
-    """A build string tells a Python package from a library, which may have a namesake on PyPI."""
+    """Yield the requirement if it is a Python package, and no library with a namesake on PyPI."""
     if name == "python":
         if minor := re.fullmatch(r"==(\d+\.\d+)[^,|]*", specifier):
             file.python = minor[1]
@@ -210,11 +208,11 @@ def _json_list(file: EnvironmentFile) -> Any:
 
 
 def _lines(text: str) -> list[str]:
-    """Without blank lines, comments and a table's header."""
+    """The text's lines, without blank ones, comments and a table's header."""
     lines = map(str.strip, text.splitlines())
     return [line for line in lines if line and line[0] != "#" and not HEADER.fullmatch(line)]
 
 
 def _is_mostly(row: re.Pattern[str], text: str) -> bool:
-    lines = [line for line in _lines(text) if not CHATTER.match(line)]
+    lines = [line for line in _lines(text) if not TERMINAL_NOISE.match(line)]
     return 2 * len(list(filter(row.fullmatch, lines))) > len(lines)

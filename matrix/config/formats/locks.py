@@ -34,8 +34,7 @@ from matrix.envs.lock import pinned_version
 from matrix.errors import InputError
 
 UV_REVISION = 5
-"""The first that uv exports without its project, since it is the first with the default groups."""
-OPTIONAL = "which only extras or optional groups need"
+"""The first lock revision that uv exports without its project: it has the default groups."""
 ALWAYS, NEVER = 'os_name != ""', 'os_name == ""'
 GROUP_TEST = re.compile(r"""["']([^"']*)["'] (not in|in) (extras|dependency_groups)""")
 Edges = Mapping[str, list[tuple[str, str]]]
@@ -58,9 +57,8 @@ def read_uv_lock(file: EnvironmentFile) -> Iterator[str]:
         else:
             wanted = Requirement(entry)
             named = (p for p in packages if p["name"] == wanted.name)
-            package = next(
-                (p for p in named if pinned_version(wanted) in (None, p.get("version"))), {}
-            )
+            version = pinned_version(wanted)
+            package = next((p for p in named if version in (None, p.get("version"))), {})
         left.discard(package.get("name"))
         hashes = [
             (file_name(f.get("url") or f.get("path") or f.get("filename", "")), f["hash"])
@@ -78,7 +76,7 @@ def _uv_paths(file: EnvironmentFile, package: Table) -> list[Path]:
 
 
 def _uv_export(file: EnvironmentFile, lock: Table) -> list[str]:
-    """Revisions only add keys, so an older lock lacks nothing but its project's default groups."""
+    """Run `uv export`. An older lock lacks only its default groups, so it passes as a new one."""
     text, groups = file.text, []
     if lock.get("revision", 0) < UV_REVISION:
         text = f"revision = {UV_REVISION}\n" + re.sub(r"(?m)^\s*revision\s*=.*", "", text, count=1)
@@ -142,10 +140,8 @@ def read_pylock(file: EnvironmentFile) -> Iterator[str]:
             entry = f"{package.name} @ {url}{inner}"
         else:
             entry = f"{package.name}=={package.version}" if package.version else package.name
-            places = (f.url or f.path or "" for f in files)
-            beside = (
-                str(Path(p.removeprefix("file://")).parent) for p in places if p[:4] != "http"
-            )
+            urls = (f.url or f.path or "" for f in files)
+            beside = (str(Path(u.removeprefix("file://")).parent) for u in urls if u[:4] != "http")
             index = index or next(beside, None)
         hashes = [
             (file_name(f.url or f.path or ""), f"{algorithm}:{value}")
@@ -188,7 +184,7 @@ def read_poetry_lock(file: EnvironmentFile) -> Iterator[str]:
                 index=source.get("url") if source.get("type", "legacy") == "legacy" else None,
                 hashes=[(f["file"], f["hash"]) for f in files],
             )
-    file.note_left_out(left, OPTIONAL)
+    file.note_left_out(left, "which only extras or optional groups need")
 
 
 def _poetry_entry(file: EnvironmentFile, package: Table, source: Table) -> str:
@@ -265,11 +261,11 @@ def _inferred_markers(file: EnvironmentFile, packages: Sequence[Table], edges: E
             allowed = SpecifierSet(_poetry_range(given))
             taken = [minor for minor in free if f"{minor}.99" in allowed]
             free = [minor for minor in free if minor not in taken]
-            limits = taken and [
-                f'python_version >= "{taken[0]}"',
-                f'python_version <= "{taken[-1]}"',
-            ]
-            markers[at] = all_of([markers[at], *limits]) if taken else NEVER
+            if taken:
+                limits = f'python_version >= "{taken[0]}"', f'python_version <= "{taken[-1]}"'
+                markers[at] = all_of([markers[at], *limits])
+            else:
+                markers[at] = NEVER
     return markers
 
 
@@ -292,20 +288,17 @@ def read_pdm_lock(file: EnvironmentFile) -> Iterator[str]:
     if not any("groups" in package for package in packages):
         markers = _inferred_markers(file, packages, _pdm_edges(file, packages))
     for package, marker in zip(packages, markers, strict=True):
-        name = package["name"]
+        name, inner = package["name"], package.get("subdirectory")
         if "git" in package:
             commit = package.get("revision") or package.get("ref")
-            entry = (
-                f"{name} @ {vcs_url('git', package['git'], commit, package.get('subdirectory'))}"
-            )
+            entry = f"{name} @ {vcs_url('git', package['git'], commit, inner)}"
         elif location := package.get("path") or package.get("url"):
-            entry = _located(file, name, location, package.get("subdirectory"))
+            entry = _located(file, name, location, inner)
         else:
             entry = f"{name}=={package['version']}"
         older = metadata.get("files", {}).get(f"{name} {package.get('version')}", ())
-        hashes = [
-            (file_name(f.get("file") or f["url"]), f["hash"]) for f in package.get("files", older)
-        ]
+        files = package.get("files", older)
+        hashes = [(file_name(f.get("file") or f["url"]), f["hash"]) for f in files]
         if marker != NEVER:
             yield file.requirement(entry, marker=marker, hashes=hashes)
 

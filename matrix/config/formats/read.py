@@ -1,4 +1,4 @@
-"""A file that says what an environment holds, in any format, read into requirements."""
+"""Recognises the format of a file that lists an environment, and reads it into requirements."""
 
 import re
 import textwrap
@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matrix import host
-from matrix.config.formats import lists as lists
-from matrix.config.formats import locks as locks
+from matrix.config.formats import lists, locks
 from matrix.config.formats.file import EnvironmentFile
 from matrix.config.requirements import ARCHIVE, RequirementsReader, read_text, with_its_line
 from matrix.errors import InputError
@@ -62,6 +61,8 @@ FORMATS = [
 
 @dataclass(frozen=True)
 class PackageList:
+    """The requirements in a freeze, lock or list file that is one end of a bisection."""
+
     name: str
     requirements: tuple[str, ...]
     is_conda: bool = False
@@ -124,7 +125,7 @@ def _open(
 
 
 def _read(file: EnvironmentFile, kind: FileFormat) -> list[str]:
-    """A lock is written by a program, so one of the wrong shape needs no finer message."""
+    """Read the file. A program wrote it, so one of the wrong shape needs no finer message."""
     try:
         return list(dict.fromkeys(kind.read(file)))
     except KeyError as error:
