@@ -20,7 +20,7 @@ from benchmarks.measuring import Row, medians, open_desk
 from matrix.config.load import load
 from matrix.config.options import Options
 from matrix.db.database import open_database
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.executor.execute import Execution
 from matrix.executor.executor import Executor
 from matrix.executor.nodes import LocalNode, Node
@@ -90,14 +90,16 @@ def sweep(workers, stages=STAGES):
         desk.write("job.toml", "\n".join([*axes, *tables]))
         options = Options(job=str(desk.folder / "job.toml"), python=sys.executable)
         setup, progress = set_up(load(options), desk.root / "matrix.db", print), Silent()
-        uv = Uv(setup.cache, ProcessSandbox(desk.root / "lifeline"), setup.job.indexes)
+        installer = Installer(
+            setup.cache, ProcessSandbox(desk.root / "lifeline"), setup.job.indexes
+        )
         nodes = [
-            Waiter(NodeResources(name=str(number), cpu=CORES_OF_A_NODE, memory=1), uv)
+            Waiter(NodeResources(name=str(number), cpu=CORES_OF_A_NODE, memory=1), installer)
             for number in range(workers // CORES_OF_A_NODE)
         ]
         fleet = SimpleNamespace(nodes=nodes, start=lambda _: None, ready=lambda: asyncio.sleep(0))
-        executor = Executor(LocalNode(uv, Threads()), fleet, progress, is_pinned=False)
-        session = Session(setup, options, db, progress, "run", uv, executor)
+        executor = Executor(LocalNode(installer, Threads()), fleet, progress, is_pinned=False)
+        session = Session(setup, options, db, progress, "run", installer, executor)
         loop = asyncio.SelectorEventLoop(clock := Clock())
         loop.time, began = clock.time, clock.time()
         loop.run_until_complete(session.sweep(setup.cells))

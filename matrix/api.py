@@ -136,7 +136,16 @@ def _call(verb: str, arguments: Sequence[str]) -> tuple[int, dict[str, Any]]:
     """The exit code and the JSON of a command. What it says on the way goes to `sys.stderr`."""
     levels = (logging.INFO, logging.DEBUG) if "--verbose" not in arguments else ()
     verbose = ["--verbose" for level in levels if LOGGER.isEnabledFor(level)]
-    command = [*host.TIED, sys.executable, "-Pm", "matrix", verb, "--json", *verbose, *arguments]
+    command = [
+        *host.DIE_WITH_PARENT,
+        sys.executable,
+        "-Pm",
+        "matrix",
+        verb,
+        "--json",
+        *verbose,
+        *arguments,
+    ]
     with (
         TemporaryFile() as stdout,
         subprocess.Popen(

@@ -18,26 +18,26 @@ class InfrastructureError(MatrixError):
     """The index, the engine, the disk or a node failed. It says nothing about the versions."""
 
     exit_code = 3
-    may_pass = True
+    is_retryable = True
     """Whether to try again."""
 
 
 class Unplaceable(InfrastructureError):
     """No node has what a stage needs, so trying again will not help."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class NodesGone(InfrastructureError):
     """The nodes that had what a stage needs have died."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class InputsLost(InfrastructureError):
     """No node has an earlier stage's outputs any more, so that stage must run again."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class Unresolvable(MatrixError):

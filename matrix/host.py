@@ -14,7 +14,7 @@ from matrix.errors import InfrastructureError
 logger = logging.getLogger(__name__)
 VARIABLES = dict(os.environ)
 """The variables as the user set them. Starting Ray changes `os.environ`."""
-TIED = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
+DIE_WITH_PARENT = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
 """Before a command, this makes it die with us, so that it cannot write under a later run."""
 _calls: set[subprocess.Popen[str]] = set()
 

@@ -179,7 +179,7 @@ def _not_varied(session: Session) -> str:
         *(line for stage in job.stages.values() for line in _steady(session, stage)),
         "the command and its files",
         "environment variables",
-        f"the system ({session.planner.locks.uv.sandbox.kind}) and the hardware",
+        f"the system ({session.planner.locks.installer.sandbox.kind}) and the hardware",
     ]
     dated = not (job.as_of or "date" in job.axes) and bool(job.axes)
     hint = " Dependencies were those of each release's own date; --as-of now gives today's." * dated

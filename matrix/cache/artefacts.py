@@ -55,7 +55,7 @@ def move_in(cache: Cache, uid: str, folder: Path) -> None:
     folder.rename(cache.folder("artefacts") / uid)
 
 
-def lend(cache: Cache, uid: str, folder: Path, *, link: bool = True) -> None:
+def lay_out(cache: Cache, uid: str, folder: Path, *, link: bool = True) -> None:
     """Put an artefact's files at `folder`, read-only. With `link`, large ones are not copied."""
 
     def link_or_copy(source: str, target: str) -> None:

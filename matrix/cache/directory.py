@@ -31,7 +31,7 @@ _checked: set[Path] = set()
 class CacheDamaged(InfrastructureError):
     """Something that an attempt reads from the cache has changed, so the attempt does not count."""
 
-    may_pass = False
+    is_retryable = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Cache:
     def use(self, kind: str, name: str) -> bool:
         """Whether the entry is there. If so, it stays for as long as this process lives."""
         self.lease()
-        with self.turnstile(fcntl.LOCK_SH):
+        with self.gc_lock(fcntl.LOCK_SH):
             if found := self.has(kind, name):
                 os.utime(self.marker(kind, name))
         return found
@@ -124,12 +124,12 @@ class Cache:
     def lease(self) -> str:
         """The name of this process's liveness file, made on first use, which `gc` respects."""
         name = secrets.token_hex(6)
-        with self.turnstile(fcntl.LOCK_SH):
+        with self.gc_lock(fcntl.LOCK_SH):
             liveness.hold(self.folder("leases") / name)
         return name
 
     @contextmanager
-    def turnstile(self, mode: int) -> Iterator[None]:
+    def gc_lock(self, mode: int) -> Iterator[None]:
         """Lock out `gc`: shared to claim an entry, exclusive for `gc` to check and remove one."""
         # On NFS a shared lock needs the file open for reading, and an exclusive one for writing.
         with (self.folder("leases") / "turnstile.lock").open("a+") as file:

@@ -45,7 +45,7 @@ def missing_files(cache: Cache, contents: Iterable[str]) -> list[str]:
     """The contents that the cache lacks or held damaged. The rest stay until this process ends."""
     cache.lease()
     store = cache.folder("files")
-    with cache.turnstile(fcntl.LOCK_SH):
+    with cache.gc_lock(fcntl.LOCK_SH):
         return [content for content in contents if not _claim(f"{store}/{content}", content)]
 
 

@@ -92,7 +92,7 @@ class Collector:
 
     def _move(self, kind: str, name: str, trash: Path) -> None:
         marker = self.cache.marker(kind, name)
-        with self.cache.turnstile(fcntl.LOCK_EX):
+        with self.cache.gc_lock(fcntl.LOCK_EX):
             since = self.oldest_lease()
             if since and (not name or (marker.exists() and marker.stat().st_mtime >= since)):
                 return

@@ -60,17 +60,17 @@ def execute_nights(
 
     as_json = jobs[0].json
     with open_nightly(jobs[0].db) as nightly:
-        for done in nightly.work(jobs, budget):
+        for done in nightly.run_each(jobs, budget):
             if not done.night:
                 print("error:", *done.document["notes"], file=sys.stderr)
             elif not as_json:
                 terminal.show([*done.lines(), ""])
-        code = summary.exit_code(nightly.entries)
+        code = summary.exit_code(nightly.summaries)
         problems = nightly.notify(webhook) if webhook else []
         for problem in problems:
             print(problem, file=sys.stderr)
         if as_json and code != 2:
-            print(json.dumps(summary.document(nightly.entries, problems)), flush=True)
+            print(json.dumps(summary.document(nightly.summaries, problems)), flush=True)
         nightly.complete()
     raise typer.Exit(code)
 

@@ -54,7 +54,7 @@ def results(
     if run == "all" and (compare or not csv):
         raise InputError("--run all goes with --csv, and without --compare. Or give one run.")
     with read_database(db) as database:
-        runs = read.some_runs(database, run, job, since)
+        runs = read.require_runs(database, run, job, since)
         if compare:
             results.print_comparison(database, runs[0], compare, where, form)
         elif csv:
@@ -147,12 +147,12 @@ def report(
     matrix report --job tf-onnx --output summary.md
     """
     from matrix.db.database import read_database
-    from matrix.db.read import some_runs
+    from matrix.db.read import require_runs
     from matrix.report.formats import write_report
 
     if run == "all":
         raise InputError("--run all: a report is of one run. Give latest or a number.")
     with read_database(db) as database:
-        (number,) = some_runs(database, run, job)
+        (number,) = require_runs(database, run, job)
         write_report(database, number, output)
     print(f"Wrote run {number} to {output}.")

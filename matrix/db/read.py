@@ -46,7 +46,7 @@ def choose_runs(
     return [int(run)]
 
 
-def some_runs(db: Database, run: str, job: str | None, since: str | None = None) -> list[int]:
+def require_runs(db: Database, run: str, job: str | None, since: str | None = None) -> list[int]:
     """`choose_runs` for a command, to which no run at all is a mistake."""
     if runs := choose_runs(db, run, job, since):
         return runs

@@ -143,6 +143,6 @@ def _indexes(indexes: IndexSettings) -> Json:
                 "dates_from": r.dates_from,
                 "token_env": r.token_env,
             }
-            for r in indexes.registries
+            for r in indexes.entries
         ],
     }

@@ -120,7 +120,7 @@ class Store:
         """Mark attempts from before an outside change. Returns them, with all that read them."""
         return forget.mark(self.db, uids, "outdated_by", self.run)
 
-    def keys_that_passed_before_a_change(self) -> set[str]:
+    def outdated_passes(self) -> set[str]:
         """The keys with a pass that an outside change has made outdated."""
         query = """
             SELECT key FROM attempts

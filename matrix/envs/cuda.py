@@ -83,7 +83,7 @@ def gpu_build(requirement: str) -> str:
     return "onnxruntime-gpu" if requirement == "onnxruntime" else requirement
 
 
-def unsuited(packages: Mapping[str, str], driver: str, capability: str) -> str | None:
+def gpu_mismatch(packages: Mapping[str, str], driver: str, capability: str) -> str | None:
     """Why a lock cannot run on a GPU. An unknown driver or capability is "", and no obstacle."""
     for name, oldest, lowest in _minimums(packages):
         if driver and _numbers(driver) < _numbers(oldest):

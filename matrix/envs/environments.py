@@ -17,9 +17,9 @@ from matrix.cache import manifests
 from matrix.cache.directory import Cache, CacheDamaged, remove
 from matrix.digest import digest
 from matrix.envs import sources
+from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter, interpreter_of
 from matrix.envs.lock import Lock, is_url, pin
-from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, Unresolvable
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ MAX_INSTALLS = 4
 BYTECODE = Path(__file__).with_name("bytecode.py")
 
 
-def environment(installer: Uv, lock: Lock, image: str) -> Path:
+def environment(installer: Installer, lock: Lock, image: str) -> Path:
     """The shared environment of a lock, built if it is missing or has been changed."""
     python = interpreter_of(installer.cache, lock)
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
@@ -52,7 +52,7 @@ def private_copy(cache: Cache, shared: Path, folder: Path) -> Path:
     return folder
 
 
-def _build(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+def _build(installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
     manifest, evicted = installer.cache.manifest("environments", folder.name), set[str]()
     for _ in range(MAX_INSTALLS):
         _install(installer, lock, python, image, folder)
@@ -66,7 +66,9 @@ def _build(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: P
     raise InfrastructureError(f"uv's copy of {', '.join(sorted(damaged))} keeps being changed.")
 
 
-def _install(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+def _install(
+    installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path
+) -> None:
     """Make the environment in this folder, of the very files whose hashes the lock has."""
     logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
     installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
@@ -90,7 +92,9 @@ def _install(installer: Uv, lock: Lock, python: Interpreter, image: str, folder:
         raise
 
 
-def _build_sdists(installer: Uv, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
+def _build_sdists(
+    installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path
+) -> None:
     """Build sdists into a prefix of their own, so that no `setup.py` can write to shared wheels."""
     # A build may want another release of a package in the lock as its tool.
     sdists = {n: files for n, files in (lock.hashes or {}).items() if n in lock.from_source}
@@ -117,7 +121,7 @@ def _hashed_pin(lock: Lock, name: str) -> str:
 
 
 def _install_command(
-    installer: Uv, lock: Lock, folder: Path, lines: list[str], scratch: Path
+    installer: Installer, lock: Lock, folder: Path, lines: list[str], scratch: Path
 ) -> list[str]:
     (scratch / "locked.txt").write_text("\n".join(lines))
     urls = {n: v for n, v in lock.packages.items() if is_url(v) and n in (lock.hashes or {})}
@@ -130,7 +134,7 @@ def _install_command(
     ]
 
 
-def _check_files(installer: Uv, lock: Lock) -> None:
+def _check_files(installer: Installer, lock: Lock) -> None:
     """Raise an infrastructure error if the index has lost a locked file: no version is to blame."""
     proxy = installer.uv.proxy_session(lock.hashes)
     local = {file.name for file in installer.indexes.local_files}
@@ -206,7 +210,9 @@ def _matches_record(info: Path) -> bool:
 
 def _compile_bytecode(cache: Cache, python: Interpreter, folder: Path) -> None:
     store = cache.folder("bytecode")
-    done = host.call([*host.TIED, python.executable, "-I", "-S", BYTECODE, folder, store])
+    done = host.call(
+        [*host.DIE_WITH_PARENT, python.executable, "-I", "-S", BYTECODE, folder, store]
+    )
     if done.returncode:
         # Without its bytecode a release would seem slower than its neighbours.
         raise InfrastructureError(f"compiling an environment failed. {done.stderr[-500:]}")

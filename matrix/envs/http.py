@@ -37,8 +37,8 @@ class IndexClient:
         self._proxy = index_settings.pip_proxy()
         default, extra = index_settings.configured_indexes()
         self._with_logins = [
-            *(entry.url_with_login for entry in indexes.registries),
-            *(entry.dates_from for entry in indexes.registries),
+            *(entry.url_with_login for entry in indexes.entries),
+            *(entry.dates_from for entry in indexes.entries),
             *(*indexes.extra, indexes.default, *indexes.pages, default or "", *extra),
         ]
 
@@ -85,7 +85,7 @@ class IndexClient:
             return
         advice = TRY_LATER
         if response.status_code in REFUSALS:
-            names = (r.token_env for r in self._indexes.registries if server(r.url) == server(url))
+            names = (r.token_env for r in self._indexes.entries if server(r.url) == server(url))
             if variable := next(filter(None, names), None):
                 advice = f"Check ${variable}."
             elif self.login(url):

@@ -69,19 +69,19 @@ class IndexSettings:
     default: str = "https://pypi.org/simple"
     extra: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
-    registries: tuple[IndexEntry, ...] = ()
+    entries: tuple[IndexEntry, ...] = ()
     """The job's `[[indexes]]`, which are asked first."""
 
     @property
     def tied(self) -> dict[str, IndexEntry]:
         """The index of each package that may come from only one."""
-        return {name: entry for entry in self.registries for name in entry.packages}
+        return {name: entry for entry in self.entries for name in entry.packages}
 
     @property
     def general(self) -> list[IndexEntry]:
         """The indexes that any package may come from, in the order in which they are asked."""
         plain = map(IndexEntry, (*self.extra, self.default))
-        return [*(entry for entry in self.registries if not entry.packages), *plain]
+        return [*(entry for entry in self.entries if not entry.packages), *plain]
 
     def asked_for(self, package: str) -> list[IndexEntry]:
         """The indexes that are asked for this package, in order."""
@@ -108,11 +108,11 @@ class IndexSettings:
     def identity(self) -> list[str]:
         """The indexes' addresses, by which keys told files apart before locks had hashes."""
         plain = map(IndexEntry, (*self.extra, self.default, *self.pages))
-        return [entry.identity for entry in (*self.registries, *plain)]
+        return [entry.identity for entry in (*self.entries, *plain)]
 
     def without_secrets(self, text: str) -> str:
         """The text without the indexes' logins, whole or in parts."""
-        own = (url for r in self.registries for url in (r.url_with_login, r.dates_from))
+        own = (url for r in self.entries for url in (r.url_with_login, r.dates_from))
         for url in map(urlsplit, (*own, *self.extra, self.default, *self.pages)):
             secret = url.password or url.username or ""
             for spelling in {secret, unquote(secret)} if len(secret) >= SHORTEST_SECRET else ():

@@ -98,7 +98,9 @@ def _build(cache: Cache, request: str, prefix: Path) -> None:
             Path(copy).replace(prefix / name)
     library = next(prefix.glob("lib/python3*/os.py")).parent.resolve()
     # It fails on a few files that are not meant to compile, and one without bytecode still imports.
-    host.call([*host.TIED, prefix / "bin" / "python", "-I", "-m", "compileall", "-qq", library])
+    host.call(
+        [*host.DIE_WITH_PARENT, prefix / "bin" / "python", "-I", "-m", "compileall", "-qq", library]
+    )
 
 
 async def _install(cache: Cache, request: str, prefix: Path) -> None:

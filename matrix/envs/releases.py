@@ -169,7 +169,7 @@ def default_python(minors: Sequence[str], requirements: Iterable[str], index: Re
     return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in candidates))
 
 
-def established(minors: Sequence[str], day: date) -> Sequence[str]:
+def pythons_with_wheels(minors: Sequence[str], day: date) -> Sequence[str]:
     """The Pythons that had wheels by that day: 3.N comes in October of 2011 + N, they by April."""
     return [m for m in minors if date(2012 + int(m.split(".")[1]), 4, 1) <= day] or minors[:1]
 

@@ -19,11 +19,11 @@ from pypi_simple import DistributionPackage
 from matrix.cache.files import snapshot
 from matrix.digest import digest
 from matrix.envs import cuda, sources
+from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter, interpreter
 from matrix.envs.lock import Lock, Recipe, applies, is_url, pin, pinned_version
 from matrix.envs.proxy import ProxySession
 from matrix.envs.releases import Release, ReleaseIndex
-from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, Unresolvable
 
 SETTLING = timedelta(days=7)
@@ -33,7 +33,7 @@ FEW_PINS = 8
 Packages = dict[str, str]
 
 
-def resolve(recipe: Recipe, installer: Uv, index: ReleaseIndex, now: datetime) -> Lock:
+def resolve(recipe: Recipe, installer: Installer, index: ReleaseIndex, now: datetime) -> Lock:
     """The lock of a recipe, with the hash of each file."""
     python = interpreter(installer.cache, recipe.python)
     return Resolution(recipe, installer, index, now, python).lock()
@@ -44,7 +44,7 @@ class Resolution:
     """Resolves one recipe, and holds what is learned on the way."""
 
     recipe: Recipe
-    installer: Uv
+    installer: Installer
     index: ReleaseIndex
     now: datetime
     python: Interpreter

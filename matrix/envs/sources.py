@@ -12,8 +12,8 @@ from matrix.cache import git
 from matrix.cache.directory import Cache
 from matrix.cache.files import File, lay_out
 from matrix.digest import digest
+from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter
-from matrix.envs.uv import Uv
 from matrix.errors import Unresolvable
 
 logger = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ def date(cache: Cache, url: str) -> datetime | None:
     return git.repository(cache, match["url"]).date(match["revision"]) if match else None
 
 
-def wheel(installer: Uv, url: str, python: Interpreter, image: str) -> Path:
+def wheel(installer: Installer, url: str, python: Interpreter, image: str) -> Path:
     """The cached wheel of a source, built in the sandbox if it is missing."""
     name = digest(url, python.identity, installer.sandbox.identify(image))
     built = installer.cache.once("wheels", name, partial(_build, installer, url, python, image))
     return next(built.glob("*.whl"))
 
 
-def _build(installer: Uv, url: str, python: Interpreter, image: str, target: Path) -> None:
+def _build(installer: Installer, url: str, python: Interpreter, image: str, target: Path) -> None:
     logger.info("building a wheel of %s", url)
     with installer.cache.scratch() as scratch:
         project = _fetch(installer.cache, url, scratch / "work")

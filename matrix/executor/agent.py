@@ -12,7 +12,7 @@ from matrix.cache.files import File
 from matrix.digest import digest
 from matrix.envs import sources
 from matrix.envs.index_settings import IndexSettings
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, InputError
 from matrix.executor import transfer
 from matrix.executor.execute import Execution, execute, prepare
@@ -30,24 +30,24 @@ CODE_ON_NODES = ("cache", "envs", "executor", "sandbox")
 class NodeWorker:
     """Builds environments and makes transfers on one node. `Node.call` names its methods."""
 
-    def __init__(self, uv: Uv) -> None:
-        self.uv = uv
+    def __init__(self, installer: Installer) -> None:
+        self.installer = installer
         self._readers: dict[str, ChunkReader] = {}
         self._writers: dict[str, ChunkWriter] = {}
 
     def missing(self, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
         """The entries that the node's cache lacks. The others stay until the run ends."""
-        return transfer.missing_entries(self.uv.cache, entries)
+        return transfer.missing_entries(self.installer.cache, entries)
 
     def prepare(self, spec: TaskSpec, links: tuple[File, ...] = ()) -> None:
         """Build a task's environment. `links` stand for the driver's `--find-links` folders."""
-        uv = self.uv
+        installer = self.installer
         if links:
-            folder = sources.folder(uv.cache, sources.keep_local(uv.cache, links))
-            indexes = replace(uv.indexes, find_links=(*uv.indexes.pages, str(folder)))
-            uv = replace(uv, indexes=indexes)
+            folder = sources.folder(installer.cache, sources.keep_local(installer.cache, links))
+            indexes = replace(installer.indexes, find_links=(*installer.indexes.pages, str(folder)))
+            installer = replace(installer, indexes=indexes)
         try:
-            prepare(uv, spec)
+            prepare(installer, spec)
         except InputError as error:
             # The driver has found the input sound, so it is this node that lacks something.
             raise InfrastructureError(str(error)) from error
@@ -65,7 +65,9 @@ class NodeWorker:
 
             self._readers[transfer_id] = ChunkReader(partial(docker.save_image, payload))
         else:
-            self._readers[transfer_id] = ChunkReader(partial(transfer.pack, self.uv.cache, payload))
+            self._readers[transfer_id] = ChunkReader(
+                partial(transfer.pack, self.installer.cache, payload)
+            )
 
     def open_writer(self, transfer_id: str, payload: Payload) -> None:
         """Begin to receive a payload."""
@@ -75,7 +77,7 @@ class NodeWorker:
             self._writers[transfer_id] = ChunkWriter(docker.load_image)
         else:
             self._writers[transfer_id] = ChunkWriter(
-                partial(transfer.unpack, self.uv.cache, payload)
+                partial(transfer.unpack, self.installer.cache, payload)
             )
 
     def read(self, transfer_id: str) -> bytes:
@@ -98,7 +100,7 @@ class NodeState:
     """What a node has when a run opens it: resources, attempts' outputs and built environments."""
 
     resources: NodeResources
-    uv: Uv
+    installer: Installer
     """The node's own cache and sandbox, which the driver only hands back with each task."""
     artefacts: set[str]
     locks: set[str]
@@ -129,11 +131,11 @@ class NodeAgent:
         cache.clean_up()
         opening = open_sandbox(kind, cache.folder("runs"), lambda _: None)
         sandbox = self._stack.enter_context(opening)
-        self._worker = NodeWorker(Uv(cache, sandbox, indexes))
+        self._worker = NodeWorker(Installer(cache, sandbox, indexes))
         built = cache.folder("environments").glob("*.whole")
         return NodeState(
             resources=NodeResources.here(contained=sandbox.is_container),
-            uv=self._worker.uv,
+            installer=self._worker.installer,
             artefacts={entry.name for entry in os.scandir(cache.folder("artefacts"))},
             locks={marker.name.partition("-")[0] for marker in built},
         )
@@ -156,7 +158,7 @@ class NodeAgent:
 
 
 def run_attempt(
-    uv: Uv,
+    installer: Installer,
     spec: TaskSpec,
     uid: str,
     inputs: Mapping[str, str],
@@ -169,8 +171,8 @@ def run_attempt(
     # Where Ray itself counts the GPUs, others use them too, and its choice stands.
     if chosen := tuple(map(str, ray.get_gpu_ids())):
         devices = replace(devices, gpus=chosen, names=chosen)
-    with lock_devices(uv.cache.folder("devices"), shares):
-        return execute(uv, spec, uid, inputs, devices)
+    with lock_devices(installer.cache.folder("devices"), shares):
+        return execute(installer, spec, uid, inputs, devices)
 
 
 def code_digest() -> str:

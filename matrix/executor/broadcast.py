@@ -29,7 +29,7 @@ def on_each_node(address: str | None, function: Callable[[], T]) -> tuple[dict[s
         await asyncio.gather(*map(send, connections))
 
     with open_cluster(address, problems.append) as cluster:
-        asyncio.run(send_all(cluster.contacts))
+        asyncio.run(send_all(cluster.connections))
     if not (answers or problems):
         raise InfrastructureError(f"no node of the cluster at {address} has any cores.")
     return dict(sorted(answers.items())), problems

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from matrix.envs.index_settings import IndexSettings
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, MatrixError
 from matrix.executor.agent import NodeAgent, code_digest
 from matrix.executor.nodes import RemoteNode, as_matrix_error, node_affinity
@@ -49,7 +49,7 @@ def open_cluster(address: str, notice: Callable[[str], None]) -> Iterator["Clust
         attach(head.address, temp_dir)
         cluster = Cluster(head, notice)
         stack.callback(cluster.close)
-        cluster.contacts = asyncio.run(cluster.connect(head.members()))
+        cluster.connections = asyncio.run(cluster.connect(head.ray_nodes()))
         yield cluster
 
 
@@ -59,7 +59,7 @@ class Cluster:
 
     head: RayHead
     notice: Callable[[str], None]
-    contacts: list[NodeConnection] = field(default_factory=list)
+    connections: list[NodeConnection] = field(default_factory=list)
     nodes: list[RemoteNode] = field(default_factory=list)
     _names: dict[str, str] = field(default_factory=dict)
     _settings: tuple[str, IndexSettings] = ("", IndexSettings())
@@ -74,10 +74,13 @@ class Cluster:
             self._names[ray_node.id] = next(n for n in names if n not in self._names.values())
         return list(filter(None, await asyncio.gather(*map(self._connect, new))))
 
-    def open(self, uv: Uv) -> None:
+    def open(self, installer: Installer) -> None:
         """Open each connected node for attempts, with the driver's kind of sandbox and indexes."""
-        self._settings = (uv.sandbox.kind, replace(uv.indexes, find_links=tuple(uv.indexes.pages)))
-        asyncio.run(self._open_all(self.contacts))
+        self._settings = (
+            installer.sandbox.kind,
+            replace(installer.indexes, find_links=tuple(installer.indexes.pages)),
+        )
+        asyncio.run(self._open_all(self.connections))
         if not self.nodes:
             raise InfrastructureError(f"no node of the cluster at {self.head.address} can be used.")
 
@@ -135,7 +138,7 @@ class Cluster:
         missed = 0
         while missed < MAX_MISSED_HEARTBEATS:
             try:
-                ray_nodes, missed = await asyncio.to_thread(self.head.members), 0
+                ray_nodes, missed = await asyncio.to_thread(self.head.ray_nodes), 0
             except InfrastructureError:
                 missed += 1
                 continue

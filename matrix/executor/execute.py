@@ -15,8 +15,8 @@ from matrix.cache.files import copy_linked_data, large_file_states, lay_out
 from matrix.digest import digest
 from matrix.envs import cuda
 from matrix.envs.environments import environment, private_copy
+from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter_of
-from matrix.envs.uv import Uv
 from matrix.executor import outside_paths
 from matrix.executor.task import TaskSpec
 from matrix.sandbox.launch import Ending, GrantedDevices, Launch, read_untrusted
@@ -38,15 +38,19 @@ class Execution:
     finished: datetime
 
 
-def prepare(uv: Uv, spec: TaskSpec) -> Path:
+def prepare(installer: Installer, spec: TaskSpec) -> Path:
     """Get the image and the environment ready. It holds no core, so it overlaps with attempts."""
-    folder = environment(uv, spec.lock, spec.image)
-    uv.sandbox.provide(spec.image)
+    folder = environment(installer, spec.lock, spec.image)
+    installer.sandbox.provide(spec.image)
     return folder
 
 
 def execute(
-    uv: Uv, spec: TaskSpec, uid: str, inputs: Mapping[str, str], devices: GrantedDevices
+    installer: Installer,
+    spec: TaskSpec,
+    uid: str,
+    inputs: Mapping[str, str],
+    devices: GrantedDevices,
 ) -> Execution:
     """Run the stage on the artefacts of the attempts named in `inputs`.
 
@@ -54,16 +58,20 @@ def execute(
     ends, nobody can tell who wrote or who read, so it does not count: the next try gets copies.
     """
     started = datetime.now(UTC)
-    marker = uv.cache.root / "private" / digest(spec.command, spec.lock.digest, spec.variables)
+    marker = (
+        installer.cache.root / "private" / digest(spec.command, spec.lock.digest, spec.variables)
+    )
     is_private = marker.exists()
-    with uv.cache.scratch() as scratch:
-        launch = launch_for(uv, spec, inputs, devices, scratch, private=is_private)
+    with installer.cache.scratch() as scratch:
+        launch = launch_for(installer, spec, inputs, devices, scratch, private=is_private)
         own = _copies_state(scratch) if is_private else None
         contents = {file.content for files in (spec.files, *spec.tools) for file in files}
-        changes = _watch(uv.cache, launch, *((set(), {}) if is_private else (contents, inputs)))
-        ending = uv.sandbox.run(launch)
+        changes = _watch(
+            installer.cache, launch, *((set(), {}) if is_private else (contents, inputs))
+        )
+        ending = installer.sandbox.run(launch)
         if changed := changes():
-            (uv.cache.folder("private") / marker.name).touch()
+            (installer.cache.folder("private") / marker.name).touch()
             raise CacheDamaged(
                 f"{changed[0]} was changed while the stage ran. If the stage itself writes there, "
                 "run it with --sandbox docker."
@@ -74,14 +82,14 @@ def execute(
             if own == _copies_state(scratch):
                 marker.unlink(missing_ok=True)
         is_sound = ending.exit_code == 0 and not ending.disk_full
-        if is_sound and (dropped := artefacts.keep(uv.cache, uid, scratch / "out")):
+        if is_sound and (dropped := artefacts.keep(installer.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
     log = "".join(f"[matrix {remark}]\n" for remark in remarks) + ending.log
     return Execution(replace(ending, log=log), metrics, started, datetime.now(UTC))
 
 
 def launch_for(
-    uv: Uv,
+    installer: Installer,
     spec: TaskSpec,
     inputs: Mapping[str, str],
     devices: GrantedDevices,
@@ -90,19 +98,19 @@ def launch_for(
     private: bool = False,
 ) -> Launch:
     """Lay out what the stage sees. If `private`, it shares only the interpreter with others."""
-    packages = environment(uv, spec.lock, spec.image)
+    packages = environment(installer, spec.lock, spec.image)
     if private:
-        packages = private_copy(uv.cache, packages, scratch / "environment")
-    python = interpreter_of(uv.cache, spec.lock)
-    spec = _with_copies(spec, scratch / "work", in_place=not uv.sandbox.is_container)
-    shared = lay_out(uv.cache, spec.files, scratch / "work", link=not private)
+        packages = private_copy(installer.cache, packages, scratch / "environment")
+    python = interpreter_of(installer.cache, spec.lock)
+    spec = _with_copies(spec, scratch / "work", in_place=not installer.sandbox.is_container)
+    shared = lay_out(installer.cache, spec.files, scratch / "work", link=not private)
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
     for folder, files in zip(tools, spec.tools, strict=True):
-        lay_out(uv.cache, files, folder, link=not private)
+        lay_out(installer.cache, files, folder, link=not private)
     (scratch / "out").mkdir()
     (scratch / "in").mkdir()
     for stage, uid in inputs.items():
-        artefacts.lend(uv.cache, uid, scratch / "in" / stage, link=not private)
+        artefacts.lay_out(installer.cache, uid, scratch / "in" / stage, link=not private)
     (scratch / "in").chmod(0o555)
     if spec.lock.packages.keys() & {"onnx", "onnx-weekly"}:
         for folder in (scratch / "in", *[scratch / "work"] * bool(shared)):

@@ -32,7 +32,7 @@ async def retried(function: Callable[[], Awaitable[T]]) -> T:
         try:
             return await function()
         except InfrastructureError as error:
-            if not error.may_pass:
+            if not error.is_retryable:
                 raise
             await asyncio.sleep(pause)
     return await function()
@@ -75,7 +75,7 @@ class AttemptRequest:
     task: Task
     lineage: Mapping[str, str]
     """For the key of everything upstream, the uid of the attempt to read."""
-    rank: int
+    priority: int
     """The number of stages left in its chain: the longest chain goes first."""
     alone: bool
     failed_on: frozenset[str | None] = frozenset()
@@ -141,7 +141,7 @@ class Executor:
         """Begin to get the nodes ready, without waiting. A second call does nothing."""
         self._group.start(self._pool.serve)
 
-    def anticipate(self, task: Task) -> None:
+    def prepare_ahead(self, task: Task) -> None:
         """Build a task's environment while earlier stages run, if there is only one node."""
         if len(self._group.nodes) == 1 and task.spec.lock.digest not in self._group.nodes[0].locks:
             self._group.nodes[0].locks.add(task.spec.lock.digest)
@@ -162,7 +162,7 @@ class Executor:
         self.start_nodes()
         self._submitted += 1
         try:
-            async with self._pool.book(self._demand(request), request.rank, locality) as node:
+            async with self._pool.book(self._demand(request), request.priority, locality) as node:
                 at.node = node.name
                 for _ in range(MAX_REPAIRS):
                     with suppress(CacheDamaged):
@@ -187,7 +187,7 @@ class Executor:
         lock = self._timing_lock.alone() if request.alone else self._timing_lock.shared()
         try:
             await self._prepare(node, task, request.inputs)
-            async with node.acquire(task.demand, request.rank) as at.held, lock:
+            async with node.acquire(task.demand, request.priority) as at.held, lock:
                 execution = await node.run(task.spec, uid, request.inputs, task.demand, at.held)
             if is_disk_full(execution.ending):
                 raise InfrastructureError(f"the disk of {at.node} is full. `matrix gc` makes room.")
@@ -203,7 +203,7 @@ class Executor:
             await self._prepare(self._group.nodes[0], task, {})
 
     async def _prepare(self, node: Node, task: Task, inputs: Mapping[str, str]) -> None:
-        image = f"the image {task.spec.image} and " * self._driver.uv.sandbox.is_container
+        image = f"the image {task.spec.image} and " * self._driver.installer.sandbox.is_container
         with self._progress.waiting(f"Preparing {image}environments; each is built only once."):
             async with self._timing_lock.shared():
                 await self._provisioner.provide(node, task.spec, inputs.values())

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from matrix.cache import artefacts
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, MatrixError
 from matrix.executor import ray_process
 from matrix.executor.agent import NodeState, NodeWorker, run_attempt
@@ -28,9 +28,9 @@ T = TypeVar("T")
 class Node(NodeCapacity, ABC):
     """A node that the driver can call and run attempts on, with what it is known to have cached."""
 
-    def __init__(self, resources: NodeResources, uv: Uv) -> None:
+    def __init__(self, resources: NodeResources, installer: Installer) -> None:
         super().__init__(resources)
-        self.uv = uv
+        self.installer = installer
         self.artefacts: set[str] = set()
         self.locks: set[str] = set()
         self.builders = asyncio.Semaphore(min(max(int(resources.cpu), 2), 8))
@@ -73,7 +73,7 @@ class Node(NodeCapacity, ABC):
         devices = [device for device in self.resources.devices if device.name in shares]
         gpus = sum(shares[device.name] for device in devices if "gpu" in device.kinds)
         held = {device.name: shares[device.name] for device in devices}
-        arguments = (self.uv, spec, uid, inputs, grant_devices(demand.kind, devices), held)
+        arguments = (self.installer, spec, uid, inputs, grant_devices(demand.kind, devices), held)
         function = self._remote_function(demand.cpu, demand.memory, gpus)
         execution: Execution = await self._wait(function.remote(*arguments))
         if execution.ending.exit_code == 0:
@@ -113,9 +113,9 @@ class Node(NodeCapacity, ABC):
 class LocalNode(Node):
     """The driver as a node. Its cache is the source of files, even if it executes no attempts."""
 
-    def __init__(self, uv: Uv, threads: Executor) -> None:
-        super().__init__(NodeResources.here(), uv)
-        self._worker, self._threads = NodeWorker(uv), threads
+    def __init__(self, installer: Installer, threads: Executor) -> None:
+        super().__init__(NodeResources.here(), installer)
+        self._worker, self._threads = NodeWorker(installer), threads
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await self.in_thread(lambda: getattr(self._worker, method)(*arguments))
@@ -128,14 +128,14 @@ class LocalNode(Node):
             raise InfrastructureError(f"the cache cannot be used: {error}") from error
 
     def holds(self, uid: str) -> bool:
-        return artefacts.is_kept(self.uv.cache, uid)
+        return artefacts.is_kept(self.installer.cache, uid)
 
 
 class RemoteNode(Node):
     """A cluster's node, reached through its `NodeAgent`."""
 
     def __init__(self, actor: Any, state: NodeState, ray_node: RayNode) -> None:
-        super().__init__(state.resources, state.uv)
+        super().__init__(state.resources, state.installer)
         self.actor, self.ray_id, self._ray_counts_gpus = actor, ray_node.id, not ray_node.is_ours
         self.artefacts, self.locks = state.artefacts, state.locks
 
@@ -210,7 +210,7 @@ class LocalRay:
     def find_devices(self) -> None:
         if not self._has_found_devices:
             (driver,), self._has_found_devices = self.nodes, True
-            driver.resources = NodeResources.here(contained=driver.uv.sandbox.is_container)
+            driver.resources = NodeResources.here(contained=driver.installer.sandbox.is_container)
 
     def start(self, on_change: Callable[[], None]) -> None:
         if not self._daemon:

@@ -45,14 +45,14 @@ class Provisioner:
     async def repair(self, node: Node, spec: TaskSpec) -> None:
         """Store damaged files again, and have the next `provide` check all that the node holds."""
         contents = [entry.name for files in (spec.files, *spec.tools) for entry in _entries(files)]
-        await self.driver.in_thread(lambda: restore(self.driver.uv.cache, contents))
+        await self.driver.in_thread(lambda: restore(self.driver.installer.cache, contents))
         self._repairs[node] += 1
 
     async def _build_environment(self, node: Node, spec: TaskSpec) -> None:
         """Have the node build it from the lock. Only what no index has comes from the driver."""
         links: tuple[File, ...] = ()
         if node is not self.driver:
-            if self.driver.uv.sandbox.is_container:
+            if self.driver.installer.sandbox.is_container:
                 await node.once(("image", spec.image), partial(self._send_image, node, spec.image))
             links = await self.driver.in_thread(partial(self._links, spec))
             wheels = await self.driver.in_thread(partial(self._wheels, spec))
@@ -61,7 +61,7 @@ class Provisioner:
             await node.call("prepare", spec, links)
 
     async def _send_image(self, node: Node, image: str) -> None:
-        await self.driver.in_thread(lambda: self.driver.uv.sandbox.provide(image))
+        await self.driver.in_thread(lambda: self.driver.installer.sandbox.provide(image))
         ours, theirs = await asyncio.gather(*(n.call("layers", image) for n in (self.driver, node)))
         if theirs != ours:
             await _transfer(self.driver, node, image)
@@ -89,9 +89,13 @@ class Provisioner:
 
     def _wheels(self, spec: TaskSpec) -> list[CacheEntry]:
         """The wheels built from commits and local projects: every node gets the same build."""
-        uv, urls = self.driver.uv, filter(sources.is_source, spec.lock.packages.values())
+        installer, urls = (
+            self.driver.installer,
+            filter(sources.is_source, spec.lock.packages.values()),
+        )
         built = (
-            sources.wheel(uv, url, interpreter_of(uv.cache, spec.lock), spec.image) for url in urls
+            sources.wheel(installer, url, interpreter_of(installer.cache, spec.lock), spec.image)
+            for url in urls
         )
         return [CacheEntry("wheels", wheel.parent.name) for wheel in built]
 
@@ -99,10 +103,10 @@ class Provisioner:
         """The lock's files in `--find-links` folders, or all if a build may want its tools."""
         wanted = {
             file.name: file
-            for file, package in self.driver.uv.indexes.local_files.items()
+            for file, package in self.driver.installer.indexes.local_files.items()
             if spec.lock.from_source or spec.lock.packages.get(package, "/") in file.name
         }
-        return snapshot(self.driver.uv.cache, wanted)
+        return snapshot(self.driver.installer.cache, wanted)
 
 
 def _entries(files: Iterable[File]) -> list[CacheEntry]:

@@ -63,7 +63,7 @@ class RayHead:
             raise InfrastructureError(f"no Ray head answers at {given}: {error}") from error
         return head
 
-    def members(self) -> list[RayNode]:
+    def ray_nodes(self) -> list[RayNode]:
         """Every node that the head knows, living or dead, the head first."""
         try:
             infos = self.client.get_all_node_info(timeout=TIMEOUT_SECONDS).values()
@@ -88,7 +88,7 @@ class RayHead:
     def local_temp_dir(self) -> str | None:
         """The folder of a usable Ray node here, if any. Ray lets a driver in through no other."""
         ids = ray_internals.local_node_ids()
-        here = (node for node in self.members() if node.is_alive and node.id in ids)
+        here = (node for node in self.ray_nodes() if node.is_alive and node.id in ids)
         return next((node.temp_dir for node in here if os.access(node.socket, os.W_OK)), None)
 
 

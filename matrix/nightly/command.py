@@ -46,7 +46,7 @@ class ScheduledCommand:
         """Check the arguments of `matrix schedule`, and refuse any that hold a secret."""
         _refuse_secrets(jobs, flags, command)
         secrets = [n for job in jobs.values() for s in job.stages.values() for n in s.pass_env]
-        secrets += [r.token_env for j in jobs.values() for r in j.indexes.registries if r.token_env]
+        secrets += [r.token_env for j in jobs.values() for r in j.indexes.entries if r.token_env]
         if notify is not None:
             secrets.append(webhook.variable_in(notify) or NOTIFY)
             flags = [*flags, "--notify", secrets[-1]]

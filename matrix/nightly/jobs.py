@@ -33,23 +33,23 @@ class NightlyJobs:
     db: Path
     locks: ExitStack
     """Keeps each job to this process until its night is recorded."""
-    entries: list[NightSummary] = field(default_factory=list)
+    summaries: list[NightSummary] = field(default_factory=list)
     _is_undelivered: bool = False
 
-    def work(self, jobs: Sequence[Options], budget: float | None) -> Iterator[NightSummary]:
+    def run_each(self, jobs: Sequence[Options], budget: float | None) -> Iterator[NightSummary]:
         """Run each job's night in turn, with an equal share of what is left of the budget."""
         end = budget and time.monotonic() + budget
         for done, options in enumerate(jobs):
             now = time.monotonic()
             deadline = end and now + (end - now) / len(jobs[done:])
-            self.entries.append(self._summary_of(options, deadline))
-            yield self.entries[-1]
+            self.summaries.append(self._summary_of(options, deadline))
+            yield self.summaries[-1]
 
     def notify(self, webhook: Webhook) -> list[str]:
         """Post what earlier nights could not, then tonight's summary. Returns what went wrong."""
         try:
             self._post_overdue(webhook)
-            webhook.post([summary.text() for summary in self.entries])
+            webhook.post([summary.text() for summary in self.summaries])
         except InfrastructureError as error:
             self._is_undelivered = True
             return [f"Not notified: {error} Any news is posted with the next night's."]
@@ -57,7 +57,7 @@ class NightlyJobs:
 
     def complete(self) -> None:
         """Record the nights. Call it last: an interruption before it leaves every alarm due."""
-        for summary in self.entries:
+        for summary in self.summaries:
             if night := summary.completed:
                 unsent = summary.text() if self._is_undelivered and summary.has_changes else None
                 run, searched, raised = night.summary.run, night.searched, night.raised
@@ -76,7 +76,7 @@ class NightlyJobs:
             return NightSummary(job=name, exit_code=code, document=empty_document(str(error)))
 
     def _lock(self, job: Job) -> None:
-        if any(summary.job == job.name for summary in self.entries):
+        if any(summary.job == job.name for summary in self.summaries):
             raise InputError(f'{job.place}: two jobs are named "{job.name}". Give one a name.')
         # Not beside the database, where a stage would find it among its files.
         path = Cache.default().folder("nights") / digest(str(self.db), job.name)
@@ -102,7 +102,7 @@ class NightlyJobs:
             )
 
     def _post_overdue(self, webhook: Webhook) -> None:
-        if jobs := [summary.job for summary in self.entries if summary.night]:
+        if jobs := [summary.job for summary in self.summaries if summary.night]:
             with open_database(self.db) as db:
                 for run, text in nights.unsent(db, jobs).items():
                     webhook.post([f"From an earlier night:\n{text}"])

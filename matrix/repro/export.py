@@ -32,7 +32,7 @@ def export(replay: Replay, side: Side, path: Path) -> None:
 
 def _copy_artefact(replay: Replay, uid: str, target: Path) -> None:
     with replay.cache.scratch() as scratch:
-        artefacts.lend(replay.cache, uid, lent := scratch / "lent")
+        artefacts.lay_out(replay.cache, uid, lent := scratch / "lent")
         if any(lent.iterdir()):
             shutil.copytree(
                 lent, target, symlinks=True, copy_function=copy_for_user, dirs_exist_ok=True

@@ -15,7 +15,7 @@ from matrix.db.read import Row
 from matrix.db.tasks import StoredTask, lineage_of
 from matrix.digest import digest
 from matrix.envs.index_settings import IndexEntry, IndexSettings, Token
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.executor.devices import ResourceDemand
 from matrix.executor.execute import execute, launch_for, prepare
@@ -40,9 +40,9 @@ def indexes_of(job: Row) -> IndexSettings:
     given = (host.VARIABLES.get(name, "") for name in INDEX_VARIABLES)
     same = (url for url in given if host.redact(url) == stored["default"])
     links = (link for link in stored["find_links"] if "://" in link or Path(link).is_dir())
-    registries = tuple(map(_registry, stored.get("registries", ())))
+    entries = tuple(map(_registry, stored.get("registries", ())))
     default = next(same, stored["default"])
-    return IndexSettings(default, tuple(stored["extra"]), tuple(links), registries)
+    return IndexSettings(default, tuple(stored["extra"]), tuple(links), entries)
 
 
 def _registry(stored: Row) -> IndexEntry:
@@ -67,11 +67,11 @@ class Replay:
     notice: Notice
 
     @contextmanager
-    def opened(self, task: StoredTask) -> Iterator[Uv]:
+    def opened(self, task: StoredTask) -> Iterator[Installer]:
         """Open the task's sandbox, and give the `Uv` that builds environments in it."""
         kind = self.sandbox or task.sandbox
         with open_sandbox(kind, self.cache.folder("runs"), self.notice) as sandbox:
-            yield Uv(self.cache, sandbox, indexes_of(self.case.job))
+            yield Installer(self.cache, sandbox, indexes_of(self.case.job))
 
     def artefacts(self, wanted: Mapping[str, StoredTask], attempts: Iterable[str]) -> Lineage:
         """Find or remake an artefact for each key, all of one lineage. Give inputs first.
@@ -87,11 +87,13 @@ class Replay:
             chosen[key] = uid if uid and fits else self._remade(task, read)
         return chosen
 
-    def launch(self, uv: Uv, task: StoredTask, lineage: Lineage, scratch: Path) -> Launch:
+    def launch(
+        self, installer: Installer, task: StoredTask, lineage: Lineage, scratch: Path
+    ) -> Launch:
         """Build the task's environment, lay out its files and inputs, and return its launch."""
-        spec = self._prepared(uv, task)
-        devices = local_devices(spec.resources, spec.hardware, uv.sandbox)
-        return launch_for(uv, spec, _inputs(task, lineage), devices, scratch)
+        spec = self._prepared(installer, task)
+        devices = local_devices(spec.resources, spec.hardware, installer.sandbox)
+        return launch_for(installer, spec, _inputs(task, lineage), devices, scratch)
 
     def _holds(self, uid: str) -> bool:
         """Whether the artefact is here. A stage that its log failed has left one too."""
@@ -105,14 +107,14 @@ class Replay:
             return uid
         self.notice(f"Running {task.stage} again: this machine has no outputs of it that fit.")
         uid = secrets.token_hex(8)
-        with self.opened(task) as uv:
-            spec = self._prepared(uv, task)
-            devices = local_devices(spec.resources, spec.hardware, uv.sandbox)
+        with self.opened(task) as installer:
+            spec = self._prepared(installer, task)
+            devices = local_devices(spec.resources, spec.hardware, installer.sandbox)
             try:
-                ending = execute(uv, spec, uid, _inputs(task, read), devices).ending
+                ending = execute(installer, spec, uid, _inputs(task, read), devices).ending
             except CacheDamaged:
-                spec = self._prepared(uv, task)
-                ending = execute(uv, spec, uid, _inputs(task, read), devices).ending
+                spec = self._prepared(installer, task)
+                ending = execute(installer, spec, uid, _inputs(task, read), devices).ending
         if is_disk_full(ending):
             raise InfrastructureError(f"the disk is full at {self.cache.root}. Try `matrix gc`.")
         status = status_of(ending, is_step=task.is_step, fail_if_log=task.fail_if_log)
@@ -123,9 +125,11 @@ class Replay:
         note.write_text(uid)
         return uid
 
-    def _prepared(self, uv: Uv, task: StoredTask) -> TaskSpec:
-        spec = _spec_here(task, UserFiles(self.cache, self.case.job), uv.sandbox, self.notice)
-        prepare(uv, spec)
+    def _prepared(self, installer: Installer, task: StoredTask) -> TaskSpec:
+        spec = _spec_here(
+            task, UserFiles(self.cache, self.case.job), installer.sandbox, self.notice
+        )
+        prepare(installer, spec)
         return spec
 
 
@@ -150,7 +154,7 @@ def _inputs(task: StoredTask, lineage: Lineage) -> dict[str, str]:
 class TaskLoader:
     """Turns stored tasks into tasks that an executor can run."""
 
-    uv: Uv
+    installer: Installer
     executor: Executor
     user_files: UserFiles
     progress: Progress
@@ -159,7 +163,7 @@ class TaskLoader:
     def of(self, stored: StoredTask) -> Task:
         """Load a task and its inputs. If nothing has changed, it has its stored key again."""
         if stored.key not in self._loaded:
-            spec = _spec_here(stored, self.user_files, self.uv.sandbox, self.progress.notice)
+            spec = _spec_here(stored, self.user_files, self.installer.sandbox, self.progress.notice)
             inputs = {name: self.of(read) for name, read in stored.inputs.items()}
             task = replace(self.task(stored.stage, spec, inputs), is_step=stored.is_step)
             self._loaded[stored.key] = replace(task, fail_if_log=stored.fail_if_log)
@@ -178,7 +182,7 @@ class TaskLoader:
             label=stage,
             spec=spec,
             demand=demand,
-            system=(self.uv.sandbox.kind, self.uv.sandbox.identify(spec.image)),
+            system=(self.installer.sandbox.kind, self.installer.sandbox.identify(spec.image)),
             is_step=True,
             fail_if_log=None,
             inputs=inputs,

@@ -24,12 +24,12 @@ def shell(replay: Replay, side: Side, stage: str | None, command: Sequence[str])
     lineage = replay.artefacts(task.upstream, attempts)
     replay.notice(f"Cell {cell['cell']}, stage {stage}: {describe(cell['axes'])}")
     replay.notice(f"Its command: {shlex.join(task.spec.command)}")
-    with replay.opened(task) as uv, replay.cache.scratch() as scratch:
-        launch = replay.launch(uv, task, lineage, scratch)
+    with replay.opened(task) as installer, replay.cache.scratch() as scratch:
+        launch = replay.launch(installer, task, lineage, scratch)
         if not command and _is_terminal():
             launch = _for_typing(launch, stage)
         launch = replace(launch, command=tuple(command or SHELL))
-        with uv.sandbox.interactive(launch, tty=_is_terminal()) as (words, variables):
+        with installer.sandbox.interactive(launch, tty=_is_terminal()) as (words, variables):
             return _wait(words, variables)
 
 

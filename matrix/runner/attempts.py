@@ -119,20 +119,20 @@ class AttemptRunner:
                 request = self._request(task, lineage, len(tasks) - len(chosen), alone)
                 for later in chain.tasks[1:]:
                     if not self.history.of(later.key):
-                        self.executor.anticipate(later)
+                        self.executor.prepare_ahead(later)
                 attempt = await self._start(request, spoken_for)
             spoken_for.add(attempt.uid)
             if attempt.status is not Status.PASS:
                 return
             chosen[key] = attempt.uid
 
-    def _request(self, task: Task, lineage: Lineage, rank: int, alone: bool) -> AttemptRequest:
+    def _request(self, task: Task, lineage: Lineage, priority: int, alone: bool) -> AttemptRequest:
         failed_on = frozenset(a.node for a in self.history.of(task.key) if a.status.is_failure)
         passed_on = frozenset(self.history.passed_on[task.stage] if failed_on else ())
         return AttemptRequest(
             task=task,
             lineage=lineage,
-            rank=rank,
+            priority=priority,
             alone=alone,
             failed_on=failed_on,
             passed_on=passed_on,

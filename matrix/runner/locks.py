@@ -15,10 +15,10 @@ from matrix.db.locks import LockRows, PageStates
 from matrix.db.store import Store
 from matrix.digest import digest
 from matrix.envs import interpreters
+from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock, Recipe, is_url
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import Resolution
-from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.executor.executor import Executor, retried
 from matrix.progress import Progress
@@ -31,7 +31,7 @@ T = TypeVar("T")
 class LockResolver:
     """Gives each recipe its lock: the stored one, while the indexes list what they did then."""
 
-    uv: Uv
+    installer: Installer
     index: ReleaseIndex
     executor: Executor
     store: Store
@@ -54,9 +54,9 @@ class LockResolver:
             self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._locks[recipe]
 
-    def is_familiar(self, recipe: Recipe) -> bool:
+    def was_locked_before(self, recipe: Recipe) -> bool:
         """Whether some run has resolved it."""
-        is_installed = interpreters.is_installed(self.uv.cache, recipe.python)
+        is_installed = interpreters.is_installed(self.installer.cache, recipe.python)
         return is_installed and self._was_resolved(recipe)
 
     async def in_thread(self, call: Callable[[], T]) -> T:
@@ -65,7 +65,7 @@ class LockResolver:
 
     def python_version(self, request: str) -> str:
         """The version of the interpreter that a request such as "3.11", or a path, gives."""
-        return interpreters.interpreter(self.uv.cache, request).version
+        return interpreters.interpreter(self.installer.cache, request).version
 
     @cached_property
     def _rows(self) -> LockRows:
@@ -73,8 +73,10 @@ class LockResolver:
 
     async def _resolve(self, recipe: Recipe) -> Lock:
         in_thread = self.executor.in_thread
-        python = await in_thread(lambda: interpreters.interpreter(self.uv.cache, recipe.python))
-        resolution = Resolution(recipe, self.uv, self.index, self.now, python)
+        python = await in_thread(
+            lambda: interpreters.interpreter(self.installer.cache, recipe.python)
+        )
+        resolution = Resolution(recipe, self.installer, self.index, self.now, python)
         name = self._name(recipe)
         stored, pages = self.store.resolution(name), self._rows.pages(name)
         if stored and pages:
@@ -96,7 +98,7 @@ class LockResolver:
             lasting = until < self.now
         except Unresolvable as error:
             answer, until, lasting = error, self.now, error.lasting
-        lasting &= not self.uv.indexes.folders  # No page tells when a local file changes.
+        lasting &= not self.installer.indexes.folders  # No page tells when a local file changes.
         asked = sorted(resolution.asked) if lasting else []
         states = await in_thread(lambda: self._states(asked, until, answer))
         self._rows.forget_pages(name)
@@ -142,13 +144,15 @@ class LockResolver:
     def _was_resolved(self, recipe: Recipe) -> bool:
         if self.store.was_resolved(self._name(recipe)):
             return True
-        python = interpreters.interpreter(self.uv.cache, recipe.python)
-        indexes = [*self.uv.indexes.identity, *self.uv.indexes.find_links]
+        python = interpreters.interpreter(self.installer.cache, recipe.python)
+        indexes = [*self.installer.indexes.identity, *self.installer.indexes.find_links]
         first = recipe.parts[:9]  # What a recipe had in formats 1 to 3.
-        return self.store.was_resolved(digest(first, python.identity, indexes, self.uv.platform))
+        return self.store.was_resolved(
+            digest(first, python.identity, indexes, self.installer.platform)
+        )
 
     def _name(self, recipe: Recipe) -> str:
         """No index's address is in it: the pages that are stored with an answer stand for that."""
-        python = interpreters.interpreter(self.uv.cache, recipe.python)
-        folders = list(map(str, self.uv.indexes.folders))
-        return digest(recipe.parts, python.identity, self.uv.platform, folders)
+        python = interpreters.interpreter(self.installer.cache, recipe.python)
+        folders = list(map(str, self.installer.indexes.folders))
+        return digest(recipe.parts, python.identity, self.installer.platform, folders)

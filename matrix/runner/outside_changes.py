@@ -43,7 +43,7 @@ class OutsideChanges:
 
     def failures(self) -> set[Outcome]:
         """The failures of cells that passed until an outside change, whichever run found it."""
-        keys = self.attempts.store.keys_that_passed_before_a_change()
+        keys = self.attempts.store.outdated_passes()
         return {
             result.outcome
             for result in (self.runner.results.values() if keys else ())

@@ -37,7 +37,7 @@ def compares(stage: Stage) -> bool:
 
 
 def _check_driver(lock: Lock, gpu: Device) -> None:
-    if reason := cuda.unsuited(lock.packages, gpu.driver, gpu.capability):
+    if reason := cuda.gpu_mismatch(lock.packages, gpu.driver, gpu.capability):
         raise Unplaceable(f"{reason}. The GPU that suits it best is {gpu}.")
 
 
@@ -75,10 +75,10 @@ class Planner:
         """The recipe of a stage in this cell: its override, or else what the axes give."""
         return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
 
-    def is_familiar(self, cell: Cell) -> bool:
+    def was_locked_before(self, cell: Cell) -> bool:
         """Whether some run has locked this cell before, and so may have left attempts."""
         recipes = [self.recipe(stage, cell) for stage in self.layouts.job.chain(cell.target)]
-        return all(map(self.locks.is_familiar, recipes))
+        return all(map(self.locks.was_locked_before, recipes))
 
     @cached_property
     def chains(self) -> dict[str, list[Stage]]:
@@ -129,7 +129,7 @@ class Planner:
             label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
             spec=spec,
             demand=demand,
-            system=(self.locks.uv.sandbox.kind, system),
+            system=(self.locks.installer.sandbox.kind, system),
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
             inputs=inputs,
@@ -137,7 +137,7 @@ class Planner:
 
     async def _system(self, image: str) -> str:
         if image not in self._systems:
-            identify = partial(self.locks.uv.sandbox.identify, image)
+            identify = partial(self.locks.installer.sandbox.identify, image)
             asking = retried(lambda: self.executor.in_thread(identify))
             self._systems[image] = asyncio.create_task(asking)
         return await self._systems[image]

@@ -15,7 +15,7 @@ from matrix.config.patterns import matches
 from matrix.db.database import Database
 from matrix.db.store import Store
 from matrix.envs.index_settings import IndexSettings
-from matrix.envs.uv import Uv
+from matrix.envs.installer import Installer
 from matrix.executor.cluster import open_cluster
 from matrix.executor.executor import Executor
 from matrix.executor.nodes import LocalNode, LocalRay, NodeGroup
@@ -45,7 +45,7 @@ class Session:
         db: Database,
         progress: Progress,
         verb: str,
-        uv: Uv,
+        installer: Installer,
         executor: Executor,
     ) -> None:
         self.job, self.axes = setup.job, setup.axes
@@ -55,13 +55,13 @@ class Session:
             setup.job,
             verb=verb,
             started=setup.now,
-            sandbox=uv.sandbox.kind,
+            sandbox=installer.sandbox.kind,
             python=setup.default_python,
             axes={name: axis.swept for name, axis in setup.axes.items()},
             files=setup.files,
         )
         locks = LockResolver(
-            uv=uv,
+            installer=installer,
             index=setup.index,
             executor=executor,
             store=store,
@@ -79,7 +79,7 @@ class Session:
         self.runner = CellRunner(
             self.attempts,
             self._plan,
-            may_be_stored=self.planner.is_familiar,
+            may_be_stored=self.planner.was_locked_before,
             expected=self._expected,
         )
         self.outside = OutsideChanges(self.runner, self.attempts, self.refresh)
@@ -183,8 +183,8 @@ def open_session(
         kind=options.sandbox,
         address=options.address,
         is_pinned=options.metric is not None,
-    ) as (uv, executor):
-        session = Session(setup, options, db, progress, verb, uv, executor)
+    ) as (installer, executor):
+        session = Session(setup, options, db, progress, verb, installer, executor)
         try:
             yield session
         finally:
@@ -200,7 +200,7 @@ def open_executor(
     kind: SandboxKind,
     address: str | None,
     is_pinned: bool = False,
-) -> Iterator[tuple[Uv, Executor]]:
+) -> Iterator[tuple[Installer, Executor]]:
     """Open the sandbox and the nodes, local or of a cluster, which end with the block."""
     with ExitStack() as stack:
         cache.lease()
@@ -209,15 +209,15 @@ def open_executor(
         cluster = None
         if address:
             cluster = stack.enter_context(open_cluster(address, progress.notice))
-            if kind == AUTO and not any(node.has_engine for node in cluster.contacts):
+            if kind == AUTO and not any(node.has_engine for node in cluster.connections):
                 kind = "process"
         sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))
-        uv = Uv(cache, sandbox, indexes)
+        installer = Installer(cache, sandbox, indexes)
         threads = ThreadPoolExecutor(32)
         stack.callback(host.end_calls)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        local = LocalNode(uv, threads)
+        local = LocalNode(installer, threads)
         nodes: NodeGroup = cluster or stack.enter_context(closing(LocalRay(local)))
         if cluster:
-            cluster.open(uv)
-        yield uv, Executor(local, nodes, progress, is_pinned=is_pinned)
+            cluster.open(installer)
+        yield installer, Executor(local, nodes, progress, is_pinned=is_pinned)

@@ -23,7 +23,7 @@ from matrix.db.database import open_database
 from matrix.envs import versions
 from matrix.envs.catalog import Catalog
 from matrix.envs.lock import pinned_version
-from matrix.envs.releases import ReleaseIndex, default_python, established, meets_all
+from matrix.envs.releases import ReleaseIndex, default_python, meets_all, pythons_with_wheels
 from matrix.errors import InfrastructureError, InputError
 from matrix.records import Cell
 from matrix.runner.cells import sample, sweep
@@ -154,7 +154,7 @@ def _minors(
     day = axes["date"].swept[0] if "date" in axes else job.as_of
     if not day or day == "now":
         return minors
-    return established(minors, date.fromisoformat(day[:10]))
+    return pythons_with_wheels(minors, date.fromisoformat(day[:10]))
 
 
 def _suits(python: str, ranges: Iterable[str]) -> bool:

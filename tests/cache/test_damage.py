@@ -16,9 +16,9 @@ from matrix.cache.directory import Cache
 from matrix.cache.files import LARGE, lay_out, snapshot
 from matrix.envs.environments import environment
 from matrix.envs.index_settings import IndexSettings
+from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter
 from matrix.envs.lock import Lock
-from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError
 from matrix.executor import transfer
 from matrix.sandbox.process import ProcessSandbox
@@ -77,23 +77,25 @@ def test_a_new_environment_takes_no_damage_from_a_cache_without_records(tmp_path
     index.add("lib", "1.0")
     index.add("other", "1.0")
     (tmp_path / "alive").touch()
-    uv = Uv(Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), IndexSettings(index.url))
+    installer = Installer(
+        Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), IndexSettings(index.url)
+    )
 
     def module(**packages):
         lock = Lock(
             python=sys.executable,
-            interpreter=interpreter(uv.cache, sys.executable).identity,
+            interpreter=interpreter(installer.cache, sys.executable).identity,
             packages=packages,
             origins=[],
             from_source=[],
             as_of="",
         )
-        return next(environment(uv, lock, "cpu").glob("lib/*/site-packages/lib.py"))
+        return next(environment(installer, lock, "cpu").glob("lib/*/site-packages/lib.py"))
 
     first = module(lib="1.0")
     sound = first.read_text()
     first.write_text("damaged")
-    shutil.rmtree(uv.cache.root / "manifests", ignore_errors=True)
+    shutil.rmtree(installer.cache.root / "manifests", ignore_errors=True)
     assert module(lib="1.0", other="1.0").read_text() == sound
 
 
@@ -161,7 +163,7 @@ def test_a_damaged_artefact_is_not_kept_here_or_where_it_was_sent(tmp_path, dama
 
 
 def test_the_shared_lock_is_on_a_file_that_nfs_can_lock_both_ways(tmp_path):
-    with Cache(tmp_path).turnstile(fcntl.LOCK_SH):
+    with Cache(tmp_path).gc_lock(fcntl.LOCK_SH):
         lock = tmp_path / "leases/turnstile.lock"
         (opened,) = [fd for fd in Path("/proc/self/fd").iterdir() if fd.resolve() == lock]
         assert fcntl.fcntl(int(opened.name), fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR

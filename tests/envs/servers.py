@@ -14,10 +14,10 @@ from matrix import liveness
 from matrix.cache.directory import Cache
 from matrix.envs.environments import environment
 from matrix.envs.index_settings import IndexSettings
+from matrix.envs.installer import Installer
 from matrix.envs.lock import Recipe
 from matrix.envs.releases import ReleaseIndex as Reader
 from matrix.envs.resolver import resolve
-from matrix.envs.uv import Uv
 from matrix.sandbox.process import ProcessSandbox
 from tests.index import Index, project, wheel
 
@@ -117,16 +117,18 @@ class Machine:
         self.folder, self.index = Path(folder), index
         self.liveness_file = liveness.hold(self.folder / "alive")
 
-    def uv(self, **indexes):
+    def installer(self, **indexes):
         indexes = IndexSettings(**{"default": self.index.url, **indexes})
-        return Uv(Cache(self.folder / "cache"), ProcessSandbox(self.folder / "alive"), indexes)
+        return Installer(
+            Cache(self.folder / "cache"), ProcessSandbox(self.folder / "alive"), indexes
+        )
 
     def lock(self, *requirements, as_of=None, **indexes):
-        uv = self.uv(**indexes)
+        installer = self.installer(**indexes)
         recipe = Recipe(python=sys.executable, requirements=requirements, image="cpu", as_of=as_of)
-        return resolve(recipe, uv, Reader(uv.indexes, print), datetime.now(UTC))
+        return resolve(recipe, installer, Reader(installer.indexes, print), datetime.now(UTC))
 
     def source(self, lock, module, **indexes):
         """The text of a module as the lock's environment has it."""
-        (path,) = environment(self.uv(**indexes), lock, "cpu").glob(f"lib/*/*/{module}.py")
+        (path,) = environment(self.installer(**indexes), lock, "cpu").glob(f"lib/*/*/{module}.py")
         return path.read_text()

@@ -22,10 +22,10 @@ from matrix.config.load import load
 from matrix.config.options import Options
 from matrix.envs.environments import environment
 from matrix.envs.index_settings import IndexEntry, IndexSettings, Token
+from matrix.envs.installer import Installer
 from matrix.envs.lock import Recipe
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import resolve
-from matrix.envs.uv import Uv
 from matrix.errors import InfrastructureError, InputError, Unresolvable
 from matrix.sandbox.process import ProcessSandbox
 from tests import index as loopback
@@ -91,11 +91,13 @@ def lock(tmp_path, index):
     index.add("core", "9.0", "raise ValueError('an impostor')", day="2020-01-01")
 
     def lock(registry, *requirements, as_of="2021-01-01T00:00:00+00:00", extra=()):
-        indexes = IndexSettings(index.url, extra, registries=(registry,) if registry else ())
+        indexes = IndexSettings(index.url, extra, entries=(registry,) if registry else ())
         (tmp_path / "alive").touch()
-        uv = Uv(Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), indexes)
+        installer = Installer(
+            Cache(tmp_path / "cache"), ProcessSandbox(tmp_path / "alive"), indexes
+        )
         recipe = Recipe(python=sys.executable, requirements=requirements, image="cpu", as_of=as_of)
-        return resolve(recipe, uv, ReleaseIndex(indexes, print), datetime.now(UTC))
+        return resolve(recipe, installer, ReleaseIndex(indexes, print), datetime.now(UTC))
 
     return lock
 
@@ -142,9 +144,11 @@ def test_a_node_with_an_empty_cache_installs_from_the_indexes_it_is_sent(
     company, lock, index, tmp_path
 ):
     registry = company.registry("acme", "core")
-    sent = replace(IndexSettings(index.url, registries=(registry,)), find_links=())
+    sent = replace(IndexSettings(index.url, entries=(registry,)), find_links=())
     assert PASSWORD not in repr(sent)
-    node = Uv(Cache(tmp_path / "node"), ProcessSandbox(tmp_path), pickle.loads(pickle.dumps(sent)))
+    node = Installer(
+        Cache(tmp_path / "node"), ProcessSandbox(tmp_path), pickle.loads(pickle.dumps(sent))
+    )
     folder = environment(node, lock(registry, "acme==1.0"), "cpu")
     assert subprocess.run([folder / "bin/python", "-B", "-c", "import acme"]).returncode == 0
 
@@ -182,8 +186,8 @@ def test_the_user_in_a_url_logs_in_with_the_token(tmp_path, monkeypatch):
         ]
         """
     )
-    registries = load(Options(job=str(job))).indexes.registries
-    assert [registry.login for registry in registries] == [("aws", "abc"), ("__token__", "abc")]
+    entries = load(Options(job=str(job))).indexes.entries
+    assert [registry.login for registry in entries] == [("aws", "abc"), ("__token__", "abc")]
 
 
 def test_a_company_package_is_bisected_and_its_token_is_left_nowhere(matrix, index, company):

@@ -11,13 +11,13 @@ import pytest
 from matrix.bisection.cause import LockSwap
 from matrix.cache.directory import Cache
 from matrix.config.steps import FOLDER
-from matrix.envs.cuda import library_path, unsuited
+from matrix.envs.cuda import gpu_mismatch, library_path
 from matrix.envs.environments import environment
 from matrix.envs.index_settings import IndexSettings
+from matrix.envs.installer import Installer
 from matrix.envs.lock import Recipe
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import resolve
-from matrix.envs.uv import Uv
 from matrix.errors import Unresolvable
 from matrix.sandbox.process import ProcessSandbox
 
@@ -53,8 +53,8 @@ def lock(index, tmp_path):
     index.add("numpy", "1.0", day="2020-01-01")
     index.add("numpy", "2.0", day="2022-06-01")
     indexes = IndexSettings(index.url)
-    uv = Uv(Cache(tmp_path), ProcessSandbox(tmp_path), indexes)
-    return lambda wanted: resolve(wanted, uv, ReleaseIndex(indexes), NOW)
+    installer = Installer(Cache(tmp_path), ProcessSandbox(tmp_path), indexes)
+    return lambda wanted: resolve(wanted, installer, ReleaseIndex(indexes), NOW)
 
 
 def test_a_release_older_than_its_wheels_gets_them_and_keeps_its_own_time(lock):
@@ -109,7 +109,7 @@ def test_libraries_follow_a_swapped_tool_and_are_never_taken_from_it(lock):
     ],
 )
 def test_a_lock_suits_only_the_gpus_that_can_run_it(packages, driver, capability, reason):
-    found = unsuited(packages, driver, capability)
+    found = gpu_mismatch(packages, driver, capability)
     assert reason in found if reason else found is None
 
 
@@ -123,9 +123,9 @@ def unresolved(binary, folders):
 
 def install(requirement, python="3.11"):
     cache, indexes = Cache.default(), IndexSettings()
-    uv = Uv(cache, ProcessSandbox(cache.root), indexes)
-    found = resolve(recipe(requirement, python=python), uv, ReleaseIndex(indexes), NOW)
-    return environment(uv, found, "cuda")
+    installer = Installer(cache, ProcessSandbox(cache.root), indexes)
+    found = resolve(recipe(requirement, python=python), installer, ReleaseIndex(indexes), NOW)
+    return environment(installer, found, "cuda")
 
 
 @pytest.mark.slow

@@ -197,8 +197,8 @@ def test_an_index_may_refuse_what_it_lacks(machine, index, serve, login, capsys)
     other.upload("torch", "1.0", requires=["dep"])
     index.upload("dep", "1.0")
     first = IndexEntry(other.url, token_env="TOKEN" * bool(login), token=Token(login or ""))
-    lock = machine.lock("torch", registries=(first,))
-    assert "VERSION" in machine.source(lock, "dep", registries=(first,))
+    lock = machine.lock("torch", entries=(first,))
+    assert "VERSION" in machine.source(lock, "dep", entries=(first,))
     assert "answers 403 for" in capsys.readouterr().out
 
 
@@ -209,7 +209,7 @@ def test_a_refused_login_never_leads_to_a_public_namesake(machine, index, serve,
         server.upload("acme", "1.0")
     first = IndexEntry(private.url, token_env="TOKEN" * bool(login), token=Token(login))
     with pytest.raises(InfrastructureError, match=way_out):
-        machine.lock("acme", registries=(first,))
+        machine.lock("acme", entries=(first,))
 
 
 def test_upload_times_in_html_date_a_dependency(tmp_path, serve, capsys):

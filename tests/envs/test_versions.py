@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from matrix.envs.releases import established
+from matrix.envs.releases import pythons_with_wheels
 
 RELEASES = ["1.9.0", "1.9.1", "1.10.0", "1.10.1", "1.10.2", "1.11", "1.11.1", "2.0.0rc1"]
 
@@ -32,6 +32,6 @@ def test_a_selection_sweeps_the_releases_that_it_means(matrix, index, values, sw
 
 def test_a_past_day_gets_no_python_that_had_no_wheels_yet():
     minors = ["3.6", "3.11", "3.12", "3.13"]
-    assert established(minors, date(2024, 6, 14))[-1] == "3.12"
-    assert established(minors, date(2023, 11, 1))[-1] == "3.11"
-    assert established(minors, date(2017, 1, 1)) == ["3.6"]
+    assert pythons_with_wheels(minors, date(2024, 6, 14))[-1] == "3.12"
+    assert pythons_with_wheels(minors, date(2023, 11, 1))[-1] == "3.11"
+    assert pythons_with_wheels(minors, date(2017, 1, 1)) == ["3.6"]

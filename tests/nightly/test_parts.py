@@ -72,8 +72,8 @@ def test_a_job_is_held_until_its_night_is_over_even_if_it_cannot_run(tmp_path):
     db = tmp_path / "matrix.db"
     jobs = [Options(command=["python", str(tmp_path / "missing.py")], files=[str(tmp_path)])]
 
-    def note(shift):
-        (entry,) = shift.work(jobs, None)
+    def note(nightly):
+        (entry,) = nightly.run_each(jobs, None)
         return entry.exit_code, entry.document["notes"][0].split(" of ")[0]
 
     with open_nightly(db) as first, open_nightly(db) as second:

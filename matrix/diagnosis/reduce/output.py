@@ -47,10 +47,10 @@ class OutputFiles:
 
 async def files_of(stages: ReductionStages, cut: Task, kind: ModelFormat) -> tuple[File, ...]:
     """Bring a candidate's model and data into the driver's cache, named for `from_files`."""
-    cache, name = stages.locks.uv.cache, (await stages.ask(cut, "cut the model"))["model"]
+    cache, name = stages.locks.installer.cache, (await stages.ask(cut, "cut the model"))["model"]
     names = {f"model{kind.suffix}": name} | {name: name for name in (INPUTS, REFERENCE, WEIGHTS)}
     with cache.scratch() as scratch:
-        artefacts.lend(cache, await _artefact(stages, cut), lent := scratch / "lent")
+        artefacts.lay_out(cache, await _artefact(stages, cut), lent := scratch / "lent")
         found = {name: lent / own for name, own in names.items()}
         # A stage wrote them, so none is followed as a link.
         regular = {n: p for n, p in found.items() if p.is_file() and not p.is_symlink()}

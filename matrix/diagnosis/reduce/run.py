@@ -115,18 +115,25 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
     kind = SandboxKind(earlier["sandbox"]) if request.sandbox == AUTO else request.sandbox
     opening = open_executor(cache, indexes, progress, kind=kind, address=request.address)
-    with opening as (uv, executor):
+    with opening as (installer, executor):
         store = Store(db)
-        store.begin_reduction(earlier["id"], started=now, sandbox=uv.sandbox.kind)
+        store.begin_reduction(earlier["id"], started=now, sandbox=installer.sandbox.kind)
         attempts = AttemptRunner(executor=executor, store=store, progress=progress, rerun=False)
         index, user_files = ReleaseIndex(indexes), UserFiles(cache, case.job)
         stages = ReductionStages(
             db=db,
             attempts=attempts,
             locks=LockResolver(
-                uv=uv, index=index, executor=executor, store=store, progress=progress, now=now
+                installer=installer,
+                index=index,
+                executor=executor,
+                store=store,
+                progress=progress,
+                now=now,
             ),
-            loader=TaskLoader(uv=uv, executor=executor, user_files=user_files, progress=progress),
+            loader=TaskLoader(
+                installer=installer, executor=executor, user_files=user_files, progress=progress
+            ),
             as_of=earlier["started_at"],
         )
         reduction = _reduction(stages, case, request.most_candidates)

@@ -125,7 +125,7 @@ class ReductionStages:
     def _sources(self, module: str) -> tuple[File, ...]:
         if module not in self._snapshots:
             sources = steps.module_sources(steps.FOLDER / "reducing" / f"{module}.py")
-            self._snapshots[module] = snapshot(self.locks.uv.cache, sources)
+            self._snapshots[module] = snapshot(self.locks.installer.cache, sources)
         return self._snapshots[module]
 
 
