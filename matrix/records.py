@@ -1,7 +1,7 @@
 """The values that a run produces and stores: cells, attempts, results and findings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Self
@@ -11,6 +11,7 @@ from matrix.envs.lock import Recipe
 from matrix.executor.task import Chain
 from matrix.failures.judge import Fault
 from matrix.failures.status import Failure, Outcome, Status
+from matrix.steps.judging.names import METRICS
 
 USAGE = ("seconds", "cpu_seconds", "peak_mb")
 """The metrics that every attempt has."""
@@ -71,6 +72,12 @@ class Attempt:
     held: Mapping[str, float] = field(default_factory=dict)
     """Amounts of `cpu`, `memory`, and its node's devices by name."""
 
+    def judged_by(self, verdict: "Attempt") -> "Attempt":
+        """This attempt, with the status and the figures that a judge gave to its outputs."""
+        figures = {name: number for name, number in verdict.metrics.items() if name in METRICS}
+        metrics = {**figures, **self.metrics}
+        return replace(self, status=verdict.status, fault=verdict.fault, metrics=metrics)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -83,7 +90,9 @@ class Result:
     """The first stage that does not pass, or else the target."""
     fault: Fault | None
     attempts: Mapping[str, Attempt]
-    """The deciding attempt of each stage that was reached."""
+    """The deciding attempt of each stage that was reached, with its judge's verdict and figures."""
+    verdicts: Mapping[str, Attempt] = field(default_factory=dict)
+    """The deciding attempt of each judge, by the name of the stage that it judged."""
     rate: float | None = None
     """If flaky, the share of the stage's attempts that failed."""
     expected: str | None = None

@@ -12,6 +12,7 @@ from matrix.config.job import find_axis
 from matrix.config.options import Options
 from matrix.config.requirements import path_from
 from matrix.errors import InputError, suggestion
+from matrix.steps._step import TOLERANCE
 
 Raw = dict[str, Any]
 
@@ -88,7 +89,7 @@ def _apply_step_options(stages: list[Raw], options: Options) -> None:
     given = {name: getattr(options, name) for name in ("inputs", "reference", "rtol", "atol")}
     for name, value in _given(**given).items():
         takers = [s for s in stages if "uses" in s and name in steps.declaration(s["uses"]).options]
-        if not takers:
+        if not takers and (name == "inputs" or not any(map(_is_own, stages))):
             raise InputError(f"--{name}: no step of this job takes it. Leave it out.")
         if isinstance(value, str):
             _check_archive(f"--{name}", path_from(Path(), value))
@@ -96,9 +97,21 @@ def _apply_step_options(stages: list[Raw], options: Options) -> None:
             _set(stage, name, value)
 
 
+def _is_own(stage: Raw) -> bool:
+    """Whether it is a command or a step of the user's, which may write outputs to be judged."""
+    return not steps.is_built_in(stage.get("uses"))
+
+
 def _check_archive(flag: str, path: Path) -> None:
     """Refuse a file that is no .npz. A missing path may hold an `{axis}`, and is checked later."""
-    if os.access(path, os.F_OK) and not zipfile.is_zipfile(path):
+    if not os.access(path, os.F_OK):
+        return
+    if path.is_dir():
+        if not (batches := sorted(path.glob("*.npz"))):
+            raise InputError(f"{flag}: {path} holds no .npz file. Write one for each batch.")
+        for batch in batches:
+            _check_archive(flag, batch)
+    elif not zipfile.is_zipfile(path):
         raise InputError(f"{flag}: {path} is no .npz file. Write one with numpy.savez.")
 
 
@@ -110,7 +123,7 @@ def _apply_setting(stages: list[Raw], text: str) -> None:
         raise InputError(f'--set "{text}": there is no stage "{name}". {suggestion(name, by_name)}')
     stage = by_name[name]
     known = steps.declaration(stage["uses"]).options if "uses" in stage else stage.get("with", {})
-    if option not in known:
+    if option not in known and not (option in TOLERANCE and _is_own(stage)):
         raise InputError(
             f'--set "{text}": {name} has no option "{option}". {suggestion(option, known)}'
         )
@@ -120,7 +133,7 @@ def _apply_setting(stages: list[Raw], text: str) -> None:
 def _set(stage: Raw, option: str, value: Any) -> None:
     """Set a stage's option. A path starts from the current folder, not from the job's."""
     if "uses" in stage:
-        is_path = steps.declaration(stage["uses"]).options[option].kind is Path
+        is_path = {**TOLERANCE, **steps.declaration(stage["uses"]).options}[option].kind is Path
     else:
         is_path = bool(re.search(r"[./]", value)) and path_from(Path(), value).exists()
     if is_path and value:

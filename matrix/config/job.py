@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from packaging.utils import canonicalize_name
 
+from matrix.config.judging import JudgingRules
 from matrix.envs import versions
 from matrix.envs.index_settings import IndexSettings
 from matrix.errors import InputError
@@ -197,6 +198,7 @@ class Job:
     """Whether it sweeps only enough cells to cover every pair of values."""
     indexes: IndexSettings
     from_files: FileDetails = field(default_factory=FileDetails)
+    judging: JudgingRules = field(default_factory=JudgingRules)
 
     @property
     def targets(self) -> list[str]:

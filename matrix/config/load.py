@@ -4,8 +4,9 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from matrix.config.axes.listed import EDGETPU_COMPILER
 from matrix.config.flags import Raw, apply_flags
 from matrix.config.formats.read import read_entry, read_included
 from matrix.config.indexes import indexes
-from matrix.config.job import PLACEHOLDER, AxisSpec, FileDetails, Job, find_axis
+from matrix.config.job import PLACEHOLDER, AxisSpec, FileDetails, Job, Stage, find_axis
+from matrix.config.judging import JudgingRules, with_checks
 from matrix.config.options import Options
 from matrix.config.patterns import pattern
 from matrix.config.requirements import (
@@ -105,6 +107,7 @@ def build(
         pre=options.pre,
         sample=options.sample is not None,
         indexes=indexes(table.indexes, options, reader, place),
+        judging=_judging(options, stages, common),
         from_files=FileDetails(
             hashes=tuple(dict.fromkeys(reader.hashes)),
             constraints=tuple(dict.fromkeys(reader.constraints)),
@@ -252,6 +255,30 @@ def _as_of(text: str | None, place: str) -> str | None:
         moment = datetime.fromisoformat(str(text))
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
     raise InputError(f'{place}, as_of: "{text}" is no date. Write 2024-06-16, now or release.')
+
+
+def _judging(options: Options, stages: Mapping[str, Stage], further: Sequence[str]) -> JudgingRules:
+    built_in = [
+        steps.declaration(s.step or "") for s in stages.values() if steps.is_built_in(s.step)
+    ]
+    rules = JudgingRules().with_tolerance(
+        {"rtol": options.rtol, "atol": options.atol}, COMMAND_LINE
+    )
+    if options.reference and not any("reference" in step.options for step in built_in):
+        path = path_from(Path.cwd(), options.reference)
+        if not (PLACEHOLDER.search(options.reference) or os.access(path, os.F_OK)):
+            raise InputError(
+                f'--reference: there is no file "{options.reference}". Check the path.'
+            )
+        rules = replace(rules, reference=str(path))
+    if len(built_in) == len(stages) and not any("rtol" in step.options for step in built_in):
+        has_reference = any(stage.options.get("reference") for stage in stages.values())
+        if has_reference or options.check:
+            unused = "the reference" if has_reference else "--check"
+            raise InputError(
+                f"nothing would use {unused}, since no stage runs the model. Leave it out."
+            )
+    return with_checks(rules, options.check or (), further)
 
 
 def _memory(size: str | None) -> int | None:

@@ -112,12 +112,20 @@ class Options:
     settings: Annotated[
         Many, _flag(STAGE, "--set", "STAGE.OPTION=VALUE", "Change an option of a stage.")
     ] = None
-    inputs: Annotated[str | None, _flag(STAGE, "--inputs", "NPZ", "Default: seeded.")] = None
+    inputs: Annotated[
+        str | None, _flag(STAGE, "--inputs", "NPZ", "Or a folder of batches. Default: seeded.")
+    ] = None
     reference: Annotated[
-        str | None, _flag(STAGE, "--reference", "NPZ", "Default: the first stage's outputs.")
+        str | None, _flag(STAGE, "--reference", "NPZ", "Default: the source model's outputs.")
     ] = None
     rtol: Annotated[float | None, _flag(STAGE, "--rtol", "X", "Relative tolerance.", min=0)] = None
     atol: Annotated[float | None, _flag(STAGE, "--atol", "X", "Absolute tolerance.", min=0)] = None
+    check: Annotated[
+        Many,
+        _flag(
+            STAGE, "--check", "CONDITION", "Judge outputs by cosine>=0.999, or FILE.py:FUNCTION."
+        ),
+    ] = None
     env: Annotated[Many, _flag(STAGE, "--env", "NAME=VALUE", "Set a variable.")] = None
     files: Annotated[
         Many, _flag(STAGE, "--file", "GLOB", "What the command may read. Default: this folder.")

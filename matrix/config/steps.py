@@ -20,7 +20,7 @@ import matrix.steps
 from matrix.config.job import Scalar
 from matrix.errors import InputError, suggestion
 from matrix.steps import _own
-from matrix.steps._step import Option, Package, Step
+from matrix.steps._step import TOLERANCE, Option, Package, Step
 
 FOLDER = Path(matrix.steps.__file__).parent
 PACKAGE = "_matrix_steps"
@@ -84,6 +84,25 @@ def complete(name: str, given: Mapping[str, Scalar], place: str) -> dict[str, Sc
         key: _value(option, given.get(key), f'{place}, option "{key}"')
         for key, option in declared.items()
     }
+
+
+def for_command(name: str, given: Mapping[str, Scalar], place: str) -> dict[str, Scalar | None]:
+    """As `complete`, less the tolerance: that is the judge's, unless a user's step declares it."""
+    hidden = TOLERANCE.keys() - (() if is_built_in(name) else declaration(name).options)
+    if is_built_in(name) and "rtol" not in declaration(name).options:
+        hidden = set()
+    options = complete(name, {key: given[key] for key in given if key not in hidden}, place)
+    return {key: value for key, value in options.items() if key not in hidden}
+
+
+def is_built_in(name: str | None) -> bool:
+    """Whether a stage's `uses` names one of matrix's own steps."""
+    return name in _built_in()
+
+
+def with_siblings(path: Path) -> list[Path]:
+    """A user's Python file, and the modules beside it that it imports, at any depth."""
+    return sorted(_with_imports(path, path.parent))
 
 
 def _value(option: Option, given: Scalar | None, place: str) -> Scalar | None:

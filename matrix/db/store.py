@@ -205,7 +205,8 @@ class Store:
     def save_result(self, result: Result) -> None:
         """Store or replace a cell's result. One that is wholly reused may wait for `flush`."""
         self._waiting[result.cell] = result
-        is_reused = result.attempts and all(a.run != self.run for a in result.attempts.values())
+        attempts = [*result.attempts.values(), *result.verdicts.values()]
+        is_reused = attempts and all(attempt.run != self.run for attempt in attempts)
         if not is_reused or len(self._waiting) >= BATCH:
             self.flush()
 
@@ -219,6 +220,8 @@ class Store:
 
     def _insert_result(self, result: Result) -> None:
         decisive = result.attempts.get(result.stage)
+        # An attempt whose outputs were refused has passed, so the cell keeps the judge's words.
+        has_words = decisive and result.stage not in result.verdicts
         row = {
             "id": self._cells.get(result.cell),
             "run": self.run,
@@ -228,7 +231,7 @@ class Store:
             "status": result.status,
             "stage": result.stage,
             "attempt": decisive and decisive.uid,
-            **serialize.fault_columns(None if decisive else result.fault),
+            **serialize.fault_columns(None if has_words else result.fault),
             "rate": result.rate,
             "expected": result.expected,
             "seconds": sum(a.metrics.get("seconds", 0) for a in result.attempts.values()),
@@ -238,7 +241,8 @@ class Store:
         for position, task in enumerate(result.chain.tasks):
             for table, new in self._tasks.of(task):
                 self._insert(table, new, "OR REPLACE")
-            attempt = result.attempts.get(task.stage)
+            attempts = result.verdicts if task.judged else result.attempts
+            attempt = attempts.get((task.judged or task).stage)
             stage = {"cell": cell, "position": position, "stage": task.stage, "key": task.key}
             used = {"lock": task.spec.lock.digest, "attempt": attempt and attempt.uid}
             self._insert("cell_stages", stage | used, "OR REPLACE")

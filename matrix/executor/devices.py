@@ -197,7 +197,7 @@ def _with_vulkan(gpus: list[Device], *, contained: bool) -> list[Device]:
     # In a process of its own, since a broken driver can crash whoever loads it.
     done = host.call([sys.executable, "-I", "-S", _vulkan.__file__])
     rows = [] if done.returncode else json.loads(done.stdout.splitlines()[-1])
-    listed = {found.uuid: found for found in map(_vulkan.Device._make, rows)}
+    listed = {found.uuid: found for found in map(_vulkan.VulkanDevice._make, rows)}
     devices = [
         replace(gpu, kinds=("gpu", "vulkan")) if gpu.uuid.removeprefix("GPU-") in listed else gpu
         for gpu in gpus

@@ -18,7 +18,7 @@ from matrix.envs.environments import environment, private_copy
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter_of
 from matrix.executor import outside_paths
-from matrix.executor.task import TaskSpec
+from matrix.executor.task import FOLDER_MARKS, TaskSpec
 from matrix.sandbox.launch import Ending, GrantedDevices, Launch, read_untrusted
 
 METRICS_LIMIT = 1 << 20
@@ -115,8 +115,11 @@ def launch_for(
     if spec.lock.packages.keys() & {"onnx", "onnx-weekly"}:
         for folder in (scratch / "in", *[scratch / "work"] * bool(shared)):
             copy_linked_data(folder)
+    command = spec.command
+    for name, mark in FOLDER_MARKS.items():
+        command = tuple(word.replace(mark, str(scratch / name)) for word in command)
     return Launch(
-        command=spec.command,
+        command=command,
         scratch=scratch,
         python=python.executable,
         image=spec.image,

@@ -12,6 +12,11 @@ from matrix.failures.judge import Fault
 from matrix.failures.status import Status
 from matrix.sandbox.launch import DISK_LIMIT
 
+JUDGE = ".judge"
+"""Ends the name of the task that judges a stage's outputs. No stage of a job has a dot."""
+FOLDER_MARKS = {"in": "<MATRIX_IN>", "out": "<MATRIX_OUT>"}
+"""What `{in}` and `{out}` are in a task's command, until a node knows the folders."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
@@ -50,6 +55,11 @@ class Task:
     inputs: Mapping[str, "Task"]
     """What it reads, by the name of each subfolder of MATRIX_IN."""
 
+    @property
+    def judged(self) -> "Task | None":
+        """The task whose outputs it judges, if it is a judge."""
+        return self.inputs[self.stage.removesuffix(JUDGE)] if is_judge(self.stage) else None
+
     @cached_property
     def key(self) -> str:
         """A digest of all that can change its result. Tasks with one key share their attempts."""
@@ -82,10 +92,27 @@ class Blocker:
 
 @dataclass(frozen=True)
 class Chain:
-    """A cell's tasks in order, up to the first stage that cannot be tried."""
+    """A cell's tasks in order, up to the first stage that cannot be tried.
+
+    A stage's judge comes right after it. No later stage reads the judge, but it must pass first.
+    """
 
     tasks: tuple[Task, ...]
     blocker: Blocker | None = None
+
+    def without_judges(self) -> "Chain":
+        """The chain of the job's own stages."""
+        return Chain(tuple(task for task in self.tasks if not task.judged), self.blocker)
+
+
+def judge_name(stage: str) -> str:
+    """The name of the task that judges this stage's outputs."""
+    return stage + JUDGE
+
+
+def is_judge(name: str) -> bool:
+    """Whether this is the name of a judge, and not of a job's stage."""
+    return name.endswith(JUDGE)
 
 
 @cache

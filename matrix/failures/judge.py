@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from textwrap import shorten
 
 from matrix.failures.decisive import announced_signal, crash_in, decisive_error, signal_name
@@ -135,9 +136,12 @@ def _error_in(lines: Lines, status: Status, exit_code: int | None, signal: int |
     if status is Status.CRASH and (announced := announced_signal(lines)):
         return crash_in(lines, announced)
     if status in (Status.MISMATCH, Status.SKIP):
-        for line in reversed(lines):
+        for at, line in reversed(list(enumerate(lines))):
             if line.startswith(f"{status}: "):
-                return ErrorText(without_noise(line), line)
+                # A judge lists each output's figures below, which are no part of the signature.
+                below = lines[at + 1 :] if status is Status.MISMATCH else ()
+                figures = takewhile(lambda other: other.startswith("  "), below)
+                return ErrorText(without_noise(line), "\n".join([line, *figures]))
     return decisive_error(lines, exit_code) or ErrorText("", "")
 
 

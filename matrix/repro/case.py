@@ -8,7 +8,9 @@ from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask
 from matrix.errors import InputError, suggestion
+from matrix.executor.task import JUDGE, is_judge, judge_name
 from matrix.formatting import describe, error_of, short
+from matrix.steps.judging.names import METRICS
 
 Notice = Callable[[str], None]
 """Tells the user one line."""
@@ -45,6 +47,20 @@ class Side:
             raise self.untested()
         raise InputError(f'{place} has no stage "{stage}". {suggestion(stage, self.tasks)}')
 
+    @property
+    def judge(self) -> StoredTask | None:
+        """The task that judges the outputs of `self.stage`, if one does."""
+        return self.tasks.get(judge_name(self.stage))
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether its stage ran to the end, and what failed was the judging of its outputs."""
+        if not (self.judge and self.failures):
+            return False
+        # A step of an earlier matrix compared for itself, and is given a judge to run again.
+        is_old = self.judge.key.endswith(JUDGE) and self.failures[0]["status"] == "mismatch"
+        return is_old or is_judge(self.failures[0]["stage"])
+
     def untested(self) -> InputError:
         """Return the error that says that this cell was not tested, and why."""
         cell = self.cell
@@ -75,6 +91,16 @@ class Case:
         """The side that fails, or else the later."""
         return next((side for side in self.sides if side.name == "bad"), self.sides[-1])
 
+    def last_task(self, side: Side) -> StoredTask:
+        """The task at which a side shows what is claimed: its stage, or that stage's judge."""
+        metric = (self.finding or {}).get("metric")
+        is_about_outputs = any(each.was_refused for each in self.sides) or (
+            metric and metric["name"].rpartition(".")[2] in METRICS
+        )
+        if side.judge and is_about_outputs and (side.was_refused or not side.failures):
+            return side.judge
+        return side.task()
+
     @property
     def subject(self) -> str:
         """An identifier that a finding shares with its repeats in later runs."""
@@ -98,7 +124,7 @@ def load(db: Database, finding: int | None, cell: int | None) -> Case:
 
 def _of_cell(db: Database, cell: Row) -> Case:
     attempts = tasks.attempts_of_cell(db, cell["cell"])
-    failed = None if cell["signature"] is None else attempts.get(cell["stage"])
+    failed = None if cell["signature"] is None else _decisive(attempts, cell["stage"])
     side = Side(
         name="cell",
         label=describe(cell["axes"]) or cell["target"],
@@ -112,6 +138,11 @@ def _of_cell(db: Database, cell: Row) -> Case:
     return Case(name=f"cell-{cell['cell']}", job=job, finding=None, sides=(side,))
 
 
+def _decisive(attempts: dict[str, str], stage: str) -> str | None:
+    """A judge has an attempt only if its stage has passed, and then has the last word."""
+    return attempts.get(judge_name(stage)) or attempts.get(stage)
+
+
 def _of_finding(db: Database, finding: Row) -> Case:
     names = SIDE_NAMES.get(finding["kind"], ("before", "after"))
     sides = (_side(db, finding, *ends) for ends in zip(("before", "after"), names, strict=True))
@@ -123,14 +154,17 @@ def _side(db: Database, finding: Row, end: str, name: str) -> Side:
     cell = read.cell(db, finding[f"{end}_cell"])
     stage, attempts = finding["stage"], tasks.attempts_of_cell(db, cell["cell"])
     if name in ("bad", "after") and (failed := tasks.attempt_of_finding(db, finding["id"])):
-        attempts[stage] = failed
+        failure = db.row("attempts", uid=failed)
+        attempts[failure["stage"] if is_judge(failure["stage"]) else stage] = failed
     elif finding["kind"] == "change":
         stage = cell["stage"]
-        failed = attempts.get(stage)
+        failed = _decisive(attempts, stage)
     else:
         # A metric is measured on outputs that mismatch, too.
         mismatches = finding["metric"] and (cell["stage"], cell["status"]) == (stage, "mismatch")
-        failed = attempts[stage] if mismatches else None
+        is_figure = mismatches and finding["metric"]["name"].rpartition(".")[2] in METRICS
+        has_judge = judge_name(stage) in attempts
+        failed = _decisive(attempts, stage) if mismatches and (is_figure or not has_judge) else None
     return Side(
         name=name,
         label=f"{finding['axis']} {short(finding[end])}",

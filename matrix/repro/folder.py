@@ -98,7 +98,9 @@ class Repro:
     @cached_property
     def _routes(self) -> dict[str, dict[str, StoredTask]]:
         """The tasks of each side, the good one first."""
-        return {side.name: side.task().route for side in (self.case.good, self.case.bad)}
+        return {
+            side.name: self.case.last_task(side).route for side in (self.case.good, self.case.bad)
+        }
 
     @cached_property
     def _names(self) -> dict[str, str]:

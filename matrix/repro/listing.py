@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from matrix.config.steps import PACKAGE
+from matrix.executor.task import is_judge
 from matrix.formatting import describe, printable
 from matrix.repro.case import Side
 from matrix.repro.packing import Packer, Withheld
@@ -17,7 +18,9 @@ def export_listing(side: Side, folder: Path) -> Iterator[str]:
     cell = side.cell
     yield printable(f"Wrote cell {cell['cell']} ({describe(cell['axes'])}) to {folder}:")
     yield from _contents(folder)
-    if cell["status"] != "pass":
+    if side.was_refused and is_judge(side.failures[0]["stage"]):
+        yield f"Its status is {cell['status']}: {cell['stage']} has the outputs that failed."
+    elif cell["status"] != "pass":
         yield f"Its status is {cell['status']}: no outputs are kept from {cell['stage']} on."
 
 

@@ -251,10 +251,13 @@ def execute(
 ) -> tuple[str, dict[str, float]]:
     """Run the command under its limits. Returns how it ended, and what it used."""
     start, limit = time.monotonic(), None
+    command = [unmasked(word, stage) for word in stage["command"]]
+    for name in ("MATRIX_IN", "MATRIX_OUT"):
+        command = [word.replace(f"<{name}>", str(variables[name])) for word in command]
     with (scratch / "log").open("wb") as log:
         try:
             child = subprocess.Popen(
-                [unmasked(word, stage) for word in stage["command"]],
+                command,
                 cwd=scratch / "work",
                 env=variables,
                 stdin=subprocess.DEVNULL,

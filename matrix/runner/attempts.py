@@ -19,7 +19,7 @@ from matrix.failures.judge import Fault, fault_for, status_of, untested_fault
 from matrix.failures.status import Status
 from matrix.formatting import clip
 from matrix.progress import Progress
-from matrix.records import USAGE, Attempt
+from matrix.records import USAGE, Attempt, Cell, Origin
 from matrix.runner.history import AttemptHistory
 from matrix.runner.planner import status_for
 from matrix.sandbox.launch import Ending
@@ -102,13 +102,21 @@ class AttemptRunner:
                     await self._walk(chain, fresh, taken, alone or self.alone)
                     break
 
+    async def passes(self, chain: Chain) -> bool:
+        """Whether a chain that is no cell's passes. Only what has no attempt yet is executed."""
+        cell = Cell(chain.tasks[-1].stage, ())
+        if self.rerun or not self.history.result(cell, chain, Origin.PROBE):
+            await self.walk(chain, fresh=(), taken=set(), alone=False)
+        result = self.history.result(cell, chain, Origin.PROBE)
+        return bool(result and result.status is Status.PASS)
+
     async def _walk(
         self, chain: Chain, fresh: Collection[str], taken: set[str], alone: bool
     ) -> None:
         tasks: dict[str, Task] = {}
         for task in chain.tasks:
             tasks |= task.upstream | {task.key: task}
-        own = {task.key for task in chain.tasks if task.stage in fresh}
+        own = {task.key for task in chain.tasks if task.stage in fresh and not task.judged}
         chosen: dict[str, str] = {}
         for key, task in tasks.items():
             lineage = {upstream: chosen[upstream] for upstream in task.upstream}
@@ -143,6 +151,8 @@ class AttemptRunner:
     ) -> Attempt | None:
         known = (a for a in self.history.of(task.key) if a.run == self.store.run or not self.rerun)
         free = [attempt for attempt in known if attempt.uid not in taken]
+        if task.judged:  # Each attempt's outputs get one verdict of their own, whatever it is.
+            return next((attempt for attempt in free if attempt.lineage == lineage), None)
         passed = [attempt for attempt in free if attempt.status is Status.PASS]
         if not passed and not is_fresh:
             return next(iter(free), None)

@@ -29,8 +29,13 @@ class CellRunner:
         *,
         may_be_stored: Callable[[Cell], bool] = lambda _: True,
         expected: Callable[[Result], str | None] = lambda _: None,
+        judges_repeats: bool = True,
     ) -> None:
-        """`may_be_stored` saves planning in vain. `expected` tells why a failure is known."""
+        """`may_be_stored` saves planning in vain. `expected` tells why a failure is known.
+
+        Without `judges_repeats`, as for timing, trials and repeats leave the judges out.
+        """
+        self._judges_repeats = judges_repeats
         self.results: dict[Cell, Result] = {}
         """The latest result of each cell that this run has met."""
         self._attempts, self._history = attempts, attempts.history
@@ -39,7 +44,7 @@ class CellRunner:
         self._taken: defaultdict[object, set[str]] = defaultdict(set)
 
     async def plan(self, cell: Cell) -> Chain:
-        """The cell's tasks, with their locks resolved. Nothing of the cell is executed."""
+        """The cell's tasks, with their locks resolved. Only what gives a reference is executed."""
         if cell not in self._chains:
             self._chains[cell] = await self._plan(cell)
         return self._chains[cell]
@@ -78,7 +83,7 @@ class CellRunner:
 
         A stored attempt that no trial has used may serve, unless `execute` is given.
         """
-        chain, before = self._chains[cell], self.trials(cell, fresh)
+        chain, before = self._repeated(cell), self.trials(cell, fresh)
         taken = self._taken[cell, fresh]
         taken.update(uid for trial in before for uid in trial.own)
         if execute:
@@ -90,7 +95,11 @@ class CellRunner:
 
     def trials(self, cell: Cell, fresh: Collection[str]) -> list[Trial]:
         """The independent trials of a cell that has been run, oldest first."""
-        return self._history.trials(self._chains[cell], fresh)
+        return self._history.trials(self._repeated(cell), fresh)
+
+    def _repeated(self, cell: Cell) -> Chain:
+        chain = self._chains[cell]
+        return chain if self._judges_repeats else chain.without_judges()
 
     def _record(self, cell: Cell, *, swept: bool = False) -> Result:
         known, chain = self.results.get(cell), self._chains[cell]

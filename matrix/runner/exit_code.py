@@ -6,9 +6,10 @@ from matrix.failures.status import Outcome, Status
 from matrix.formatting import count, describe
 from matrix.records import Cell, Result
 from matrix.runner.baseline import Baseline, EarlierCells
-from matrix.runner.planner import compares
+from matrix.runner.judges import runs_model
 from matrix.runner.session import Session
 from matrix.steps._step import BASELINE
+from matrix.steps.judging.names import WROTE
 
 
 def exit_code_for(*, is_faulty: bool, has_failed: bool) -> int:
@@ -78,18 +79,22 @@ def unexpected_passes(session: Session) -> list[str]:
 
 
 def uncompared_passes(session: Session) -> list[str]:
-    """A note for each swept cell that passed with no reference for its outputs."""
+    """Notes on what stood in for a reference, and on each swept pass that had none."""
     tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
     references = {task.inputs[BASELINE].key for task in tasks if BASELINE in task.inputs}
     stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
-    return [
-        f"Compared with nothing, for want of a reference: {cell_name(r)}"
-        + stands_in * (r.chain.tasks[-1].key in references)
-        for r in session.swept_results()
-        if r.status is Status.PASS
-        and compares(session.job.stages[r.stage])
-        and f"{r.stage}.max_error" not in r.metrics
-    ]
+    notes = list(session.references.notes)
+    for result in session.swept_results():
+        verdict, last = result.verdicts.get(result.stage), result.chain.without_judges().tasks[-1:]
+        if result.status is not Status.PASS or last[0].key in session.references.confirmed:
+            continue
+        has_outputs = runs_model(session.job.stages[result.stage]) or (
+            verdict and WROTE in verdict.metrics
+        )
+        if has_outputs and not (verdict and "rtol" in verdict.metrics):
+            note = f"Compared with nothing, for want of a reference: {cell_name(result)}"
+            notes.append(note + stands_in * (last[0].key in references))
+    return notes
 
 
 def cell_name(result: Result) -> str:

@@ -3,11 +3,11 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from matrix.db.store import Store
-from matrix.executor.task import Chain
+from matrix.executor.task import Chain, Task, is_judge
 from matrix.failures.status import Failure, Outcome, Status
 from matrix.records import Attempt, Cell, Origin, Result
 
@@ -55,6 +55,8 @@ class AttemptHistory:
         """The keys to whose stored attempts this run has added."""
         self._store = store
         self._attempts: dict[str, list[Attempt]] = {}
+        self._judged: dict[str, str] = {}
+        """For the key of each judge that has been met, the key of what it judges."""
         self.reused: set[str] = set()
         self.added = 0
         self.passed_on: defaultdict[str, set[str | None]] = defaultdict(set)
@@ -101,27 +103,30 @@ class AttemptHistory:
 
     def outdate(self, attempts: Iterable[Attempt]) -> None:
         """Stop counting these attempts, and all that read their outputs, in later runs too."""
-        gone = set(self._store.outdate([attempt.uid for attempt in attempts]))
+        # A verdict follows from the outputs, so it is they that are outdated.
+        uids = [
+            a.lineage[self._judged[a.key]] if a.key in self._judged else a.uid for a in attempts
+        ]
+        gone = set(self._store.outdate(uids))
         self.reused -= gone
         self.added += 1
         for key, known in self._attempts.items():
             self._attempts[key] = [attempt for attempt in known if attempt.uid not in gone]
 
     def has_passed(self, key: str) -> bool:
+        """Whether any attempt of the key that counts has passed."""
         return any(attempt.status is Status.PASS for attempt in self.of(key))
 
     def trials(self, chain: Chain, fresh: Collection[str]) -> list[Trial]:
         """Runs of the cell that share no attempt of the `fresh` stages."""
         stages = {task.key: task.stage for task in chain.tasks if task.stage in fresh}
-        endings = [
-            (task, attempt)
-            for task in chain.tasks
-            for attempt in self.of(task.key)
-            if attempt.status is not Status.PASS or (task is chain.tasks[-1] and not chain.blocker)
-        ]
+        verdicts = {task.key: self._verdicts(task) for task in chain.tasks if task.judged}
         trials: list[Trial] = []
         counted: set[str] = set()
-        by_uid = {attempt.uid: attempt for key in stages for attempt in self.of(key)}
+        by_uid = {attempt.uid: attempt for task in chain.tasks for attempt in self.of(task.key)}
+        for found in verdicts.values():
+            by_uid |= {uid: by_uid[uid].judged_by(found[uid]) for uid in found if uid in by_uid}
+        endings = self._endings(chain, verdicts)
         for task, attempt in sorted(endings, key=lambda ending: ending[1].started_at):
             path = {**attempt.lineage, task.key: attempt.uid}
             own = frozenset(uid for key, uid in path.items() if key in stages)
@@ -130,15 +135,42 @@ class AttemptHistory:
             if not is_stray and counted.isdisjoint(own):
                 counted |= own
                 by_stage = {stages[by_uid[uid].key]: by_uid[uid] for uid in own if uid in by_uid}
-                is_whole = all(one.run == attempt.run for one in by_stage.values())
-                run = attempt.run if is_whole else None
-                trials.append(Trial(task.stage, attempt, own, run, by_stage))
+                if task.judged and (seen := by_uid.get(path[task.judged.key])):
+                    # What a run has seen is when the outputs were made, not when they were judged.
+                    attempt = replace(attempt, run=seen.run, node=seen.node, alone=seen.alone)
+                made = (one for stage, one in by_stage.items() if not is_judge(stage))
+                run = attempt.run if all(one.run == attempt.run for one in made) else None
+                trials.append(Trial((task.judged or task).stage, attempt, own, run, by_stage))
         return trials
+
+    def _verdicts(self, judge: Task) -> dict[str, Attempt]:
+        """A judge's latest attempt on each attempt that it has judged, by the latter's uid."""
+        assert judge.judged
+        return {attempt.lineage[judge.judged.key]: attempt for attempt in self.of(judge.key)}
+
+    def _endings(
+        self, chain: Chain, verdicts: Mapping[str, Mapping[str, Attempt]]
+    ) -> Iterator[tuple[Task, Attempt]]:
+        """The attempts at which a way through the chain ended, having passed its earlier judges."""
+        passed: dict[str, set[str]] = {}
+        for task in chain.tasks:
+            is_last = task is chain.tasks[-1] and not chain.blocker
+            for attempt in self.of(task.key):
+                is_reached = all(
+                    attempt.lineage[k] in passed[k] for k in passed if k in attempt.lineage
+                )
+                if is_reached and (is_last or attempt.status is not Status.PASS):
+                    yield task, attempt
+            if task.judged:
+                passed[task.judged.key] = {u for u, a in verdicts[task.key].items() if not a.fault}
 
     def result(self, cell: Cell, chain: Chain, origin: Origin) -> Result | None:
         """The cell's result, or None while a stage that it reaches has no attempt."""
         deciding: dict[str, Attempt] = {}
-        result = partial(Result, cell=cell, origin=origin, attempts=deciding, chain=chain)
+        verdicts: dict[str, Attempt] = {}
+        result = partial(
+            Result, cell=cell, origin=origin, attempts=deciding, verdicts=verdicts, chain=chain
+        )
         for task in chain.tasks:
             if not (attempts := self.of(task.key)):
                 return None
@@ -147,10 +179,17 @@ class AttemptHistory:
                     logger.info("reusing %s: %s in run %d", task.label, old.status, old.run)
                     self.reused.add(old.uid)
             attempt, rate = _deciding_attempt(self._unless_rerun_in_vain(attempts))
-            deciding[task.stage] = attempt
+            stage = (task.judged or task).stage
+            if task.judged and stage in deciding:
+                self._judged[task.key], verdicts[stage] = task.judged.key, attempt
+                uid = attempt.lineage[task.judged.key]
+                refused = (a for a in self.of(task.judged.key) if attempt.fault and a.uid == uid)
+                deciding[stage] = next(refused, deciding[stage]).judged_by(attempt)
+            else:
+                deciding[stage] = attempt
             if attempt.fault:
                 status = attempt.status if rate is None else Status.FLAKY
-                return result(status=status, stage=task.stage, fault=attempt.fault, rate=rate)
+                return result(status=status, stage=stage, fault=attempt.fault, rate=rate)
             self.passed_on[task.stage].add(attempt.node)
         if blocker := chain.blocker:
             return result(status=blocker.status, stage=blocker.stage, fault=blocker.fault)

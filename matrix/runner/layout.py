@@ -22,12 +22,14 @@ from matrix.envs.lock import Recipe
 from matrix.errors import InputError
 from matrix.executor import outside_paths
 from matrix.executor.devices import DEVICE_KINDS, ResourceDemand
+from matrix.executor.task import FOLDER_MARKS
 from matrix.runner.workspace import Files, Workspace, own_package
 from matrix.sandbox.images import is_ours
 
 Values = Mapping[str, str]
 IMAGES = {"vulkan": "vulkan"}
 """For a command that asks for this kind of device."""
+SCRIPT = re.compile(r"[^\n]{1,250}\.(py|sh)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,21 +123,36 @@ class StageLayouts:
             "MATRIX_NEEDS": " ".join(stage.ancestors),
         }
 
+    def names(self, stage: Stage, text: str) -> bool:
+        """Whether the text is in a stage's command, or in the user's script or step."""
+        paths = [
+            path_from(self.job.folder, word) for word in stage.command if SCRIPT.fullmatch(word)
+        ]
+        if stage.step:
+            paths += [
+                p for name, p in steps.sources(stage.step).items() if name.startswith(steps.OWN)
+            ]
+        scripts = (path.read_bytes() for path in paths if path.is_file())
+        return text in " ".join(stage.command) or any(text.encode() in s for s in scripts)
+
     def _step(self, stage: Stage, used: Values, place: str) -> StageLayout:
         name = stage.step or ""
         step = steps.declaration(name)
-        options = steps.complete(name, _filled(stage.options, used), place)
+        options = steps.for_command(name, _filled(stage.options, used), place)
         files = self.workspace.matching(stage.files or (), place) | steps.sources(name)
         for option, value in options.items():
             if value and step.options[option].kind is Path:
-                options[option] = self._bring(str(value), files, f'{place}, option "{option}"')
+                options[option] = self.bring(str(value), files, f'{place}, option "{option}"')
         files |= self._named_outside(stage, used, ())
         choice = step.choice(options)
+        demand = _demand(stage, used, step.devices.get(choice, {}), place)
+        if steps.is_built_in(name) and (threads := options.get("threads")) is not None:
+            demand = _with_threads(demand, stage, int(threads), place)
         return StageLayout(
             command=(*steps.command(name), json.dumps(options)),
             files=self._snapshot(stage, files),
             image=self._image(stage, used) or step.images.get(choice, "cpu"),
-            demand=_demand(stage, used, step.devices.get(choice, {}), place),
+            demand=demand,
         )
 
     def _command(self, stage: Stage, used: Values, place: str) -> StageLayout:
@@ -144,10 +161,12 @@ class StageLayouts:
         options = _filled(stage.options, used)
         for option, value in options.items():
             if re.search(r"[./]", str(value)) and (self.job.folder / str(value)).exists():
-                options[option] = self._bring(str(value), files, place)
-        command = [fill(word, {**used, **options}) for word in stage.command]
+                options[option] = self.bring(str(value), files, place)
+        command = [
+            fill(_with_folders(w, [*used, *options]), {**used, **options}) for w in stage.command
+        ]
         if (at := _script(command)) is not None:
-            command[at] = "./" * (at == 0) + self._bring(command[at], files, place)
+            command[at] = "./" * (at == 0) + self.bring(command[at], files, place)
         if stage.files is None or "." in stage.files:
             paths = outside_paths.paths_in([*command, *(fill(v, used) for v in stage.env.values())])
             files |= self.workspace.named_inside(paths)
@@ -170,7 +189,7 @@ class StageLayouts:
             paths = [path for path in paths if not path.startswith("/")]  # They are the image's.
         return self.workspace.named_outside(paths)
 
-    def _bring(self, given: str, files: Files, place: str) -> str:
+    def bring(self, given: str, files: Files, place: str) -> str:
         """Add a file or folder to a stage's files, and return the name that it has there."""
         path = path_from(self.job.folder, given)
         if not path.exists():
@@ -228,6 +247,24 @@ def keep_local(workspace: Workspace, path: Path) -> str:
 
 def _filled(options: Mapping[str, Scalar], used: Values) -> dict[str, Scalar]:
     return {name: fill(v, used) if isinstance(v, str) else v for name, v in options.items()}
+
+
+def _with_folders(word: str, taken: Collection[str]) -> str:
+    """Mark `{in}` and `{out}`, unless an axis, an option or the word's own code has that name."""
+    for name, mark in FOLDER_MARKS.items():
+        binds = (
+            rf"(?<![\w.-]){name}(, *\w+)* *:?=(?!=|.?\{{{name}\}})|\b(for|as|def \w+\() *{name}\b"
+        )
+        if name not in taken and not re.search(binds, word):
+            word = re.sub(rf"(?<!\$)\{{{name}\}}", mark, word)
+    return word
+
+
+def _with_threads(demand: ResourceDemand, stage: Stage, threads: int, place: str) -> ResourceDemand:
+    """A stage holds a core for each thread, unless it names its own `cpu`."""
+    if threads < 1:
+        raise InputError(f'{place}, option "threads": {threads} will not do. Give 1 or more.')
+    return demand if "cpu" in stage.resources else replace(demand, cpu=float(threads))
 
 
 def _demand(stage: Stage, used: Values, usual: Mapping[str, float], place: str) -> ResourceDemand:

@@ -21,7 +21,6 @@ from matrix.records import Cell
 from matrix.runner.layout import StageLayouts
 from matrix.runner.locks import LockResolver
 from matrix.sandbox.launch import DISK_LIMIT
-from matrix.steps._step import BASELINE
 
 
 def status_for(error: MatrixError) -> Status:
@@ -32,7 +31,7 @@ def status_for(error: MatrixError) -> Status:
 
 
 def compares(stage: Stage) -> bool:
-    """Whether the stage is a step that compares its outputs with a reference."""
+    """Whether the stage is a step that runs a model, so that its outputs are judged."""
     return bool(stage.step and "rtol" in steps.declaration(stage.step).options)
 
 
@@ -51,10 +50,10 @@ class Planner:
     _tasks: dict[Hashable, Task | Blocker] = field(default_factory=dict)
     _systems: dict[str, asyncio.Task[str]] = field(default_factory=dict)
 
-    async def chain(self, cell: Cell, baseline: Task | None = None) -> Chain:
-        """The cell's tasks. The outputs of `baseline` stand in for a missing reference."""
+    async def chain(self, cell: Cell) -> Chain:
+        """The tasks of the cell's stages, without their judges."""
         stages = self.chains[cell.target]
-        names = [self._name_of(stage, cell, baseline) for stage in stages]
+        names = [self._name_of(stage, cell) for stage in stages]
         new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._tasks]
         for stage in new[1:]:  # So that they resolve side by side.
             with suppress(InfrastructureError):
@@ -64,7 +63,6 @@ class Planner:
         for stage, name in zip(stages, names, strict=True):
             if name not in self._tasks:
                 inputs = {ancestor: tasks[ancestor] for ancestor in stage.ancestors}
-                inputs |= {BASELINE: baseline} if baseline and compares(stage) else {}
                 self._tasks.setdefault(name, await self._task(stage, cell, inputs))
             if isinstance(task := self._tasks[name], Blocker):
                 return Chain(tuple(tasks.values()), task)
@@ -90,9 +88,9 @@ class Planner:
         job = self.layouts.job
         return {name: set(job.axes).difference(job.axes_of(name)) for name in job.stages}
 
-    def _name_of(self, stage: Stage, cell: Cell, baseline: Task | None) -> Hashable:
+    def _name_of(self, stage: Stage, cell: Cell) -> Hashable:
         """A name that is equal for all the cells that share this stage's task."""
-        return stage.name, self._used(stage, cell), cell.overrides, baseline
+        return stage.name, self._used(stage, cell), cell.overrides
 
     def _used(self, stage: Stage, cell: Cell) -> tuple[tuple[str, str], ...]:
         unused = self._unused[stage.name]
@@ -102,7 +100,7 @@ class Planner:
         layout = self.layouts.layout(stage, cell.values)
         try:
             device = self.executor.hardware(layout.demand)
-            system = await self._system(layout.image)
+            system = await self.system(layout.image)
             lock = await self.locks.lock(self.recipe(stage, cell))
             if device and layout.demand.kind == "gpu":
                 _check_driver(lock, device)
@@ -129,15 +127,16 @@ class Planner:
             label=f"{stage.name} {values}".strip() + " (probe)" * bool(cell.overrides),
             spec=spec,
             demand=demand,
-            system=(self.locks.installer.sandbox.kind, system),
+            system=system,
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
             inputs=inputs,
         )
 
-    async def _system(self, image: str) -> str:
+    async def system(self, image: str) -> tuple[str, str]:
+        """The kind of sandbox, and the image's recipe or id."""
         if image not in self._systems:
             identify = partial(self.locks.installer.sandbox.identify, image)
             asking = retried(lambda: self.executor.in_thread(identify))
             self._systems[image] = asyncio.create_task(asking)
-        return await self._systems[image]
+        return self.locks.installer.sandbox.kind, await self._systems[image]

@@ -9,7 +9,6 @@ from itertools import count
 
 from matrix import host
 from matrix.cache.directory import Cache
-from matrix.config import steps
 from matrix.config.options import AUTO, Options, SandboxKind
 from matrix.config.patterns import matches
 from matrix.db.database import Database
@@ -19,18 +18,20 @@ from matrix.envs.installer import Installer
 from matrix.executor.cluster import open_cluster
 from matrix.executor.executor import Executor
 from matrix.executor.nodes import LocalNode, LocalRay, NodeGroup
-from matrix.executor.task import Chain, Task
-from matrix.failures.status import Status
+from matrix.executor.task import Chain
 from matrix.progress import Progress
 from matrix.records import Cell, Origin, Result
 from matrix.runner.attempts import AttemptRunner, OutOfTime
 from matrix.runner.cell_runner import CellRunner
 from matrix.runner.cells import widest_first
+from matrix.runner.judges import JudgeTasks
 from matrix.runner.locks import LockResolver
 from matrix.runner.outside_changes import OutsideChanges
-from matrix.runner.planner import Planner, compares
+from matrix.runner.planner import Planner
+from matrix.runner.references import References
 from matrix.runner.setup import Setup
 from matrix.sandbox.kinds import open_sandbox
+from matrix.steps.judging.names import METRICS
 
 CELLS_AT_ONCE, CELLS_FOR_EACH_CORE = 256, 8
 
@@ -76,11 +77,17 @@ class Session:
             rerun=options.rerun,
             alone=options.metric is not None,
         )
+        self.references = References(
+            tasks=JudgeTasks(planner=self.planner),
+            attempts=self.attempts,
+            trusts_first=verb == "bisect",
+        )
         self.runner = CellRunner(
             self.attempts,
             self._plan,
             may_be_stored=self.planner.was_locked_before,
             expected=self._expected,
+            judges_repeats=not options.metric or options.metric.rpartition(".")[2] in METRICS,
         )
         self.outside = OutsideChanges(self.runner, self.attempts, self.refresh)
         self._swept: Sequence[Cell] = ()
@@ -88,7 +95,7 @@ class Session:
 
     async def sweep(self, cells: Sequence[Cell]) -> None:
         """Run the cells. Under a budget the newest go first, and some may get no result."""
-        self._swept = cells
+        self._swept = self.references.cells = cells
         self.progress.cells(0, len(cells))
         done = count(1)
 
@@ -100,6 +107,8 @@ class Session:
         budget = self.attempts.budget
         ordered = sorted(cells, key=self._age) if budget else widest_first(self.job, cells)
         await self._for_each(ordered, take)
+        if not self.left:
+            self.references.refuse_unused(self.swept_results())
 
     def swept_results(self) -> list[Result]:
         """The results of the swept cells, in the sweep's order."""
@@ -119,7 +128,7 @@ class Session:
             self._refreshed = attempts
 
     async def _plan(self, cell: Cell) -> Chain:
-        return await self.planner.chain(cell, await self._baseline(cell))
+        return await self.references.with_judges(cell, await self.planner.chain(cell))
 
     async def _for_each(
         self, cells: Sequence[Cell], do: Callable[[Cell], Awaitable[object]]
@@ -138,27 +147,6 @@ class Session:
         """How many swept values are newer than the cell's, over all axes that have an order."""
         axes = ((self.axes[name], value) for name, value in cell.axes)
         return sum(axis.swept[::-1].index(value) for axis, value in axes if axis.spec.is_ordered)
-
-    async def _baseline(self, cell: Cell) -> Task | None:
-        """For a model that comes with no reference, the oldest passing cell's last stage."""
-        root = self.planner.chains[cell.target][0]
-        step = root.step and steps.declaration(root.step)
-        if not step or "reference" not in step.options or step.makes_reference:
-            return None
-        if root.options.get("reference") or not any(map(compares, self.job.chain(cell.target))):
-            return None
-        # A script may build another model in another environment; a file is the same in all.
-        is_built = str(root.options.get("model")).endswith(".py")
-        same_model = {n: cell.values[n] for n in root.axes if is_built or root.mentions(n)}
-        for other in self._swept:
-            if compares(self.job.stages[other.target]) and self.job.chain(other.target)[0] is root:
-                if (candidate := other.at(same_model)) == cell:
-                    return None
-                known = self.runner.results.get(candidate)
-                result = known or await self.runner.run(candidate, swept=candidate == other)
-                if result.status is Status.PASS:
-                    return result.chain.tasks[-1]
-        return None
 
     def _expected(self, result: Result) -> str | None:
         for pattern in self.job.expects:

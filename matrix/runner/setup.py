@@ -17,7 +17,8 @@ from matrix.cache import written
 from matrix.cache.directory import Cache
 from matrix.config.axes.listed import RequirementsAxis
 from matrix.config.downloads import Downloads
-from matrix.config.job import Axis, FileDetails, Job, Stage
+from matrix.config.job import Axis, FileDetails, Job, Stage, fill
+from matrix.config.judging import JudgingRules
 from matrix.db import read
 from matrix.db.database import open_database
 from matrix.envs import versions
@@ -112,6 +113,12 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
 def _check_stage(stage: Stage, layouts: StageLayouts) -> dict[str, str]:
     """Lay the stage out for every swept value that it mentions, and return its files' digests."""
     names = [name for name in stage.axes if stage.mentions(name)]
+    for values in product(*(layouts.axes[name].swept for name in names)):
+        options = {
+            n: fill(str(v), dict(zip(names, values, strict=True))) for n, v in stage.options.items()
+        }
+        if stage.step:
+            JudgingRules().with_tolerance(options, f'{layouts.job.place}, stage "{stage.name}"')
     for name in stage.tools:
         for value in layouts.axes[name].values:
             layouts.folder(name, value)

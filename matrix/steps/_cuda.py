@@ -24,6 +24,7 @@ MACHINE_FAULT = re.compile(
 
 
 def require_gpu() -> None:
+    """End as unplaceable unless the stage has a GPU that it can use."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -39,7 +40,7 @@ def require_gpu() -> None:
 
 
 def require_libraries(binary: Path) -> None:
-    """Ask the loader, since a runtime that cannot load its CUDA half may only log it."""
+    """End as unplaceable if the binary lacks a library, which a runtime may only log."""
     if not (binary.exists() and shutil.which("ldd")):
         return
     done = subprocess.run(

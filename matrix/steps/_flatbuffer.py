@@ -51,6 +51,8 @@ class Port(NamedTuple):
 
 
 class Model(NamedTuple):
+    """A TFLite model's inputs, outputs and operators."""
+
     inputs: List[Port]
     outputs: List[Port]
     versions: Dict[str, int]
@@ -59,10 +61,13 @@ class Model(NamedTuple):
 
 
 class _Table:
+    """A table of a FlatBuffer, whose fields are read by their numbers."""
+
     def __init__(self, data: bytes, position: int) -> None:
         self._data, self._position = data, position
 
     def number(self, field: int, code: str, default: int = 0) -> int:
+        """A scalar field. `code` is its format for `struct`."""
         at = self._field(field)
         return int(self._read(code, at)) if at else default
 
@@ -70,14 +75,16 @@ class _Table:
         return [self._read(code, at) for at in self._items(field, struct.calcsize(code))]
 
     def text(self, field: int) -> str:
+        """A string field."""
         return bytes(self.numbers(field, "B")).decode(errors="replace")
 
     def table(self, field: int) -> "_Table":
-        """A table that is absent reads as one whose fields all are."""
+        """A field that is a table. An absent one reads as a table with no fields."""
         at = self._field(field)
         return _Table(self._data, at and self._follow(at))
 
     def tables(self, field: int) -> List["_Table"]:
+        """A field that is a vector of tables."""
         return [_Table(self._data, self._follow(at)) for at in self._items(field, 4)]
 
     def _items(self, field: int, size: int) -> range:
@@ -103,6 +110,7 @@ class _Table:
 
 
 def read(path: Path) -> Model:
+    """Read a .tflite file."""
     try:
         return parse(path.read_bytes())
     except (ValueError, IndexError, struct.error):
@@ -111,6 +119,7 @@ def read(path: Path) -> Model:
 
 
 def parse(data: bytes) -> Model:
+    """Read the bytes of a TFLite model."""
     if data[4:8] != b"TFL3":
         raise ValueError("no TFLite file identifier")
     root = _Table(data, struct.unpack_from("<I", data)[0])
@@ -134,6 +143,7 @@ def parse(data: bytes) -> Model:
 
 
 def record_versions(model: Model) -> None:
+    """Record each operator's version as a metric."""
     record(**{"version_" + name: version for name, version in model.versions.items()})
     for name, version in sorted(model.versions.items()):
         print(f"{name} version {version}")

@@ -9,6 +9,7 @@ STATEMENTS = ("Const", "NoOp", "Assert", "Placeholder")
 
 
 def read(path: Path) -> Any:
+    """Read a .pb file as a GraphDef."""
     import tensorflow as tf
 
     return tf.compat.v1.GraphDef.FromString(path.read_bytes())
@@ -20,7 +21,7 @@ def tensor_of(source: str) -> str:
 
 
 def ends(frozen: Any) -> Tuple[Dict[str, str], Dict[str, str]]:
-    """Its placeholders and what nothing reads, under keys that converters leave as they are."""
+    """A graph's inputs and outputs, under keys that converters leave as they are."""
     read = {source.lstrip("^").split(":")[0] for node in frozen.node for source in node.input}
     inputs = [node.name for node in frozen.node if node.op == "Placeholder"]
     outputs = [n.name for n in frozen.node if n.name not in read and n.op not in STATEMENTS]
@@ -28,6 +29,7 @@ def ends(frozen: Any) -> Tuple[Dict[str, str], Dict[str, str]]:
 
 
 def imported(frozen: Any) -> Any:
+    """Import a GraphDef into a new graph."""
     import tensorflow as tf
 
     with tf.Graph().as_default() as graph:
@@ -36,6 +38,7 @@ def imported(frozen: Any) -> Any:
 
 
 def write_saved_model(frozen: Any, folder: Path) -> None:
+    """Wrap a frozen graph in a SavedModel."""
     import tensorflow as tf
 
     graph = imported(frozen)

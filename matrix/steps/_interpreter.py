@@ -3,51 +3,58 @@
 import importlib
 import importlib.util
 import inspect
-import os
+import json
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Dict, List, Mapping, Sequence
 
 from . import _flatbuffer
 from ._flatbuffer import Port
-from ._step import TOLERANCE, Option, timed
-
-OPTIONS = {"rtol": TOLERANCE["rtol"], "atol": Option(float)}
-"""The default of `atol` depends on whether the model is quantised."""
-
-QUANTISED_SHARE = 0.05
-QUANTISED_STEPS = 2
+from ._step import QUANTISATION, find, output, threads, timed
 
 
 def runtime() -> Any:
-    """Something with `Interpreter` and `load_delegate`."""
+    """The module with `Interpreter` and `load_delegate`."""
     for package in ("ai_edge_litert", "tflite_runtime"):
         if importlib.util.find_spec(package):
             return importlib.import_module(package + ".interpreter")
     return importlib.import_module("tensorflow.lite.python.interpreter")
 
 
-def run(path: Path, tolerance: SimpleNamespace, delegates: Sequence[Any] = ()) -> None:
-    """Run the model on the inputs, record its latency and compare its outputs."""
+def run(path: Path, delegates: Sequence[Any] = ()) -> None:
+    """Run the model on the inputs, record its latency and write its outputs."""
     from . import _tensors
 
     model = _flatbuffer.read(path)
-    given = _tensors.inputs([port.name for port in model.inputs])
-    feeds = batches(model.inputs, {p.name: quantise(p, given[p.name]) for p in model.inputs})
-    interpreter = _load(path, model.inputs, feeds[0], delegates)
+    calls = calls_of(model.inputs)
+    interpreter = _load(path, model.inputs, calls[0][0], delegates)
+    shapes = _shapes(calls[0][0])
 
-    def infer() -> List[List[Any]]:
-        results = []
-        for feed in feeds:
-            for port in model.inputs:
-                interpreter.set_tensor(port.tensor, feed[port.name])
-            interpreter.invoke()
-            results.append([interpreter.get_tensor(port.tensor) for port in model.outputs])
-        return results
+    def infer(feed: Mapping[str, Any]) -> List[Any]:
+        nonlocal shapes
+        if _shapes(feed) != shapes:
+            shapes = _shapes(feed)
+            _resize(interpreter, model.inputs, feed)
+        for port in model.inputs:
+            interpreter.set_tensor(port.tensor, feed[port.name])
+        interpreter.invoke()
+        return [interpreter.get_tensor(port.tensor) for port in model.outputs]
 
-    results = infer()
-    _tensors.record_latency(infer)
-    compare(model, [joined(parts) for parts in zip(*results)], tolerance)
+    def infer_all() -> List[List[List[Any]]]:
+        return [list(map(infer, feeds)) for feeds in calls]
+
+    results = infer_all()
+    _tensors.record_latency(infer_all, len(calls))
+    save_outputs(model, results)
+
+
+def calls_of(ports: Sequence[Port]) -> List[List[Dict[str, Any]]]:
+    """For each batch of the inputs, what to feed the model in each of its calls."""
+    from . import _tensors
+
+    return [
+        batches(ports, {port.name: quantise(port, given[port.name]) for port in ports})
+        for given in _tensors.input_batches([port.name for port in ports])
+    ]
 
 
 def quantise(port: Port, tensor: Any) -> Any:
@@ -77,42 +84,50 @@ def _load(
     interpreter_class = runtime().Interpreter
     settings: Dict[str, Any] = {"experimental_delegates": list(delegates)} if delegates else {}
     if "num_threads" in inspect.signature(interpreter_class).parameters:
-        settings["num_threads"] = int(os.environ.get("OMP_NUM_THREADS", "1"))
+        settings["num_threads"] = threads()
     with timed("compile_seconds"):
         interpreter = interpreter_class(model_path=str(path), **settings)
-        for port, details in zip(ports, interpreter.get_input_details()):
-            shape = list(feed[port.name].shape)
-            if list(details["shape"]) != shape:
-                interpreter.resize_tensor_input(port.tensor, shape)
-        interpreter.allocate_tensors()
+        _resize(interpreter, ports, feed)
     return interpreter
 
 
-def joined(parts: Sequence[Any]) -> Any:
-    import numpy as np
+def _resize(interpreter: Any, ports: Sequence[Port], feed: Mapping[str, Any]) -> None:
+    for port, details in zip(ports, interpreter.get_input_details()):
+        shape = list(feed[port.name].shape)
+        if list(details["shape"]) != shape:
+            interpreter.resize_tensor_input(port.tensor, shape)
+    interpreter.allocate_tensors()
 
-    return parts[0] if len(parts) == 1 else np.concatenate([np.atleast_1d(x) for x in parts])
+
+def _shapes(feed: Mapping[str, Any]) -> List[Any]:
+    return [tensor.shape for tensor in feed.values()]
 
 
-def compare(model: _flatbuffer.Model, results: Sequence[Any], tolerance: SimpleNamespace) -> None:
+def save_outputs(model: _flatbuffer.Model, results: Sequence[Sequence[Sequence[Any]]]) -> None:
+    """Write the outputs of each call of each batch, and the size of a quantised one's step.
+
+    They are dequantised, unless the reference holds only integers.
+    """
     import numpy as np
 
     from . import _tensors
 
-    expected = _tensors.reference()
-    raw = expected is not None and all(x.dtype.kind != "f" for x in expected.values())
-    outputs, atols = {}, {}
-    for port, result in zip(model.outputs, results):
-        step = 0.0
-        if _is_quantised(port):
-            step = 1.0 if raw else port.scale
-            result = result if raw else (result.astype(np.float32) - port.zero_point) * port.scale
-        outputs[port.name] = result
-        if model.quantised and tolerance.atol is None and (step or result.dtype.kind == "f"):
-            peak = np.abs(result[np.isfinite(result)] * 1.0).max(initial=0)
-            atols[port.name] = max(QUANTISED_SHARE * float(peak), QUANTISED_STEPS * step)
-    atol = TOLERANCE["atol"].default if tolerance.atol is None else tolerance.atol
-    _tensors.compare(outputs, SimpleNamespace(rtol=tolerance.rtol, atol=atol), atols)
+    reference = find("reference.npz")
+    expected = _tensors.load(reference).values() if reference else None
+    raw = expected is not None and all(x.dtype.kind != "f" for x in expected)
+    written: List[Dict[str, Any]] = [{} for _ in results]
+    steps = {}
+    for outputs, calls in zip(written, results):
+        for port, parts in zip(model.outputs, zip(*calls)):
+            result = parts[0] if len(parts) == 1 else np.concatenate(np.atleast_1d(*parts))
+            if _is_quantised(port) and not raw:
+                result = (result.astype(np.float32) - port.zero_point) * port.scale
+            outputs[port.name] = result
+            if _is_quantised(port) or result.dtype.kind == "f":
+                steps[port.name] = (1.0 if raw else port.scale) if _is_quantised(port) else 0.0
+    _tensors.save_batches("outputs.npz", written)
+    if model.quantised:
+        output(QUANTISATION).write_text(json.dumps(steps))
 
 
 def _is_quantised(port: Port) -> bool:

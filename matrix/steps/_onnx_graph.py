@@ -16,15 +16,19 @@ def fed(model: Any) -> List[Any]:
     return [value for value in model.graph.input if value.name not in weights]
 
 
-def examples(model: Any, path: Union[str, Path, None]) -> Tensors:
-    """The user's inputs under the model's names and in its types, or else seeded ones."""
+def examples(model: Any, path: Union[str, Path, None]) -> List[Tensors]:
+    """The user's batches under the model's names and in its types, or else one seeded batch."""
     declared = fed(model)
     for x in declared:
         if not _numpy_type(x):
             skip(f"the input {x.name} is not a tensor of a type that an .npz file can hold")
     if path:
-        own = _tensors.arrange(_tensors.load(path), [x.name for x in declared])
-        return {x.name: own[x.name].astype(_numpy_type(x)) for x in declared}
+        names, shapes = [x.name for x in declared], [_shape(x) for x in declared]
+        return [
+            {x.name: batch[x.name].astype(_numpy_type(x)) for x in declared}
+            for file in _tensors.load_batches(path)
+            for batch in _tensors.split(_tensors.arrange(file, names), shapes)
+        ]
     # A symbol has one length everywhere, and one that leads a shape is taken to be the batch.
     batches = {dim.dim_param for x in declared for dim in x.type.tensor_type.shape.dim[:1]} - {""}
     seeded = {}
@@ -35,7 +39,12 @@ def examples(model: Any, path: Union[str, Path, None]) -> Tensors:
         shape = [1 if dim.dim_param in batches else dim.dim_value for dim in dims]
         seeded[x.name] = _tensors.seeded(_tensors.closed(shape), _numpy_type(x), seed)
         print(f"Seeded the input {x.name} with the shape {seeded[x.name].shape}.")
-    return seeded
+    return [seeded]
+
+
+def _shape(value: Any) -> Optional[List[Optional[int]]]:
+    kind = value.type.tensor_type
+    return [dim.dim_value or None for dim in kind.shape.dim] if kind.HasField("shape") else None
 
 
 def _numpy_type(value: Any) -> Optional[str]:
@@ -45,6 +54,7 @@ def _numpy_type(value: Any) -> Optional[str]:
 
 
 def save(model: Any, path: Path) -> None:
+    """Write the model, with its weights beside it if they are too large for one file."""
     import onnx
 
     # Protobuf cannot write a message of 2 GiB.
@@ -54,16 +64,17 @@ def save(model: Any, path: Path) -> None:
         onnx.save(model, str(path))
 
 
-def load_with_inputs(path: Path) -> Tuple[Any, Tensors]:
-    """The model and its inputs, in the model's order. Open dimensions take the inputs' lengths."""
+def load_with_inputs(path: Path) -> Tuple[Any, List[Tensors]]:
+    """The model and its batches, in the model's order. Open dimensions take their lengths."""
     import onnx
 
     model = onnx.load(str(path))
     declared = fed(model)
-    inputs = _tensors.inputs([value.name for value in declared])
+    batches = _tensors.input_batches([value.name for value in declared])
+    _tensors.require_one_shape(batches)
     for value in declared:
-        _fix_shape(value.type.tensor_type, inputs[value.name].shape)
-    return model, inputs
+        _fix_shape(value.type.tensor_type, batches[0][value.name].shape)
+    return model, batches
 
 
 def _fix_shape(tensor_type: Any, shape: Tuple[int, ...]) -> None:

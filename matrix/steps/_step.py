@@ -13,7 +13,9 @@ MISMATCH_EXIT = 121
 UNPLACEABLE_EXIT = 122
 SKIP_EXIT = 125
 BASELINE = "_baseline"
-"""The subfolder of MATRIX_IN with the oldest passing cell's outputs, when there is no reference."""
+"""The subfolder of a judge's MATRIX_IN with the outputs that stand in for a missing reference."""
+QUANTISATION = "quantisation.json"
+"""Beside the outputs of a quantised TFLite model: the size of one step of each."""
 
 
 class Option(NamedTuple):
@@ -34,6 +36,8 @@ class Package(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What a step declares: the packages that it needs, and its options."""
+
     packages: Sequence[Package]
     options: Mapping[str, Option]
     makes_reference: bool = False
@@ -50,12 +54,20 @@ class Step(NamedTuple):
 
 TENSORFLOW = Package(["tensorflow-cpu", "tensorflow", "tensorflow-gpu", "tf-nightly"])
 DATA = {"inputs": Option(Path), "reference": Option(Path)}
-TOLERANCE = {"rtol": Option(float, 1e-3), "atol": Option(float, 1e-4)}
+TOLERANCE = {"rtol": Option(float), "atol": Option(float)}
+"""These go to a stage's judge, and not to the step, so that they are no part of its key."""
+INFERENCE = {"threads": Option(int), **TOLERANCE}
+"""The options of every step that runs a model."""
 
 
 def options() -> SimpleNamespace:
     """Every declared option, checked and with its default filled in by the driver."""
     return SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def threads() -> int:
+    """How many threads the runtime should use: the option, or else the cores that it holds."""
+    return int(getattr(options(), "threads", None) or os.environ.get("OMP_NUM_THREADS", "1"))
 
 
 def granted() -> Sequence[str]:
@@ -64,6 +76,7 @@ def granted() -> Sequence[str]:
 
 
 def output(name: str) -> Path:
+    """The path at which to write a file for later stages."""
     return Path(os.environ["MATRIX_OUT"], name)
 
 
@@ -78,6 +91,7 @@ def find(*names: str) -> Optional[Path]:
 
 
 def need(*names: str) -> Path:
+    """As `find`, but the stage fails if no earlier one wrote any of them."""
     path = find(*names)
     if path is None:
         fail("no earlier stage wrote " + " or ".join(names))
@@ -94,21 +108,25 @@ def record(**numbers: float) -> None:
 
 @contextmanager
 def timed(metric: str) -> Iterator[None]:
+    """Record the seconds that the block takes."""
     start = time.perf_counter()
     yield
     record(**{metric: time.perf_counter() - start})
 
 
 def record_size(artefact: Path) -> None:
+    """Record the size of a file or folder as `size_bytes`."""
     files = artefact.rglob("*") if artefact.is_dir() else [artefact]
     record(size_bytes=sum(file.stat().st_size for file in files if file.is_file()))
 
 
 def fail(reason: str) -> NoReturn:
+    """End as a failure, with the reason as its message."""
     _end("error: " + reason, 1)
 
 
 def mismatch(reason: str) -> NoReturn:
+    """End because the outputs differ from the reference."""
     _end("mismatch: " + reason, MISMATCH_EXIT)
 
 

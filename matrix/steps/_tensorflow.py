@@ -22,6 +22,7 @@ ERROR = ".error"
 
 
 def version() -> Tuple[int, ...]:
+    """TensorFlow's major and minor version."""
     import tensorflow as tf
 
     return tuple(int(part) for part in re.findall(r"\d+", tf.__version__)[:2])
@@ -46,6 +47,7 @@ def saved_model() -> Tuple[Path, Optional[str]]:
 
 
 def load_keras(path: Path, custom_objects: Any = None) -> Any:
+    """Load a .keras or .h5 file, without compiling the model."""
     import tensorflow as tf
 
     if path.suffix == ".keras" and not os.access(path, os.W_OK):
@@ -58,8 +60,8 @@ def load_keras(path: Path, custom_objects: Any = None) -> Any:
     )
 
 
-def examples(declared: Mapping[str, Any], path: Union[str, Path, None]) -> Dict[str, Any]:
-    """The user's inputs under the model's names and in its types, or else seeded ones."""
+def examples(declared: Mapping[str, Any], path: Union[str, Path, None]) -> List[Dict[str, Any]]:
+    """The user's batches under the model's names and in its types, or else one seeded batch."""
     import numpy as np
     import tensorflow as tf
 
@@ -67,12 +69,19 @@ def examples(declared: Mapping[str, Any], path: Union[str, Path, None]) -> Dict[
 
     if path and not declared:
         # NumPy's default is float64, which Keras would narrow anyway.
-        loaded = _tensors.load(path).items()
-        return {name: x.astype(np.float32) if x.dtype == np.float64 else x for name, x in loaded}
+        return [
+            {name: x.astype(np.float32) if x.dtype == np.float64 else x for name, x in file.items()}
+            for file in _tensors.load_batches(path)
+        ]
     dtypes = {name: tf.as_dtype(x.dtype).as_numpy_dtype for name, x in declared.items()}
     if path:
-        own = _tensors.arrange(_tensors.load(path), list(declared))
-        return {name: x.astype(dtypes[name]) for name, x in own.items()}
+        ranks = [tf.TensorShape(x.shape).ndims for x in declared.values()]
+        shapes = [None if rank is None else [None] * rank for rank in ranks]
+        return [
+            {name: x.astype(dtypes[name]) for name, x in batch.items()}
+            for file in _tensors.load_batches(path)
+            for batch in _tensors.split(_tensors.arrange(file, list(declared)), shapes)
+        ]
     seeded = {}
     for seed, (name, x) in enumerate(declared.items()):
         shape = tf.TensorShape(x.shape)
@@ -80,7 +89,7 @@ def examples(declared: Mapping[str, Any], path: Union[str, Path, None]) -> Dict[
             fail(f"the input {name} is text or has no known rank, so give --inputs")
         seeded[name] = _tensors.seeded(_tensors.closed(shape.as_list()), dtypes[name], seed)
         print(f"Seeded the input {name} with the shape {seeded[name].shape}.")
-    return seeded
+    return [seeded]
 
 
 def input_specs(model: Any, examples: Any) -> List[Any]:

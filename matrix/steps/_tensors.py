@@ -1,18 +1,19 @@
-"""Inputs, reference outputs and the comparison between them. All are ordered and named."""
+"""Inputs and outputs as .npz files of ordered, named tensors.
+
+The first batch is `inputs.npz`, and any others lie beside it as `inputs.2.npz` and so on.
+"""
 
 import io
-import os
 import re
 import statistics
 import time
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 import numpy as np
 
-from ._step import BASELINE, fail, find, mismatch, need, output, record
+from ._step import fail, need, output, record, skip
 
 Tensors = Dict[str, Any]
 TYPES = {
@@ -31,16 +32,57 @@ def type_of(name: str) -> Optional[str]:
 
 
 def load(path: Union[str, Path]) -> Tensors:
+    """Read one .npz file."""
     with np.load(str(path), allow_pickle=False) as archive:
         return {name: archive[name] for name in archive.files}
 
 
+def load_batches(path: Union[str, Path]) -> List[Tensors]:
+    """Read a folder's .npz files in the order of their names, or a file and its numbered others."""
+    path = Path(path)
+    if path.is_dir():
+        files = sorted(path.glob("*.npz"), key=lambda file: _numbers_padded(file.name))
+        return [load(file) for file in files] or fail(f"the folder {path} holds no .npz file")
+    batches = [load(path)]
+    while path.with_name(_batch_name(path.name, len(batches))).exists():
+        batches.append(load(path.with_name(_batch_name(path.name, len(batches)))))
+    return batches
+
+
+def save_batches(name: str, batches: Sequence[Mapping[str, Any]]) -> None:
+    """Write each batch among the stage's outputs, the first under this very name."""
+    for index, batch in enumerate(batches):
+        save(_batch_name(name, index), batch)
+
+
+def split(tensors: Tensors, shapes: Sequence[Optional[Sequence[Optional[int]]]]) -> List[Tensors]:
+    """The batches in one file: along an extra first axis, or in rows of the model's fixed batch.
+
+    `shapes` are the model's, in the tensors' order, with None for whatever it leaves open.
+    """
+    known = [(x, shape) for x, shape in zip(tensors.values(), shapes) if shape is not None]
+    if not tensors or len(known) < len(tensors) or not all(x.ndim for x, _ in known):
+        return [tensors]
+    sizes = {0 if x.ndim > len(shape) else shape[0] or -1 for x, shape in known}
+    lengths, extra = {len(x) for x, _ in known}, {x.ndim - len(shape) for x, shape in known}
+    if len(sizes) > 1 or len(lengths) > 1 or extra not in ({0}, {1}):
+        return [tensors]
+    size, length = sizes.pop(), lengths.pop()
+    if size < 0 or not length or length % (size or 1):
+        return [tensors]
+    return [
+        {name: np.asarray(x[at : at + size] if size else x[at]) for name, x in tensors.items()}
+        for at in range(0, length, size or 1)
+    ]
+
+
 def save(name: str, tensors: Mapping[str, Any]) -> None:
+    """Write one .npz file among the stage's outputs."""
     # Not np.savez: it takes the names as keywords, and a tensor may be called "file".
     with zipfile.ZipFile(str(output(name)), "w") as archive:
         for key, tensor in tensors.items():
             content = io.BytesIO()
-            np.save(content, _array(tensor), allow_pickle=False)
+            np.save(content, as_array(tensor), allow_pickle=False)
             archive.writestr(zipfile.ZipInfo(key + ".npy"), content.getvalue())
 
 
@@ -78,12 +120,22 @@ def arrange(tensors: Tensors, names: Sequence[str]) -> Tensors:
     return {name: tensors[name] if name in shared else next(rest) for name in names}
 
 
-def inputs(names: Sequence[str]) -> Tensors:
-    return arrange(load(need("inputs.npz")), names)
+def input_batches(names: Sequence[str]) -> List[Tensors]:
+    """Each batch of an earlier stage's inputs, under a model's own names."""
+    return [arrange(batch, names) for batch in load_batches(need("inputs.npz"))]
 
 
-def record_latency(infer: Callable[[], object]) -> None:
-    """Record the median of up to 20 calls, or as many as fit in a second. Warm up first."""
+def require_one_shape(batches: Sequence[Tensors]) -> None:
+    """End as a skip unless a model that is compiled for the first batch can take them all."""
+    if len({tuple(x.shape for x in batch.values()) for batch in batches}) > 1:
+        skip("this step compiles for one shape, and the batches of inputs have several")
+
+
+def record_latency(infer: Callable[[], object], batches: int = 1) -> None:
+    """Record the median of up to 20 calls, or as many as fit in a second. Warm up first.
+
+    A call goes through all the batches, and the latency is that of one.
+    """
     times = []
     deadline = time.perf_counter() + 1
     for _ in range(20):
@@ -92,77 +144,25 @@ def record_latency(infer: Callable[[], object]) -> None:
         times.append(time.perf_counter() - start)
         if time.perf_counter() > deadline:
             break
-    record(latency_ms=1000 * statistics.median(times))
+    record(latency_ms=1000 * statistics.median(times) / batches)
 
 
-def reference() -> Optional[Tensors]:
-    path = find("reference.npz") or Path(os.environ["MATRIX_IN"], BASELINE, "outputs.npz")
-    return load(path) if path.exists() else None
-
-
-def compare(
-    outputs: Tensors, tolerance: SimpleNamespace, atols: Optional[Mapping[str, float]] = None
-) -> None:
-    """Save the outputs, record their largest error, and end as a mismatch if it is too large.
-
-    `atols` replaces the absolute tolerance of the outputs that it names.
-    """
-    outputs = {name: _array(tensor) for name, tensor in outputs.items()}
-    save("outputs.npz", outputs)
-    expected = reference()
-    if expected is None:
-        print("There is no reference, so the outputs were compared with nothing.")
-        return
-    if len(expected) != len(outputs):
-        mismatch(f"{len(outputs)} outputs, but the reference has {len(expected)}")
-    own_names = arrange({name: name for name in outputs}, list(expected))
-    pairs = [(name, outputs[own_names[name]], want) for name, want in expected.items()]
-    for name, got, want in pairs:
-        if got.shape != want.shape:
-            mismatch(f"output {name} has shape {got.shape}, but the reference has {want.shape}")
-    record(max_error=max((_largest_error(got, want) for _, got, want in pairs), default=0))
-    for name, got, want in pairs:
-        atol = (atols or {}).get(own_names[name], tolerance.atol)
-        _check_values(name, got, want, tolerance.rtol, atol)
-
-
-def _check_values(name: str, got: Any, want: Any, rtol: float, atol: float) -> None:
-    if _is_text(got) or _is_text(want):
-        if not np.array_equal(got.astype(str), want.astype(str)):
-            mismatch(f"output {name} holds other text than the reference")
-    elif (np.isnan(got) != np.isnan(want)).any():
-        mismatch(f"output {name} and the reference have NaN in different places")
-    elif ((np.isinf(got) | np.isinf(want)) & (got != want)).any():
-        mismatch(f"output {name} and the reference have infinities in different places")
-    elif not np.allclose(_wide(got), _wide(want), rtol, atol, equal_nan=True):
-        mismatch(f"output {name} differs from the reference by {_largest_error(got, want):.2e}")
-
-
-def _largest_error(got: Any, want: Any) -> float:
-    if _is_text(got) or _is_text(want):
-        return 0.0
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(_wide(got) - _wide(want)).reshape(-1)
-    finite = errors[np.isfinite(errors)]
-    return float(finite.max()) if finite.size else 0.0
-
-
-def _wide(tensor: Any) -> Any:
-    """The same numbers in a type whose differences neither wrap nor overflow."""
-    return tensor.astype(np.result_type(tensor.dtype, np.float64))
-
-
-def _is_text(tensor: Any) -> bool:
-    return tensor.dtype.kind in "SU"
-
-
-def _array(tensor: Any) -> Any:
+def as_array(tensor: Any) -> Any:
     """An array that can be stored without pickle. Runtimes give text as Python objects."""
     array = np.asarray(tensor)
     if array.dtype.kind != "O":
         return array
     texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
     return np.array(texts, str).reshape(array.shape)
+
+
+def _batch_name(first: str, index: int) -> str:
+    return f"{Path(first).stem}.{index + 1}.npz" if index else first
+
+
+def _numbers_padded(name: str) -> str:
+    """So that `2.npz` comes before `10.npz`, and `inputs.npz` before `inputs.2.npz`."""
+    return re.sub(r"\d+", lambda number: number.group().zfill(20), Path(name).stem)
 
 
 def _plain(name: str) -> str:

@@ -21,7 +21,9 @@ _DEVICE_TYPE_CPU = 4
 _HEADER: List[Tuple[str, Any]] = [("type", ctypes.c_uint32), ("next", ctypes.c_void_p)]
 
 
-class Device(NamedTuple):
+class VulkanDevice(NamedTuple):
+    """A device as the Vulkan loader describes it."""
+
     name: str
     uuid: str
     is_software: bool
@@ -32,10 +34,14 @@ class Device(NamedTuple):
 
 
 class _Application(ctypes.Structure):
+    """VkApplicationInfo."""
+
     _fields_ = (*_HEADER, ("names", ctypes.c_uint32 * 7), ("api_version", ctypes.c_uint32))
 
 
 class _Instance(ctypes.Structure):
+    """VkInstanceCreateInfo."""
+
     _fields_ = (
         *_HEADER,
         ("flags", ctypes.c_uint32),
@@ -45,10 +51,14 @@ class _Instance(ctypes.Structure):
 
 
 class _Identity(ctypes.Structure):
+    """VkPhysicalDeviceIDProperties."""
+
     _fields_ = (*_HEADER, ("uuid", ctypes.c_ubyte * 16), ("rest", ctypes.c_ubyte * 32))
 
 
 class _Driver(ctypes.Structure):
+    """VkPhysicalDeviceDriverProperties."""
+
     _fields_ = (
         *_HEADER,
         ("id", ctypes.c_uint32),
@@ -59,6 +69,8 @@ class _Driver(ctypes.Structure):
 
 
 class _Drm(ctypes.Structure):
+    """VkPhysicalDeviceDrmPropertiesEXT."""
+
     _fields_ = (
         *_HEADER,
         ("has_primary", ctypes.c_uint32),
@@ -69,6 +81,8 @@ class _Drm(ctypes.Structure):
 
 
 class _Memory(ctypes.Structure):
+    """VkPhysicalDeviceMemoryProperties."""
+
     _fields_ = (
         ("types", ctypes.c_uint32 * 65),
         ("heap_count", ctypes.c_uint32),
@@ -77,6 +91,8 @@ class _Memory(ctypes.Structure):
 
 
 class _Properties(ctypes.Structure):
+    """VkPhysicalDeviceProperties2."""
+
     _fields_ = (
         *_HEADER,
         ("versions_and_ids", ctypes.c_uint32 * 4),
@@ -86,7 +102,7 @@ class _Properties(ctypes.Structure):
     )
 
 
-def devices() -> List[Device]:
+def devices() -> List[VulkanDevice]:
     """Every device, or none where there is no loader or no driver."""
     try:
         loader = ctypes.CDLL("libvulkan.so.1")
@@ -107,7 +123,7 @@ def devices() -> List[Device]:
         loader.vkDestroyInstance(instance, None)
 
 
-def _describe(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> Device:
+def _describe(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
     drm, memory = _Drm(_PHYSICAL_DEVICE_DRM_PROPERTIES), _Memory()
     driver = _Driver(_PHYSICAL_DEVICE_DRIVER_PROPERTIES, ctypes.addressof(drm))
     identity = _Identity(_PHYSICAL_DEVICE_ID_PROPERTIES, ctypes.addressof(driver))
@@ -115,7 +131,7 @@ def _describe(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> Device:
     loader.vkGetPhysicalDeviceProperties2(handle, ctypes.byref(properties))
     loader.vkGetPhysicalDeviceMemoryProperties(handle, ctypes.byref(memory))
     heaps = zip(memory.sizes_and_flags[::2], memory.sizes_and_flags[1::2])
-    return Device(
+    return VulkanDevice(
         name=properties.name.decode(errors="replace"),
         uuid=str(uuid.UUID(bytes=bytes(identity.uuid))),
         is_software=properties.device_type == _DEVICE_TYPE_CPU,

@@ -33,6 +33,8 @@ MAPPED = "Mapped to Edge TPU"
 
 
 class Row(NamedTuple):
+    """A row of the compiler's table of operators."""
+
     operator: str
     number: int
     status: str

@@ -1,15 +1,15 @@
-"""Run a compiled model on an Edge TPU and compare its outputs with the reference."""
+"""Run a compiled model on an Edge TPU, and write its outputs."""
 
 import ctypes
 from pathlib import Path
 from typing import Any, Dict
 
 from . import _flatbuffer, _interpreter
-from ._step import TENSORFLOW, Package, Step, fail, granted, need, options, unplaceable
+from ._step import INFERENCE, TENSORFLOW, Package, Step, fail, granted, need, unplaceable
 
 STEP = Step(
     packages=[Package(["tflite-runtime", "ai-edge-litert", *TENSORFLOW.names]), Package(["numpy"])],
-    options=_interpreter.OPTIONS,
+    options=INFERENCE,
     devices={"": {"edgetpu": 1}},
 )
 
@@ -21,7 +21,7 @@ def main() -> None:
     path = need("model_edgetpu.tflite", "model.tflite")
     if COMPILED_OPERATOR not in _flatbuffer.read(path).versions:
         fail(f"no part of {path.name} is compiled for the Edge TPU, so it would run on the CPU")
-    _interpreter.run(path, options(), [_delegate()])
+    _interpreter.run(path, [_delegate()])
 
 
 def _delegate() -> Any:

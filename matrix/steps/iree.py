@@ -27,7 +27,7 @@ def main() -> None:
     settings = options()
     if importlib.util.find_spec(IMPORTER) is None:
         skip("this release of IREE has no ONNX importer")
-    model, inputs = load_with_inputs(need("model.onnx"))
+    model, batches = load_with_inputs(need("model.onnx"))
     module = output("model.vmfb")
     # The binary itself: the script of the same name turns a crash into an exit code.
     compiler = [find_tool("iree-compile"), "--iree-hal-target-backends=" + settings.backend]
@@ -49,7 +49,7 @@ def main() -> None:
     interface = {
         "backend": settings.backend,
         "compiler": release(COMPILER),
-        "inputs": list(inputs),
+        "inputs": list(batches[0]),
         "outputs": [value.name for value in model.graph.output],
         "unsigned": [value.name for value in model.graph.output if "UINT" in _type(value)],
     }

@@ -1,4 +1,4 @@
-"""Run the `model.vmfb` of the step `iree` on IREE's runtime, and compare its outputs."""
+"""Run the `model.vmfb` of the step `iree` on IREE's runtime, and write its outputs."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any, List
 from . import _cuda, _vulkan
 from ._iree import BACKEND, COMPILER, RUNTIME, release
 from ._step import (
-    TOLERANCE,
+    INFERENCE,
     Option,
     Package,
     Step,
@@ -28,7 +28,7 @@ STEP = Step(
         "backend": BACKEND,
         "require_gpu": Option(bool, False),
         "unpaired": Option(str, "skip", choices=["skip", "fail"]),
-        **TOLERANCE,
+        **INFERENCE,
     },
     chooser="backend",
     images={"vulkan-spirv": "vulkan", "cuda": "cuda"},
@@ -45,6 +45,8 @@ def main() -> None:
     interface = SimpleNamespace(**json.loads(need("model.vmfb.json").read_text()))
     if interface.backend != settings.backend:
         skip(f'the module is for {interface.backend}: set backend = "{interface.backend}" here too')
+    if settings.threads:
+        iree.runtime.flags.parse_flags(f"--task_topology_group_count={settings.threads}")
     config = iree.runtime.Config(device=iree.runtime.get_device(_device_uri(settings)))
     # Not VmModule.mmap, which opens the file for writing.
     content = need("model.vmfb").read_bytes()
@@ -55,20 +57,23 @@ def main() -> None:
         if settings.unpaired == "skip" and runtime != interface.compiler:
             skip(f"runtime {runtime} refuses a module of compiler {interface.compiler}: {refusal}")
         raise
-    inputs = _tensors.inputs(interface.inputs).values()
-    arguments = [iree.runtime.asdevicearray(config.device, tensor) for tensor in inputs]
+    batches = [
+        [iree.runtime.asdevicearray(config.device, tensor) for tensor in batch.values()]
+        for batch in _tensors.input_batches(interface.inputs)
+    ]
 
-    def infer() -> List[Any]:
+    def infer(arguments: List[Any]) -> List[Any]:
         results = function(*arguments)
         results = results if isinstance(results, tuple) else [results]
         return [_to_host(result, config.device) for result in results]
 
-    outputs = dict(zip(interface.outputs, infer()))
+    written = [dict(zip(interface.outputs, infer(batch))) for batch in batches]
     # IREE's integers have no sign, and its Python bindings read them all as signed.
-    for name in interface.unsigned:
-        outputs[name] = outputs[name].view(f"u{outputs[name].itemsize}")
-    _tensors.record_latency(infer)
-    _tensors.compare(outputs, settings)
+    for outputs in written:
+        for name in interface.unsigned:
+            outputs[name] = outputs[name].view(f"u{outputs[name].itemsize}")
+    _tensors.record_latency(lambda: list(map(infer, batches)), len(batches))
+    _tensors.save_batches("outputs.npz", written)
 
 
 def _device_uri(settings: SimpleNamespace) -> str:
@@ -91,7 +96,7 @@ def _device_uri(settings: SimpleNamespace) -> str:
     return "vulkan://" + _vulkan_path(device)
 
 
-def _vulkan_path(device: _vulkan.Device) -> str:
+def _vulkan_path(device: _vulkan.VulkanDevice) -> str:
     """Releases spell a UUID differently, so take the runtime's spelling where it lists one."""
     import iree.runtime
 

@@ -37,29 +37,21 @@ def main() -> None:
 
 
 def _from_keras(path: Path, given: SimpleNamespace) -> None:
-    import tensorflow as tf
-
     from . import _tensors
 
     model = _build(path)
     declared = {x.name.split(":")[0]: x for x in getattr(model, "inputs", None) or []}
     if not declared and not given.inputs:
         fail(f"the model of {path} declares no inputs: start it with keras.Input, or give --inputs")
-    examples = _tensorflow.examples(declared, given.inputs)
-    if tf.executing_eagerly():
-        tensors = [tf.constant(example) for example in examples.values()]
-        results = {name: x.numpy() for name, x in _call(model, tensors).items()}
-    else:
-        values = model.predict(list(examples.values()), batch_size=len(_first(examples)))
-        results = _named(values)
+    batches = _tensorflow.examples(declared, given.inputs)
+    examples, results = batches[0], [_predict(model, batch) for batch in batches]
     if given.reference:
-        layers = getattr(model, "output_names", None) or []
-        expected = _tensors.load(given.reference)
-        by_layer = set(expected) == set(layers) != set(results)
-        ordered = _tensors.arrange(expected, layers if by_layer else list(results))
-        results = _tensors.arrange(ordered, list(results))
-    _tensors.save("inputs.npz", examples)
-    _tensors.save("reference.npz", results)
+        layers, names = getattr(model, "output_names", None) or [], list(results[0])
+        expected = _tensors.load_batches(given.reference)
+        order = layers if set(expected[0]) == set(layers) != set(names) else names
+        results = [_tensors.arrange(_tensors.arrange(batch, order), names) for batch in expected]
+    _tensors.save_batches("inputs.npz", batches)
+    _tensors.save_batches("reference.npz", results)
 
     if path.suffix == ".py":
         name = "model.keras" if _tensorflow.version() >= (2, 13) else "model.h5"
@@ -92,8 +84,13 @@ def _build(path: Path) -> Any:
     return _source.build(path, "a Keras model", lambda value: isinstance(value, tf.keras.Model))
 
 
-def _first(tensors: Mapping[str, Any]) -> Any:
-    return next(iter(tensors.values()))
+def _predict(model: Any, batch: Mapping[str, Any]) -> Dict[str, Any]:
+    import tensorflow as tf
+
+    values = list(batch.values())
+    if not tf.executing_eagerly():
+        return _named(model.predict(values, batch_size=len(values[0])))
+    return {name: x.numpy() for name, x in _call(model, list(map(tf.constant, values))).items()}
 
 
 def _call(model: Any, tensors: Sequence[Any]) -> Dict[str, Any]:
@@ -174,9 +171,9 @@ def _from_saved_model(folder: Path, given: SimpleNamespace) -> None:
         signature = _choose(list(loaded.signatures), given.signature)
         function = loaded.signatures[signature]
         declared = dict(sorted(function.structured_input_signature[1].items()))
-        examples = _tensorflow.examples(declared, given.inputs)
-        tensors = function(**{name: tf.constant(x) for name, x in examples.items()})
-        results = {name: tensors[name].numpy() for name in sorted(tensors)}
+        batches = _tensorflow.examples(declared, given.inputs)
+        calls = (function(**{name: tf.constant(x) for name, x in b.items()}) for b in batches)
+        results = [{name: tensors[name].numpy() for name in sorted(tensors)} for tensors in calls]
     else:
         with tf.Session(graph=tf.Graph()) as session:
             signatures = tf.saved_model.loader.load(session, ["serve"], str(folder)).signature_def
@@ -185,12 +182,14 @@ def _from_saved_model(folder: Path, given: SimpleNamespace) -> None:
                 {name: session.graph.get_tensor_by_name(side[name].name) for name in sorted(side)}
                 for side in (signatures[signature].inputs, signatures[signature].outputs)
             )
-            examples = _tensorflow.examples(declared, given.inputs)
-            results = session.run(fetches, {declared[name]: x for name, x in examples.items()})
+            batches = _tensorflow.examples(declared, given.inputs)
+            feeds = ({declared[name]: x for name, x in batch.items()} for batch in batches)
+            results = [session.run(fetches, feed) for feed in feeds]
     if given.reference:
-        results = _tensors.arrange(_tensors.load(given.reference), list(results))
-    _tensors.save("inputs.npz", examples)
-    _tensors.save("reference.npz", results)
+        names = list(results[0])
+        results = [_tensors.arrange(b, names) for b in _tensors.load_batches(given.reference)]
+    _tensors.save_batches("inputs.npz", batches)
+    _tensors.save_batches("reference.npz", results)
     _copy_folder(folder, output("saved_model"))
     output(_tensorflow.SIGNATURE).write_text(signature, encoding="utf-8")
     record_size(output("saved_model"))

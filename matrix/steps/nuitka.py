@@ -48,7 +48,9 @@ if hasattr(module, "main"):
 """
 
 
-class Run(NamedTuple):
+class ProgramRun(NamedTuple):
+    """How one run of the program ended, what it printed and how long it took."""
+
     code: int
     printed: bytes
     milliseconds: float
@@ -137,12 +139,12 @@ def _importer(program: Path, *first: Path) -> List[str]:
     return [sys.executable, "-c", IMPORT_AND_CALL.format(folders=folders, name=program.stem)]
 
 
-def _run(command: List[str]) -> Run:
+def _run(command: List[str]) -> ProgramRun:
     # A fixed seed, so that sets print in the same order on both sides.
     variables = {"PYTHONHASHSEED": "0", **os.environ}
     start = time.perf_counter()
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=variables)
-    return Run(done.returncode, done.stdout, 1000 * (time.perf_counter() - start))
+    return ProgramRun(done.returncode, done.stdout, 1000 * (time.perf_counter() - start))
 
 
 def _first_difference(actual: bytes, expected: bytes) -> str:

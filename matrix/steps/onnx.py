@@ -39,9 +39,9 @@ def main() -> None:
     if given.check:
         onnx.checker.check_model(str(target))
 
-    _tensors.save("inputs.npz", _onnx_graph.examples(model, given.inputs))
+    _tensors.save_batches("inputs.npz", _onnx_graph.examples(model, given.inputs))
     if given.reference:
-        _tensors.save("reference.npz", _tensors.load(given.reference))
+        _tensors.save_batches("reference.npz", _tensors.load_batches(given.reference))
 
 
 def _parse(path: Path) -> Any:

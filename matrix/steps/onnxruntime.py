@@ -1,4 +1,4 @@
-"""Run an ONNX model in ONNX Runtime and compare its outputs with the reference."""
+"""Run an ONNX model in ONNX Runtime, and write its outputs."""
 
 import inspect
 import json
@@ -7,7 +7,19 @@ from pathlib import Path
 from typing import Any, Dict, Iterable, Optional, Tuple
 
 from . import _cuda
-from ._step import TOLERANCE, Option, Package, Step, fail, need, options, record, timed, unplaceable
+from ._step import (
+    INFERENCE,
+    Option,
+    Package,
+    Step,
+    fail,
+    need,
+    options,
+    record,
+    threads,
+    timed,
+    unplaceable,
+)
 
 CPU = "CPUExecutionProvider"
 LEVELS = {
@@ -25,7 +37,7 @@ STEP = Step(
     options={
         "provider": Option(str, "cpu"),
         "optimization": Option(str, choices=list(LEVELS)),
-        **TOLERANCE,
+        **INFERENCE,
     },
     chooser="provider",
     images={"cuda": "cuda", "tensorrt": "cuda"},
@@ -46,13 +58,14 @@ def main() -> None:
     provider = _provider(given.provider)
     _require_libraries(choice)
     with timed("compile_seconds"):
-        session = open_session(provider, given.optimization)
-    feed = _tensors.inputs([x.name for x in session.get_inputs()])
-    results = zip((x.name for x in session.get_outputs()), session.run(None, feed))
+        session = open_session(provider, given.optimization, need("model.onnx"))
+    feeds = _tensors.input_batches([x.name for x in session.get_inputs()])
+    names = [x.name for x in session.get_outputs()]
+    results = [as_tensors(zip(names, session.run(None, feed))) for feed in feeds]
     if provider != CPU:
         _check_placement(Path(session.end_profiling()), provider)
-    _tensors.record_latency(lambda: session.run(None, feed))
-    _tensors.compare(_as_tensors(results), given)
+    _tensors.record_latency(lambda: [session.run(None, feed) for feed in feeds], len(feeds))
+    _tensors.save_batches("outputs.npz", results)
 
 
 def _provider(wanted: str) -> str:
@@ -80,18 +93,19 @@ def _require_libraries(choice: str) -> None:
     _cuda.require_libraries(binaries / f"libonnxruntime_providers_{choice}.so")
 
 
-def open_session(provider: str, optimization: Optional[str]) -> Any:
+def open_session(provider: str, optimization: Optional[str], path: Path) -> Any:
+    """Load a model on exactly this provider, in any release of ONNX Runtime."""
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.enable_profiling = provider != CPU
     if hasattr(settings, "intra_op_num_threads"):
         # Left alone, it starts a thread for each core of the host, whatever the stage was given.
-        settings.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+        settings.intra_op_num_threads = threads()
     if optimization and hasattr(onnxruntime, "GraphOptimizationLevel"):
         levels = onnxruntime.GraphOptimizationLevel
         settings.graph_optimization_level = getattr(levels, LEVELS[optimization])
-    model = str(need("model.onnx"))
+    model = str(path)
     parameters = inspect.signature(onnxruntime.InferenceSession).parameters
     if "providers" not in parameters:
         session = onnxruntime.InferenceSession(model, settings)
@@ -123,7 +137,7 @@ def _check_placement(profile: Path, provider: str) -> None:
         fail(f"ONNX Runtime ran every node on the CPU, and none on {provider}")
 
 
-def _as_tensors(results: Iterable[Tuple[str, Any]]) -> Dict[str, Any]:
+def as_tensors(results: Iterable[Tuple[str, Any]]) -> Dict[str, Any]:
     """Sequences become a tensor for each member, and a classifier's maps one of probabilities."""
     tensors = {}
     for name, result in results:

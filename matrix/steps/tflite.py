@@ -65,12 +65,13 @@ def _feeds() -> List[Dict[str, Any]]:
     """The inputs with the names, order and batch that the converted model will have."""
     from . import _tensors
 
-    inputs = _tensors.load(need("inputs.npz"))
-    if [x.shape[:1] for x in inputs.values()] == [(1,)]:
-        return [inputs]
+    batches = _tensors.load_batches(need("inputs.npz"))
+    if all([x.shape[:1] for x in batch.values()] == [(1,)] for batch in batches):
+        return batches
     # Only converting tells.
     ports = _flatbuffer.parse(_converter().convert()).inputs
-    return _interpreter.batches(ports, _tensors.arrange(inputs, [port.name for port in ports]))
+    named = _tensors.input_batches([port.name for port in ports])
+    return [feed for batch in named for feed in _interpreter.batches(ports, batch)]
 
 
 def _shuffled(feed: Mapping[str, Any], seed: int) -> Dict[str, Any]:

@@ -25,13 +25,19 @@ def main() -> None:
     record_size(target)
     _flatbuffer.record_versions(model)
     if given.inputs:
-        own = _tensors.arrange(_tensors.load(given.inputs), [port.name for port in model.inputs])
-        inputs = {port.name: _interpreter.quantise(port, own[port.name]) for port in model.inputs}
+        names, ports = [port.name for port in model.inputs], model.inputs
+        # Rows are left together: the steps that run the model feed them one by one.
+        ranks = [[None] * len(port.shape) for port in ports]
+        batches = [
+            {port.name: _interpreter.quantise(port, batch[port.name]) for port in ports}
+            for file in _tensors.load_batches(given.inputs)
+            for batch in _tensors.split(_tensors.arrange(file, names), ranks)
+        ]
     else:
-        inputs = {port.name: _seeded(port, seed) for seed, port in enumerate(model.inputs)}
-    _tensors.save("inputs.npz", inputs)
+        batches = [{port.name: _seeded(port, seed) for seed, port in enumerate(model.inputs)}]
+    _tensors.save_batches("inputs.npz", batches)
     if given.reference:
-        _tensors.save("reference.npz", _tensors.load(given.reference))
+        _tensors.save_batches("reference.npz", _tensors.load_batches(given.reference))
 
 
 def _seeded(port: _flatbuffer.Port, seed: int) -> Any:

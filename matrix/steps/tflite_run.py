@@ -1,16 +1,16 @@
-"""Run a TFLite model in an interpreter and compare its outputs with the reference."""
+"""Run a TFLite model in an interpreter, and write its outputs."""
 
 from . import _interpreter
-from ._step import TENSORFLOW, Package, Step, need, options
+from ._step import INFERENCE, TENSORFLOW, Package, Step, need
 
 STEP = Step(
     packages=[Package(["ai-edge-litert", "tflite-runtime", *TENSORFLOW.names]), Package(["numpy"])],
-    options=_interpreter.OPTIONS,
+    options=INFERENCE,
 )
 
 
 def main() -> None:
-    _interpreter.run(need("model.tflite"), options())
+    _interpreter.run(need("model.tflite"))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Compile `model.onnx` or `model.tflite` with TVM, run it, and compare its outputs."""
+"""Compile `model.onnx` or `model.tflite` with TVM, run it, and write its outputs."""
 
 import importlib.util
+import os
 import shutil
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, NamedTuple, Sequence
 
 from . import _cuda, _flatbuffer, _interpreter
 from ._step import (
-    TOLERANCE,
+    INFERENCE,
     Option,
     Package,
     Step,
@@ -18,6 +19,7 @@ from ._step import (
     output,
     record_size,
     skip,
+    threads,
     timed,
     unplaceable,
 )
@@ -43,7 +45,7 @@ STEP = Step(
     options={
         "target": Option(str, "llvm", choices=list(TARGETS)),
         "frontend": Option(str, "auto", choices=["auto", "relax", "relay"]),
-        **_interpreter.OPTIONS,
+        **INFERENCE,
     },
     chooser="target",
     images={"cuda": "cuda"},
@@ -51,16 +53,21 @@ STEP = Step(
 )
 
 
-class Model(NamedTuple):
+class TvmInput(NamedTuple):
+    """A model in a format that TVM imports, with its inputs."""
+
     format: str
     graph: Any
-    feeds: List[Dict[str, Any]]
-    """The inputs of each call, under the graph's own names and in its order."""
-    compare: Callable[[List[List[Any]], SimpleNamespace], None]
-    """Takes the outputs of each call, and the tolerance."""
+    calls: List[List[Dict[str, Any]]]
+    """For each batch, the inputs of each call, under the graph's own names and in its order."""
+    output_count: int
+    save: Callable[[List[List[List[Any]]]], None]
+    """Writes the outputs of each call of each batch."""
 
 
 class Compiled(NamedTuple):
+    """A compiled model, and a function that calls it once."""
+
     library: Any
     infer: Callable[[Dict[str, Any]], List[Any]]
 
@@ -70,6 +77,8 @@ def main() -> None:
     if settings.target == "cuda":
         _cuda.require_gpu()
         _cuda.require_toolkit()
+
+    os.environ["TVM_NUM_THREADS"] = str(threads())
 
     import tvm
 
@@ -89,55 +98,46 @@ def main() -> None:
     compiled = build(model, tvm.target.Target(TARGETS[settings.target]), device)
     _export(compiled.library)
 
-    def infer() -> List[List[Any]]:
-        return [compiled.infer(feed) for feed in model.feeds]
+    def infer() -> List[List[List[Any]]]:
+        return [list(map(compiled.infer, feeds)) for feeds in model.calls]
 
     results = infer()
-    _tensors.record_latency(infer)
-    model.compare(results, settings)
+    if len(results[0][0]) != model.output_count:
+        mismatch(f"{len(results[0][0])} outputs, but the model declares {model.output_count}")
+    _tensors.record_latency(infer, len(model.calls))
+    model.save(results)
 
 
-def _read_onnx(path: Path) -> Model:
+def _read_onnx(path: Path) -> TvmInput:
     from . import _tensors
     from ._onnx_graph import load_with_inputs
 
-    graph, inputs = load_with_inputs(path)
+    graph, batches = load_with_inputs(path)
     names = [value.name for value in graph.graph.output]
 
-    def compare(results: List[List[Any]], tolerance: SimpleNamespace) -> None:
-        _check_count(results[0], len(names))
-        atol = TOLERANCE["atol"].default if tolerance.atol is None else tolerance.atol
-        outputs = dict(zip(names, results[0]))
-        _tensors.compare(outputs, SimpleNamespace(rtol=tolerance.rtol, atol=atol))
+    def save(results: List[List[List[Any]]]) -> None:
+        _tensors.save_batches("outputs.npz", [dict(zip(names, calls[0])) for calls in results])
 
-    return Model("onnx", graph, [inputs], compare)
+    return TvmInput("onnx", graph, [[batch] for batch in batches], len(names), save)
 
 
-def _read_tflite(path: Path) -> Model:
+def _read_tflite(path: Path) -> TvmInput:
     import tflite
 
     from . import _tensors
 
     interface = _flatbuffer.read(path)
     ports = interface.inputs
-    given = _tensors.inputs([port.name for port in ports])
-    inputs = {port.name: _interpreter.quantise(port, given[port.name]) for port in ports}
     graph = getattr(tflite.Model, "Model", tflite.Model).GetRootAsModel(path.read_bytes(), 0)
     # TVM knows an input by its tensor's name, not by the signature's.
     names = [graph.Subgraphs(0).Tensors(port.tensor).Name().decode() for port in ports]
-    feeds = [dict(zip(names, feed.values())) for feed in _interpreter.batches(ports, inputs)]
-
-    def compare(results: List[List[Any]], tolerance: SimpleNamespace) -> None:
-        _check_count(results[0], len(interface.outputs))
-        outputs = [_interpreter.joined(parts) for parts in zip(*results)]
-        _interpreter.compare(interface, outputs, tolerance)
-
-    return Model("tflite", graph, feeds, compare)
-
-
-def _check_count(results: Sequence[Any], declared: int) -> None:
-    if len(results) != declared:
-        mismatch(f"{len(results)} outputs, but the model declares {declared}")
+    calls = [
+        [dict(zip(names, feed.values())) for feed in feeds]
+        for feeds in _interpreter.calls_of(ports)
+    ]
+    _tensors.require_one_shape([feeds[0] for feeds in calls])
+    save = partial(_interpreter.save_outputs, interface)
+    return TvmInput("tflite", graph, calls, len(interface.outputs), save)
 
 
 def _frontend(wanted: str, format: str) -> str:
@@ -153,14 +153,14 @@ def _frontend(wanted: str, format: str) -> str:
     return skip(f"this build of TVM has no {format} front end for {' or '.join(candidates)}")
 
 
-def _import(frontend: str, model: Model) -> Any:
+def _import(frontend: str, model: TvmInput) -> Any:
     module = importlib.import_module(f"tvm.{frontend}.frontend.{model.format}")
-    shapes = {name: list(tensor.shape) for name, tensor in model.feeds[0].items()}
+    shapes = {name: list(tensor.shape) for name, tensor in model.calls[0][0].items()}
     with timed("import_seconds"):
         return getattr(module, "from_" + model.format)(model.graph, shapes)
 
 
-def _relax(model: Model, target: Any, device: Any) -> Compiled:
+def _relax(model: TvmInput, target: Any, device: Any) -> Compiled:
     import tvm
     from tvm import relax
 
@@ -184,7 +184,7 @@ def _relax(model: Model, target: Any, device: Any) -> Compiled:
     return Compiled(executable, infer)
 
 
-def _relay(model: Model, target: Any, device: Any) -> Compiled:
+def _relay(model: TvmInput, target: Any, device: Any) -> Compiled:
     import tvm
     from tvm import relay
 

@@ -7,14 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matrix.bisection.algorithms.delta_debugging import shrink
-from matrix.steps.reducing.disguise import random_like
-from matrix.steps.reducing.graph import Graph, Node
+from matrix.steps.reducing.anonymize import random_like
+from matrix.steps.reducing.graph import Graph, GraphNode
 
 
 def graph_of(text, outputs):
     """Lines such as `y = Add a b`."""
     lines = (line.replace("=", "").split() for line in text.strip().splitlines())
-    return Graph([Node(kind, name, read, [name]) for name, kind, *read in lines], ["x"], outputs)
+    return Graph(
+        [GraphNode(kind, name, read, [name]) for name, kind, *read in lines], ["x"], outputs
+    )
 
 
 def part_of(graph, names, unrecorded=(), **more):
@@ -60,7 +62,7 @@ def test_branches_that_a_file_interleaves_are_each_kept_together():
 
 
 def test_a_network_deeper_than_pythons_stack_is_ordered():
-    nodes = [Node("Relu", "", [str(n)], [str(n + 1)]) for n in range(5000)]
+    nodes = [GraphNode("Relu", "", [str(n)], [str(n + 1)]) for n in range(5000)]
     assert Graph(nodes[::-1], ["0"], ["5000"]).order == list(range(5000))[::-1]
 
 
@@ -95,7 +97,7 @@ def test_nodes_that_fail_only_together_are_found_however_far_apart():
     st.lists(st.floats(-6e4, 6e4, width=16), min_size=1, max_size=9),
     st.sampled_from(["float16", "float32", "float64"]),
 )
-def test_a_disguised_weight_keeps_its_type_and_a_common_sign_and_stays_finite(values, dtype):
+def test_an_anonymized_weight_keeps_its_type_and_a_common_sign_and_stays_finite(values, dtype):
     weight = np.array(values, dtype)
     other = random_like(weight, np.random.RandomState(0))
     assert (other.dtype, other.shape) == (weight.dtype, weight.shape)
@@ -103,7 +105,7 @@ def test_a_disguised_weight_keeps_its_type_and_a_common_sign_and_stays_finite(va
     assert (other > 0).all() or not (weight >= 0).all()
 
 
-def test_disguised_indices_stay_within_their_table():
+def test_anonymized_indices_stay_within_their_table():
     tokens = np.arange(100, 164).reshape(2, 32)
     other = random_like(tokens, np.random.RandomState(0))
     assert (other != tokens).any() and other.min() >= 100 and other.max() < 164

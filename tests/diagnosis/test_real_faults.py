@@ -47,7 +47,7 @@ def wrong_numbers(real, *flags):
     return real("run", "job.toml", *flags)
 
 
-def test_wrong_numbers_come_down_to_the_pool_and_are_handed_on_in_disguise(real):
+def test_wrong_numbers_come_down_to_the_pool_and_are_handed_on_anonymized(real):
     found = wrong_numbers(real, "--sandbox", "process")
     first = reduced(real, found, "break", "AveragePool", "--output", "small.onnx")
     assert set(json.loads(first.stdout)) >= {
@@ -66,11 +66,11 @@ def test_wrong_numbers_come_down_to_the_pool_and_are_handed_on_in_disguise(real)
     hidden = reduced(real, found, "break", "AveragePool", "--anonymize", "--output", "out/m.onnx")
     assert hidden.executed < first.executed / 4
     assert b"secret" not in contents(real.folder / "out")
-    recorded, disguised = (
+    recorded, anonymized = (
         next(iter(np.load(real.folder / name).values()))
         for name in ("small.inputs.npz", "out/m.inputs.npz")
     )
-    assert recorded.shape == disguised.shape and not (recorded == disguised).any()
+    assert recorded.shape == anonymized.shape and not (recorded == anonymized).any()
 
     assert "uses the reduced model" in real.plain("repro", 1).stderr
     packed = real.folder / "repro-1"

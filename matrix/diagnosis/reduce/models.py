@@ -11,6 +11,7 @@ from matrix.executor import outside_paths
 from matrix.executor.task import Task
 from matrix.steps import onnx, onnxruntime
 from matrix.steps._step import BASELINE, TENSORFLOW
+from matrix.steps.judging.names import NOISE
 from matrix.steps.reducing.tool import INPUTS, REFERENCE
 
 CANDIDATE = "_reduced"
@@ -85,6 +86,29 @@ class ModelSource:
                 named = f"{task.stage} {label}"
                 chain[task.stage] = replace(task, spec=spec, inputs=inputs, label=named)
         return list(chain.values())
+
+
+def judge_on(judge: Task, task: Task, baseline: Task | None) -> Task:
+    """Return a stored judge, changed to judge a task that reads a candidate.
+
+    The user's reference belongs to the whole model, so the candidate's own takes its place.
+    """
+    inputs = {**own_inputs(task), task.stage: task}
+    if baseline:
+        inputs[BASELINE] = baseline
+    if noise := judge.inputs.get(NOISE):
+        inputs[NOISE] = replace(noise, inputs={name: inputs[name] for name in noise.inputs})
+    *words, given = judge.spec.command
+    options = json.dumps(json.loads(given) | {"reference": None, "source": None})
+    needs = {"MATRIX_NEEDS": f"{CANDIDATE} {judge.spec.variables['MATRIX_NEEDS']}"}
+    spec = replace(judge.spec, command=(*words, options), variables=needs)
+    label = judge.stage + task.label.removeprefix(task.stage)
+    return replace(judge, spec=spec, inputs=inputs, label=label)
+
+
+def has_users_reference(judge: Task | None) -> bool:
+    """Whether a judge was itself given the user's reference, which no stage then wrote."""
+    return bool(judge and json.loads(judge.spec.command[-1])["reference"])
 
 
 def own_inputs(task: Task) -> dict[str, Task]:

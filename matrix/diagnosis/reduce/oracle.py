@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matrix.bisection.failure_search import FIRM_PASSES
 from matrix.db.read import Row
-from matrix.diagnosis.reduce.models import ModelSource
+from matrix.diagnosis.reduce.models import ModelSource, judge_on
 from matrix.diagnosis.reduce.stages import ReductionStages, require_result
 from matrix.executor.task import Chain, Task
 from matrix.failures.judge import fault_for
@@ -28,6 +28,13 @@ class ProbeSide:
     name: str
     task: Task
     axes: tuple[tuple[str, str], ...] = ()
+    judge: Task | None = None
+    """The judge of that task's outputs, if they are what fails."""
+
+    @property
+    def baseline(self) -> Task | None:
+        """The task whose outputs stood in for a missing reference."""
+        return (self.judge or self.task).inputs.get(BASELINE)
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Oracle:
     @property
     def _has_no_reference(self) -> bool:
         """Whether wrong numbers are those that differ from the good side's."""
-        return self.failure["status"] == Status.MISMATCH and BASELINE in self.bad.task.inputs
+        return self.failure["status"] == Status.MISMATCH and self.bad.baseline is not None
 
     async def _passes(
         self, side: ProbeSide, model: Task, size: str, confirm: bool
@@ -109,7 +116,10 @@ class Oracle:
 
     def _probe(self, side: ProbeSide, model: Task, size: str, baseline: Task | None = None) -> Cell:
         cell = Cell(side.task.stage, side.axes, candidate=f"{model.key} {side.name}")
-        tasks = self.source.chain(side.task, model, f"{side.name} side, {size}", baseline)
+        label = f"{side.name} side, {size}"
+        tasks = self.source.chain(side.task, model, label, None if side.judge else baseline)
+        if side.judge and tasks and (baseline or not self._has_no_reference):
+            tasks.append(judge_on(side.judge, tasks[-1], baseline))
         self.stages.chains[cell] = Chain((model, *tasks))
         return cell
 

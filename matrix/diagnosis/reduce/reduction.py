@@ -2,13 +2,20 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.delta_debugging import shrink
 from matrix.cache.files import File
 from matrix.db.read import Row
 from matrix.diagnosis.reduce.cutter import ModelCutter
-from matrix.diagnosis.reduce.models import ModelFormat, ModelSource, own_inputs, route, sources
+from matrix.diagnosis.reduce.models import (
+    ModelFormat,
+    ModelSource,
+    has_users_reference,
+    own_inputs,
+    route,
+    sources,
+)
 from matrix.diagnosis.reduce.oracle import NO_ALIASES, Aliases, Oracle, ProbeSide, Verdict
 from matrix.diagnosis.reduce.output import files_of
 from matrix.diagnosis.reduce.stages import Irreducible, ReductionStages
@@ -173,6 +180,8 @@ async def _likely_models(
         listing = stages.task("look", "look", last.spec, inputs)
         written = await stages.ask(listing, f"see what {last.stage} reads")
     found = list({str(source): source for source in sources(last, written)}.values())
+    if has_users_reference(bad.judge):
+        found = [replace(source, has_reference=True) for source in found]
     if not found:
         raise InputError(
             f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a file "

@@ -30,7 +30,6 @@ from matrix.repro.user_files import UserFiles
 from matrix.runner.attempts import AttemptRunner
 from matrix.runner.locks import LockResolver
 from matrix.runner.session import open_executor
-from matrix.steps._step import BASELINE
 
 LISTED_NODES = 12
 
@@ -181,12 +180,15 @@ def _check(case: Case) -> None:
 
 def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Reduction:
     def probe_side(name: str, side: Side) -> ProbeSide:
-        return ProbeSide(name, stages.loader.of(side.task()), tuple(side.cell["axes"].items()))
+        task, last = map(stages.loader.of, (side.task(), case.last_task(side)))
+        return ProbeSide(
+            name, task, tuple(side.cell["axes"].items()), last if last.judged else None
+        )
 
     bad, failure = probe_side("bad", case.bad), case.bad.failures[0]
     good = probe_side("good", case.good) if case.finding else None
-    if not good and failure["status"] == Status.MISMATCH and BASELINE in bad.task.inputs:
-        good = ProbeSide("good", bad.task.inputs[BASELINE])
+    if not good and failure["status"] == Status.MISMATCH and bad.baseline:
+        good = ProbeSide("good", bad.baseline)
     return Reduction(
         stages=stages,
         bad=bad,

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from .. import _frozen, _tensorflow, _tensors
 from .._step import find, need, output, record, skip
-from .disguise import is_structure
-from .frozen_disguise import Disguise
-from .graph import Graph, Node, Part
+from .anonymize import is_structure
+from .frozen_anonymize import FrozenAnonymizer
+from .graph import Graph, GraphNode, Part
 from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
 
 MODEL, WIRING = "model.pb", "wiring.json"
@@ -33,7 +33,7 @@ def outline(given: SimpleNamespace) -> None:
         inputs, outputs = _frozen.ends(frozen)
     imported = _frozen.imported(frozen)
     nodes = [
-        Node(op.type, op.name, [x.name for x in op.inputs], [x.name for x in op.outputs])
+        GraphNode(op.type, op.name, [x.name for x in op.inputs], [x.name for x in op.outputs])
         for op in imported.get_operations()
         if op.type not in NO_NODES
     ]
@@ -46,7 +46,7 @@ def outline(given: SimpleNamespace) -> None:
     )
     fed = {key: name for key, name in inputs.items() if _has(frozen, name)}
     declared = {key: imported.get_tensor_by_name(name) for key, name in fed.items()}
-    examples = _tensorflow.examples(declared, locate(given.model, INPUTS))
+    examples = _tensorflow.examples(declared, locate(given.model, INPUTS))[0]
     feed = {fed[key]: example for key, example in examples.items()}
     _tensors.save(VALUES, {**feed, **_evaluate(imported, nodes, feed)})
     output(MODEL).write_bytes(frozen.SerializeToString())
@@ -54,11 +54,12 @@ def outline(given: SimpleNamespace) -> None:
 
 
 def cut(given: SimpleNamespace) -> None:
+    """Write the part of the graph that the spans name, with its recorded inputs."""
     whole, (nodes, inputs, outputs) = (
         _frozen.read(need(MODEL)),
         json.loads(need(WIRING).read_text()),
     )
-    graph = Graph([Node(*node) for node in nodes], inputs, outputs)
+    graph = Graph([GraphNode(*node) for node in nodes], inputs, outputs)
     with np.load(str(need(VALUES))) as values:
         part = graph.part(given.spans, values.files, ends_only=given.ends_only)
         if not given.spans:
@@ -82,11 +83,12 @@ def cut(given: SimpleNamespace) -> None:
 
 
 def anonymize(given: SimpleNamespace) -> None:
-    frozen, disguise = _frozen.read(need(MODEL)), Disguise(given.seed)
+    """Write the graph and its inputs with new names and values."""
+    frozen, anonymizer = _frozen.read(need(MODEL)), FrozenAnonymizer(given.seed)
     examples, fed = _tensors.load(need(INPUTS)), _frozen.ends(frozen)[0]
-    output(MODEL).write_bytes(disguise.graph(frozen).SerializeToString())
-    _tensors.save(INPUTS, disguise.inputs({fed[key]: x for key, x in examples.items()}))
-    answer(originals=disguise.names.originals)
+    output(MODEL).write_bytes(anonymizer.graph(frozen).SerializeToString())
+    _tensors.save(INPUTS, anonymizer.inputs({fed[key]: x for key, x in examples.items()}))
+    answer(originals=anonymizer.names.originals)
 
 
 def present(given: SimpleNamespace) -> None:
@@ -100,7 +102,7 @@ def _has(frozen: Any, tensor: str) -> bool:
     return any(node.name == tensor.split(":")[0] for node in frozen.node)
 
 
-def _evaluate(imported: Any, nodes: List[Node], feed: Mapping[str, Any]) -> Dict[str, Any]:
+def _evaluate(imported: Any, nodes: List[GraphNode], feed: Mapping[str, Any]) -> Dict[str, Any]:
     tensors = [imported.get_tensor_by_name(name) for node in nodes for name in node.outputs]
     names = [x.name for x in tensors if _tensors.type_of(x.dtype.name)]
     with tf.compat.v1.Session(graph=imported) as session:

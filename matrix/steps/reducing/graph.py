@@ -5,7 +5,9 @@ from typing import Container, Dict, Iterable, List, NamedTuple, Sequence, Set
 SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
+    """An operator, with the names of the tensors that it reads and writes."""
+
     kind: str
     name: str
     inputs: Sequence[str]
@@ -13,6 +15,8 @@ class Node(NamedTuple):
 
 
 class Part(NamedTuple):
+    """Some nodes of a graph, and the tensors at their border."""
+
     nodes: List[int]
     """Their places in the whole graph, in its order."""
     inputs: List[str]
@@ -24,9 +28,9 @@ class Part(NamedTuple):
 
 
 class Graph:
-    """Whatever is read, but is neither an input nor the output of a node, is a weight."""
+    """The nodes of a model. What they read that is no input and no output of one is a weight."""
 
-    def __init__(self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str]):
+    def __init__(self, nodes: Sequence[GraphNode], inputs: Sequence[str], outputs: Sequence[str]):
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self._makers = {name: at for at, node in enumerate(nodes) for name in node.outputs}
         self._readers: Dict[str, Set[int]] = {}
@@ -74,7 +78,7 @@ class Graph:
                 gone.extend(starved)
         return kept
 
-    def _seen_outputs(self, node: Node, kept: Set[int]) -> Sequence[str]:
+    def _seen_outputs(self, node: GraphNode, kept: Set[int]) -> Sequence[str]:
         if not any(name in self._readers or name in self.outputs for name in node.outputs):
             return node.outputs[:1]
         return [

@@ -10,9 +10,9 @@ import onnx.numpy_helper
 
 from .. import _onnx_graph, _tensors
 from .._step import fail, find, need, output, record, skip
-from . import onnx_disguise
-from .disguise import is_structure
-from .graph import Graph, Node, Part
+from . import onnx_anonymize
+from .anonymize import is_structure
+from .graph import Graph, GraphNode, Part
 from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
 
 MODEL = "model.onnx"
@@ -28,7 +28,7 @@ def outline(given: SimpleNamespace) -> None:
         outputs=[*graph.outputs, *(_tensors.load(reference) if reference else ())],
         objection=_objection(path),
     )
-    inputs = _onnx_graph.examples(model, locate(given.model, INPUTS))
+    inputs = _onnx_graph.examples(model, locate(given.model, INPUTS))[0]
     _tensors.save(INPUTS, inputs)
     for name in (name for node in graph.nodes for name in node.outputs):
         if name not in graph.outputs:
@@ -37,6 +37,7 @@ def outline(given: SimpleNamespace) -> None:
 
 
 def cut(given: SimpleNamespace) -> None:
+    """Write the part of the model that the spans name, with its recorded inputs."""
     whole = onnx.load(str(need(MODEL)))
     with np.load(str(need(VALUES))) as values:
         graph = _graph(whole)
@@ -52,12 +53,13 @@ def cut(given: SimpleNamespace) -> None:
 
 
 def anonymize(given: SimpleNamespace) -> None:
+    """Write the model and its inputs with new names and values."""
     model, inputs = onnx.load(str(need(given.model))), _tensors.load(need(INPUTS))
-    disguise = onnx_disguise.Disguise(given.seed)
-    disguise.model(model)
-    _tensors.save(INPUTS, disguise.inputs(inputs))
+    anonymizer = onnx_anonymize.OnnxAnonymizer(given.seed)
+    anonymizer.model(model)
+    _tensors.save(INPUTS, anonymizer.inputs(inputs))
     _onnx_graph.save(model, output(MODEL))
-    answer(originals=disguise.names.originals)
+    answer(originals=anonymizer.names.originals)
 
 
 def present(given: SimpleNamespace) -> None:
@@ -71,7 +73,7 @@ def _graph(model: Any) -> Graph:
     outputs = [value.name for value in graph.output if value.HasField("type")]
     inputs = [value.name for value in _onnx_graph.fed(model)]
     nodes = [
-        Node(node.op_type, node.name, list(_read_by(node)), list(filter(None, node.output)))
+        GraphNode(node.op_type, node.name, list(_read_by(node)), list(filter(None, node.output)))
         for node in graph.node
     ]
     return Graph(nodes, inputs, outputs)

@@ -7,7 +7,7 @@ from .tool import INPUTS, VALUES
 
 
 def main() -> None:
-    session = open_session(CPU, optimization="none")  # An optimizer may be what is wrong.
+    session = open_session(CPU, "none", need("model.onnx"))  # An optimizer may be what is wrong.
     inputs = _tensors.load(need(INPUTS))
     kinds = {value.name: value.type[len("tensor(") : -1] for value in session.get_outputs()}
     names = [name for name, kind in kinds.items() if _tensors.type_of(kind)]

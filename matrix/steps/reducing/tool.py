@@ -14,11 +14,13 @@ INPUTS, REFERENCE, VALUES = "inputs.npz", "reference.npz", "values.npz"
 
 
 def serve(*verbs: Callable[[SimpleNamespace], None]) -> None:
+    """Call the function that the option `verb` names."""
     given = options()
     {verb.__name__: verb for verb in verbs}[given.verb](given)
 
 
 def answer(**facts: object) -> None:
+    """Print facts for the driver to read from the log."""
     print("\n" + ANSWER + json.dumps(facts), flush=True)
 
 

@@ -17,6 +17,7 @@ class Names:
         self._counts: Dict[str, int] = Counter()
 
     def alias(self, kind: str, name: str) -> str:
+        """The new name for a name of this kind. An empty name stays empty."""
         if name and (kind, name) not in self._aliases:
             self._counts[kind] += 1
             self._aliases[kind, name] = alias = f"{kind}{self._counts[kind]}"

@@ -10,7 +10,7 @@ import onnx
 import onnx.numpy_helper
 
 from .._step import fail
-from .disguise import LONGEST_SHAPE, Names, is_structure, random_like
+from .anonymize import LONGEST_SHAPE, Names, is_structure, random_like
 
 KEPT = {
     "ModelProto": "ir_version opset_import graph functions",
@@ -30,7 +30,9 @@ QUANTISED = ("QLinear", "Quantize", "Dequantize", "QGemm", "QAttention")
 LONGEST_SETTING = 64
 
 
-class Disguise:
+class OnnxAnonymizer:
+    """Replaces the names, weights and inputs of an ONNX model."""
+
     def __init__(self, seed: int) -> None:
         self.names = Names()
         self._random = np.random.RandomState(seed)
@@ -40,6 +42,7 @@ class Disguise:
         self._biases: Set[str] = set()
 
     def model(self, model: Any) -> None:
+        """Give the model new names and random weights, in place."""
         self._own_domains = {function.domain for function in getattr(model, "functions", ())}
         model.DiscardUnknownFields()
         self._note_uses(model)
@@ -49,6 +52,7 @@ class Disguise:
         self._visit(model)
 
     def inputs(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:
+        """Random inputs like these, under their new names."""
         return {self._tensor(name): random_like(x, self._random) for name, x in tensors.items()}
 
     def _note_uses(self, message: Any) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._step import fail
-from .disguise import Names, is_structure, random_like
+from .anonymize import Names, is_structure, random_like
 
 SETTINGS = (
     *("padding", "data_format", "filter_format", "mode", "round_mode", "method", "equation"),
@@ -15,25 +15,28 @@ SETTINGS = (
 """The texts that configure an operation. Any other may be the user's, like the name of a loop."""
 
 
-class Disguise:
+class FrozenAnonymizer:
+    """Replaces the names, weights and inputs of a frozen graph."""
+
     def __init__(self, seed: int) -> None:
         self.names = Names()
         self._random = np.random.RandomState(seed)
 
     def graph(self, frozen: Any) -> Any:
+        """A copy of the graph with new names and random weights."""
         if frozen.library.function:
             fail("the graph holds functions, such as a loop's body, which cannot be anonymized")
-        disguised = tf.compat.v1.GraphDef(versions=frozen.versions)
+        anonymized = tf.compat.v1.GraphDef(versions=frozen.versions)
         for node in frozen.node:
-            copy = disguised.node.add(name=self._source(node.name), op=node.op)
+            copy = anonymized.node.add(name=self._source(node.name), op=node.op)
             copy.input.extend(map(self._source, node.input))
             for key in sorted(key for key in node.attr if not key.startswith("_")):
                 copy.attr[key].CopyFrom(node.attr[key])
                 self._replace(copy.attr[key], key, node.op)
-        return disguised
+        return anonymized
 
     def inputs(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:
-        """From the tensors of placeholders to the keys of their disguises."""
+        """From the tensors of placeholders to the keys of their new names."""
         nodes = {name.split(":")[0]: x for name, x in tensors.items()}
         return {self._source(name): random_like(x, self._random) for name, x in nodes.items()}
 
