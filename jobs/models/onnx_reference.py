@@ -1,7 +1,7 @@
 """Write `reference.npz` with ONNX Runtime, for an ONNX model that came without one.
 
-The argument is the stage that wrote the model. Otherwise a release would be compared with the
-oldest one that runs, and a wrong answer there would make the release that fixed it look broken.
+The argument is the stage that wrote the model. Every release is then judged against another
+tool's outputs, so that a fault which they all share shows too.
 """
 
 import os
@@ -19,9 +19,11 @@ def main():
     session = onnxruntime.InferenceSession(
         str(folder / "model.onnx"), providers=["CPUExecutionProvider"]
     )
-    results = session.run(None, dict(np.load(folder / "inputs.npz")))
     names = [output.name for output in session.get_outputs()]
-    np.savez(Path(os.environ["MATRIX_OUT"], "reference.npz"), **dict(zip(names, results)))
+    for batch in folder.glob("inputs*.npz"):
+        results = session.run(None, dict(np.load(batch)))
+        path = Path(os.environ["MATRIX_OUT"], batch.name.replace("inputs", "reference"))
+        np.savez(path, **dict(zip(names, results)))
 
 
 if __name__ == "__main__":

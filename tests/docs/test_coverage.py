@@ -60,7 +60,7 @@ def test_every_command_and_shipped_job_has_an_example():
 @pytest.mark.parametrize("name", steps.names())
 def test_a_step_has_a_section_with_its_options_and_their_choices(name):
     text = section("docs/steps.md", f"`{name}`")
-    shared = ("model", "inputs", "reference", "rtol", "atol")
+    shared = ("model", "inputs", "reference", "rtol", "atol", "threads")
     assert not unnamed(shared, section("docs/steps.md", SHARED_OPTIONS))
     options = steps.declaration(name).options
     assert not unnamed(options.keys() - shared, text)

@@ -7,6 +7,8 @@ import numpy as np
 RTOL, ATOL = 1e-3, 1e-4
 LARGEST_FACTOR, RMS_FACTOR = 4, 3
 """How many times the noise floor's largest and its root-mean-square error are still rounding."""
+STEADY_RMS_FACTOR, STEADY_SIZE = 2, 1000
+"""The factor for two runs of one model, over so many values that chance hardly moves their mean."""
 MOST_RMS = 0.5
 """However noisy the model, an error of this part of the reference's own size is no rounding."""
 PRECISION_SHARES = {"float16": 2 * 2.0**-10, "bfloat16": 2 * 2.0**-7}
@@ -68,8 +70,12 @@ def fitted(
     if not noise or LARGEST_FACTOR * noise["largest"] <= least:
         return Tolerance(atol=least)
     size = rms([want for _, want in pairs])
-    spread = max(least + RTOL * size, min(RMS_FACTOR * noise["rms"], MOST_RMS * size))
-    return Tolerance(atol=LARGEST_FACTOR * noise["largest"], rms=spread)
+    is_steady = is_same_model and sum(want.size for _, want in pairs) >= STEADY_SIZE
+    factor = STEADY_RMS_FACTOR if is_steady else RMS_FACTOR
+    spread = max(least + RTOL * size, min(factor * noise["rms"], MOST_RMS * size))
+    return Tolerance(
+        atol=max(least, min(LARGEST_FACTOR * noise["largest"], peak(pairs))), rms=spread
+    )
 
 
 def quantised_atol(pairs: Pairs, step: float) -> float:
