@@ -68,7 +68,13 @@ class JudgeTasks:
         return replace(rules, reference=rules.reference and fill(rules.reference, cell.values))
 
     async def judge(
-        self, task: Task, stand_in: StandIn | None, rules: JudgingRules, *, answer: bool = False
+        self,
+        task: Task,
+        stand_in: StandIn | None,
+        rules: JudgingRules,
+        *,
+        answer: bool = False,
+        with_noise: bool = True,
     ) -> Task:
         """The task that judges the outputs of a stage's task.
 
@@ -77,11 +83,8 @@ class JudgeTasks:
         inputs = {**task.inputs, task.stage: task}
         if stand_in:
             inputs[BASELINE] = stand_in.task
-        if (
-            rules.rtol is None
-            and rules.atol is None
-            and (noise := await self._noise(task, stand_in))
-        ):
+        is_fitted = with_noise and rules.rtol is None and rules.atol is None
+        if is_fitted and (noise := await self._noise(task, stand_in)):
             inputs[NOISE] = noise
         same_model = stand_in and self._model_of(stand_in.task) == self._model_of(task)
         # The user's reference wins over one that a later stage writes.

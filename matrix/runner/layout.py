@@ -1,6 +1,7 @@
 """A stage with a cell's values filled in: its command, files, variables, image and requirements."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,6 @@ from matrix.sandbox.images import is_ours
 Values = Mapping[str, str]
 IMAGES = {"vulkan": "vulkan"}
 """For a command that asks for this kind of device."""
-SCRIPT = re.compile(r"[^\n]{1,250}\.(py|sh)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,16 +124,19 @@ class StageLayouts:
         }
 
     def names(self, stage: Stage, text: str) -> bool:
-        """Whether the text is in a stage's command, or in the user's script or step."""
+        """Whether the text is in a stage's command, in its script or step, or in their imports."""
+        command = " ".join(stage.command)
+        words = [*stage.command, *re.split(r"[\s;&|'\"]+", command)]
+        words += [f"{name.replace('.', '/')}.py" for name in re.findall(r" -m ([\w.]+)", command)]
         paths = [
-            path_from(self.job.folder, word) for word in stage.command if SCRIPT.fullmatch(word)
+            path_from(self.job.folder, word) for word in words if word.endswith((".py", ".sh"))
         ]
-        if stage.step:
-            paths += [
-                p for name, p in steps.sources(stage.step).items() if name.startswith(steps.OWN)
-            ]
-        scripts = (path.read_bytes() for path in paths if path.is_file())
-        return text in " ".join(stage.command) or any(text.encode() in s for s in scripts)
+        sources = steps.sources(stage.step) if stage.step else {}
+        paths += [path for name, path in sources.items() if name.startswith(steps.OWN)]
+        scripts = {
+            one for path in filter(os.path.isfile, paths) for one in steps.with_siblings(path)
+        }
+        return text in command or any(text.encode() in path.read_bytes() for path in scripts)
 
     def _step(self, stage: Stage, used: Values, place: str) -> StageLayout:
         name = stage.step or ""

@@ -40,6 +40,7 @@ class References:
     notes: list[str] = field(default_factory=list)
     confirmed: set[str] = field(default_factory=set)
     """The keys of the stand-ins with which a third opinion agrees."""
+    _named: dict[tuple[str, str], bool] = field(default_factory=dict)
     _chosen: dict[object, asyncio.Task[StandIn | None]] = field(default_factory=dict)
 
     @property
@@ -98,18 +99,21 @@ class References:
     def _writes_reference(self, stage: Stage) -> bool:
         if stage.step and (steps.declaration(stage.step).makes_reference or gives_reference(stage)):
             return True
-        return not steps.is_built_in(stage.step) and stage.name in self._naming_reference
+        return self._names(stage, "reference.npz")
 
-    @cached_property
-    def _naming_reference(self) -> set[str]:
+    def _names(self, stage: Stage, word: str) -> bool:
         """Only running a command tells what it writes. Before that, its own words must."""
-        layouts = self.tasks.planner.layouts
-        own = (stage for stage in self.job.stages.values() if not steps.is_built_in(stage.step))
-        return {stage.name for stage in own if layouts.names(stage, "reference.npz")}
+        if (stage.name, word) not in self._named:
+            is_own, layouts = not steps.is_built_in(stage.step), self.tasks.planner.layouts
+            self._named[stage.name, word] = is_own and layouts.names(stage, word)
+        return self._named[stage.name, word]
 
     async def _judge(self, cell: Cell, task: Task) -> Task | None:
         stage, chain = self.job.stages[task.stage], self.job.chain(task.stage)
         rules, stand_in = self.tasks.rules(stage, cell), None
+        if not (runs_model(stage) or rules.is_given or self._names(stage, "outputs")):
+            # Most such stages convert or check a model, so none is run for their sake.
+            return await self.tasks.judge(task, None, rules, with_noise=False)
         if not (rules.reference or any(map(self._writes_reference, chain[:-1]))):
             stand_in = await self._stand_in(cell, stage)
             if stand_in and stand_in.task.key == task.key:
