@@ -84,7 +84,7 @@ def test_a_bad_job_is_refused_with_the_place_and_the_value(prepare, text, messag
         ({"further": ["lib=1"]}, "is not a requirement"),
         ({"further_files": ["gone.txt"]}, "No such file"),
         ({"memory": "12"}, "such as 2GB"),
-        ({"rtol": 0.1}, "no step of this job takes it"),
+        ({"inputs": "in.npz"}, "no step of this job takes it"),
         ({"find_links": ["gone"]}, 'there is no folder "gone"'),
         ({"job": "tf-onnx"}, "not both"),
         ({"parameters": [f"p{n}=1,2,3,4,5,6,7,8" for n in range(9)]}, "more than the limit"),
