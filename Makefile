@@ -37,3 +37,4 @@ bench: setup
 
 bench-search: setup
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/metrics.py

@@ -8,7 +8,6 @@ import sys
 from collections import defaultdict
 from statistics import mean
 
-from matrix.bisection.algorithms.metric_steps import next_samples, steps
 from matrix.bisection.algorithms.observations import Observation
 from matrix.bisection.algorithms.transitions import (
     CONFIDENCE,
@@ -41,20 +40,6 @@ def search_failure(rng, releases, first_bad, rate):
     return transitions(seen()), sum(map(len, runs.values()))
 
 
-def search_metric(rng, releases, first_slow, step):
-    """The noise is 3% of the level, and one run in twenty is half as slow again."""
-    samples = defaultdict(list)
-    probes = [0, releases - 1]
-    while probes:
-        for position in probes:
-            level = 1 + step * (position >= first_slow)
-            samples[position].append(
-                level * rng.gauss(1, 0.03) * (1.5 if rng.random() < 0.05 else 1)
-            )
-        probes = next_samples(dict(samples))
-    return steps(dict(samples)), sum(map(len, samples.values()))
-
-
 def simulate(search, size, *, planted, releases=RELEASES, histories=HISTORIES):
     """For each seeded history: the planted boundary if any, what was found, and the attempts."""
     for seed in range(histories):
@@ -77,8 +62,6 @@ def main():
             0.98,
             None,
         ),
-        ("a metric with a 20% step", simulate(search_metric, 0.2, planted=True), 0.95, None),
-        ("a metric with no step", simulate(search_metric, 0, planted=False), 0.98, None),
     ]
     met, confident = [], []
     print(f"{'history':30}{'right':>8}{'wrong':>8}{'mean attempts':>15}")

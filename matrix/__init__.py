@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from matrix.errors import MatrixError
 
 if TYPE_CHECKING:
-    from matrix.api import Run, attempts, bisect, findings, pivot, plan, results, run
+    from matrix.api import Run, attempts, bisect, compare, findings, pivot, plan, results, run
 
 __all__ = [
     "MatrixError",
     "Run",
     "attempts",
     "bisect",
+    "compare",
     "findings",
     "pivot",
     "plan",

@@ -1,4 +1,4 @@
-"""All that is public in Python: `run`, `bisect` and `plan`, and the readers of the database.
+"""All that is public in Python: `run`, `bisect`, `compare`, `plan` and the database's readers.
 
 A run is the command line in a child process. So it works inside an event loop and beside a Ray of
 the caller's, it sees the variables and files of that moment, and it leaves nothing behind.
@@ -20,11 +20,11 @@ import typer
 
 from matrix import host
 from matrix.cli.app import command as command_line
-from matrix.db.frames import attempts, findings, pivot, planned, results
+from matrix.db.frames import attempts, compared, findings, pivot, planned, results
 from matrix.errors import InfrastructureError, InputError, MatrixError, suggestion
 from matrix.log import LOGGER
 
-__all__ = ["Run", "attempts", "bisect", "findings", "pivot", "plan", "results", "run"]
+__all__ = ["Run", "attempts", "bisect", "compare", "findings", "pivot", "plan", "results", "run"]
 
 Job = str | os.PathLike[str] | None
 Command = Sequence[str | os.PathLike[str]] | str | None
@@ -44,6 +44,8 @@ class Run:
     notes: list[str]
     results: pd.DataFrame = field(repr=False)
     findings: pd.DataFrame = field(repr=False)
+    comparisons: pd.DataFrame = field(repr=False)
+    """After `compare`, a row for each cell and metric. Otherwise it is empty."""
 
 
 def run(job: Job = None, *, command: Command = None, **flags: Any) -> Run:
@@ -66,6 +68,14 @@ def bisect(
     return _finished_run("bisect", job, command, {"good": good, "bad": bad, **flags})
 
 
+def compare(job: Job = None, *, command: Command = None, **flags: Any) -> Run:
+    """Compare each value of the axes with the first: time, memory, size and outputs.
+
+    The keywords are as for `run`. The answer is in the run's `comparisons`.
+    """
+    return _finished_run("compare", job, command, flags)
+
+
 def plan(job: Job = None, *, command: Command = None, **flags: Any) -> pd.DataFrame:
     """The cells that `run` would sweep: their target, and a column for each axis."""
     _, document = _call("run", ["--dry-run", *_arguments("run", job, command, flags)])
@@ -83,6 +93,7 @@ def _finished_run(verb: str, job: Job, command: Command, flags: dict[str, Any]) 
         notes=document["notes"],
         results=results(db, document["run"]),
         findings=findings(db, document["run"]),
+        comparisons=compared(document.get("comparisons", [])),
     )
 
 

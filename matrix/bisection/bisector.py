@@ -16,6 +16,8 @@ from matrix.formatting import short
 from matrix.records import Cell, Finding
 
 UNFINISHED = "the run ended before it had looked for the cause, and for what else this needs"
+MAX_METRIC_NOTES = 12
+"""The figures of so many lines without a step are told. The grid has those of all."""
 
 
 async def run_search(
@@ -97,8 +99,9 @@ class Bisector:
         if self.metric:
             search = MetricSearch.of(self.context, self.metric, line.cell(line.start[0]).target)
             if search.stage in line.fresh:
-                found = await search.boundaries(line)
+                found, note = await search.boundaries(line)
                 self.boundaries += found
+                self.notes += [note] if note and len(self.notes) < MAX_METRIC_NOTES else []
                 self._save()
         else:
             await self._narrow(FailureSearch(self.context, line), outwards=outwards)

@@ -9,7 +9,7 @@ from matrix.bisection.algorithms.transitions import RUNS_TO_RECUR
 from matrix.bisection.context import SearchContext
 from matrix.bisection.failure_search import FailureSymptom, evidence
 from matrix.bisection.line import Symptom
-from matrix.bisection.metric_search import MetricSearch
+from matrix.bisection.metric_search import MetricSearch, MetricSymptom
 from matrix.failures.status import Outcome
 from matrix.formatting import error_line
 from matrix.records import Cell, Result
@@ -76,9 +76,11 @@ async def symptom_of(context: SearchContext, pair: Ends, metric: str | None) -> 
     assert pair.good, "only a search between two ends needs it"
     if metric:
         search = MetricSearch.of(context, metric, pair.bad.target)
-        if symptom := await search.symptom(pair.good, pair.bad, pair.fresh):
-            return symptom
-        raise NoAnswer(no_step(context, pair, metric))
+        outcome = await search.between(pair.good, pair.bad, pair.fresh)
+        for step in outcome.seen.steps():
+            return MetricSymptom(search, pair.fresh, pair.good, pair.bad, step, outcome.is_constant)
+        figures = outcome.describe(metric, "the good end", "the bad end")
+        raise NoAnswer(" ".join(filter(None, [no_step(context, pair, metric), figures])))
     bad, fresh = pair.bad, pair.fresh
     while len(evidence(context, bad, fresh)) < 3 and await context.runner.repeat(bad, fresh):
         if context.runner.trials(bad, fresh)[-1] not in evidence(context, bad, fresh):
@@ -96,10 +98,10 @@ def no_step(context: SearchContext, pair: Ends, metric: str) -> str:
     """The reason why no step in a metric was found between the ends."""
     search = MetricSearch.of(context, metric, pair.bad.target)
     for name, cell in (("good", pair.good), ("bad", pair.bad)):
-        if cell and not search.samples(cell):
+        if cell and not search.attempts(cell):
             reason = _why_no_metric(context.runner.results[cell], search)
             return f"the {name} end gives no metric {metric}: {reason}"
-    return f"{metric} has no step between the ends: they differ by noise alone, or by a slow drift."
+    return f"no step in {metric} was found between the ends."
 
 
 def _why_no_metric(result: Result, search: MetricSearch) -> str:

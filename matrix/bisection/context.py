@@ -1,7 +1,8 @@
 """All that a search sees of a run. It has no part in nodes, sandboxes or the database."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from matrix.config.job import Axis, Job
@@ -38,6 +39,8 @@ class SearchContext:
     log: FindingLog
     progress: Progress
     idle_cores: Callable[[], int]
+    measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held for a round of measurements, so that those of another search do not come between."""
 
     @property
     def locks(self) -> LockResolver:

@@ -104,6 +104,10 @@ class JobRun:
                 reasons.append(_not_varied(session))
             return _finish(session, self._baseline(session), findings, notes, reasons)
 
+    def finish(self, session: Session, notes: list[str], refusals: list[str]) -> RunSummary:
+        """End a run that has no findings to give. With `refusals` its exit code is 1."""
+        return _finish(session, self._baseline(session), [], notes, refusals)
+
     def _search(
         self, session: Session, investigate: Callable[[Bisector], Awaitable[None]]
     ) -> tuple[list[Finding], list[str]]:

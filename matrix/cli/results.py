@@ -72,7 +72,7 @@ def query(
     csv: Csv = False,
     db: DbOption = DEFAULT_DB,
 ) -> None:
-    """Ask the views results, findings and packages. COLLATE version orders as versions do.
+    """Ask the views results, findings, metrics and packages. COLLATE version orders as versions do.
 
     matrix query "SELECT status, count(*) FROM results GROUP BY 1"
 

@@ -139,6 +139,24 @@ def planned(cells: Sequence[read.Row]) -> pd.DataFrame:
     return _widened(frame, _axes(pd.Series([json.dumps(cell["axes"]) for cell in cells]), ()))
 
 
+def compared(comparisons: Sequence[read.Row]) -> pd.DataFrame:
+    """The comparisons of `--json`, with a row for each metric and a column for each axis.
+
+    A cell that has no metrics, such as one that failed, has one row without them.
+    """
+    own = ["cell", "target", "status", "rounds", "outputs", "summary"]
+    rows = [
+        {name: one[name] for name in own}
+        | {"axes": json.dumps(one["axes"]), "metric": metric, **found}
+        | dict(zip(("low", "high"), found.get("interval") or (), strict=False))
+        for one in comparisons
+        for metric, found in (one["metrics"] or {None: {}}).items()
+    ]
+    figures = ["metric", "baseline", "value", "ratio", "low", "high", "verdict"]
+    frame = pd.DataFrame(rows, columns=[*own[:4], *figures, *own[4:], "axes"]).assign(metrics="{}")
+    return _widened(frame, _axes(frame.pop("axes"), ()))
+
+
 @contextmanager
 def _chosen(
     db: Location, run: int | str, job: str | None, since: str | date | None

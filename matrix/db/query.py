@@ -69,7 +69,7 @@ def _explained(error: sqlite3.Error) -> BaseException:
     if code in (sqlite3.SQLITE_AUTH, sqlite3.SQLITE_READONLY) or REFUSED.search(reason):
         return InputError("the query would change something, and `matrix query` only reads.")
     return InputError(
-        f"the query failed: {reason}. The views are results, findings and packages; "
+        f"the query failed: {reason}. The views are results, findings, metrics and packages; "
         "`PRAGMA table_info(results)` lists a view's columns."
     )
 

@@ -17,3 +17,29 @@ CREATE TABLE lock_contents (
     digest TEXT PRIMARY KEY REFERENCES locks,
     content TEXT NOT NULL UNIQUE
 );
+
+-- The attempts of two cells that `matrix compare` made in one round. Only these are ever compared.
+CREATE TABLE comparison_rounds (
+    id INTEGER PRIMARY KEY,
+    subject TEXT NOT NULL,    -- a digest of the keys of both sides' timed stages
+    series INTEGER NOT NULL,  -- a rerun, or another node, begins a new one
+    baseline TEXT NOT NULL,   -- JSON: the attempt of each timed stage
+    other TEXT NOT NULL
+);
+CREATE INDEX comparison_rounds_by_subject ON comparison_rounds (subject, series);
+
+CREATE TABLE comparisons (
+    cell INTEGER PRIMARY KEY REFERENCES cells,
+    baseline_cell INTEGER NOT NULL REFERENCES cells,
+    position INTEGER NOT NULL,  -- the order in which the values were given
+    metric TEXT,                -- the one that the verdict is about
+    rounds INTEGER NOT NULL,
+    metrics TEXT NOT NULL,      -- JSON: these two as `--json` has them
+    outputs TEXT NOT NULL
+);
+
+CREATE VIEW metrics AS
+SELECT c.run, r.job, c.id AS cell, c.target, c.axes, c.origin, c.status, m.key AS metric, m.value,
+       (SELECT a.started_at FROM cell_stages s JOIN attempts a ON a.uid = s.attempt
+        WHERE s.cell = c.id AND s.stage = substr(m.key, 1, instr(m.key, '.') - 1)) AS measured_at
+FROM cells c JOIN runs r ON r.id = c.run, json_each(c.metrics) m;

@@ -2,14 +2,18 @@
 
 from functools import cached_property
 
-from matrix.db import read
+from matrix.db import figures, read
 from matrix.db.database import Database
 from matrix.db.order import axis_values
-from matrix.formatting import cell_tally, count
+from matrix.failures.status import Status
+from matrix.formatting import cell_tally, count, short
+from matrix.report.baseline import baseline_tables
 from matrix.report.comparison import Comparison
+from matrix.report.figures import CellFigures, tolerance_text
+from matrix.report.finding import metric_text
 from matrix.report.grid import marks_of, newest_passing
 
-MOST_EARLIER = 29
+MOST_EARLIER, MOST_VERDICTS = 29, 8
 
 
 class ReportContents:
@@ -23,6 +27,9 @@ class ReportContents:
         self.swept = [cell for cell in self.cells if cell["origin"] == "sweep"]
         self.axes = axis_values(db, self.run, self.cells)
         self.marks = marks_of(self.cells, self.axes)
+        self.figures = CellFigures.of(db, number, self.findings)
+        self.baseline_tables = baseline_tables(figures.comparisons(db, number))
+        self.tolerance = tolerance_text(self.cells)
         # A bisection sweeps its two ends only, which make no history and name nothing newest.
         self._is_sweep = self.run["verb"] != "bisect"
         self.earlier = read.predecessors(db, number, MOST_EARLIER) if self._is_sweep else []
@@ -32,6 +39,29 @@ class ReportContents:
         """One line that counts the cells and findings."""
         cells = cell_tally([cell["status"] for cell in self.swept])
         return f"{cells}, {count(len(self.findings), 'finding')}"
+
+    @property
+    def verdicts(self) -> list[str]:
+        """What the run comes to, in a few sentences with which a report opens."""
+        found = [note for note in self.run["notes"] if note.startswith("No answer: ")]
+        found += [verdict for table in self.baseline_tables for verdict in table.verdicts()]
+        found += map(_finding_verdict, self.findings)
+        if more := len(found[MOST_VERDICTS:]):
+            return [*found[:MOST_VERDICTS], f"And {more:,} more, below."]
+        return found or [self._cells_verdict()]
+
+    def _cells_verdict(self) -> str:
+        statuses = [Status(cell["status"]) for cell in self.swept]
+        tested = [status for status in statuses if status.is_evidence]
+        if not self.run["finished_at"]:
+            return "There is no verdict yet."
+        if not tested:
+            return "No cell could be tested."
+        untested = len(statuses) - len(tested)
+        rest = f" {count(untested, 'cell')} could not be tested." * bool(untested)
+        if failed := sum(status.is_failure for status in tested):
+            return f"{failed:,} of {count(len(tested), 'cell')} failed, and no boundary is named.{rest}"
+        return f"Every {'tested ' * bool(untested)}cell passes.{rest}"
 
     @property
     def newest_passing(self) -> list[read.Row]:
@@ -45,3 +75,13 @@ class ReportContents:
             cells = read.of_runs(self.db, "results", [earlier["id"]]) + self.cells
             return Comparison.of((earlier["id"], self.run["id"]), cells, cells)
         return None
+
+
+def _finding_verdict(finding: read.Row) -> str:
+    before, after = short(finding["before"]), short(finding["after"])
+    if finding["metric"]:
+        return f"From {finding['axis']} {before} to {after}, {metric_text(finding['metric'])}."
+    does = {"break": "breaks", "fix": "fixes"}.get(finding["kind"], "changes the failure of")
+    needs = " and ".join(f"{name} {' or '.join(v)}" for name, v in finding["requires"].items())
+    only = f", only with {short(needs)}" * bool(needs)
+    return f"Going from {finding['axis']} {before} to {after} {does} {finding['stage']}{only}."

@@ -1,8 +1,9 @@
 """A run as JSON. Its fields are public: add to them, and never change one."""
 
-from matrix.db import read
+from matrix.db import figures, read
 from matrix.db.database import Database
 from matrix.db.read import Row
+from matrix.report.baseline import comparisons_document
 
 CELL = (
     *("target", "axes", "origin", "status", "stage"),
@@ -15,13 +16,16 @@ FINDING = (
 
 
 def run_document(db: Database, number: int) -> Row:
-    """Return a stored run's cells, findings and notes."""
+    """Return a stored run's cells, findings and notes, and its comparisons if it made any."""
     cells, findings = read.of_runs(db, "results", [number]), read.of_runs(db, "findings", [number])
+    run = read.run(db, number)
+    is_comparison = run["verb"] == "compare"
     return {
         "run": number,
+        **(comparisons_document(figures.comparisons(db, number)) if is_comparison else {}),
         "cells": [{"id": cell["cell"], **{name: cell[name] for name in CELL}} for cell in cells],
         "findings": [{name: finding[name] for name in FINDING} for finding in findings],
-        "notes": read.run(db, number)["notes"],
+        "notes": run["notes"],
     }
 
 

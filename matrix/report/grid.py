@@ -13,6 +13,7 @@ from matrix.db.order import axis_values, has_own_order
 from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import count, describe, error_of, printable, short, tally
+from matrix.report.figures import CellFigures
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]
@@ -32,14 +33,41 @@ class Grid:
     columns: list[str]
     rows: dict[tuple[str, ...], list[Row | None]]
 
+    def figures(self, figures: CellFigures) -> tuple[str | None, list[str]]:
+        """The metric that goes beside each status, or else those that get columns of their own."""
+        metrics = figures.metrics(self.cells)
+        return (next(iter(metrics), None), []) if self.across else (None, metrics)
 
-def grids(cells: Sequence[Row], axes: Mapping[str, list[str]]) -> Iterator[RenderableType]:
+    def caption(self, figures: CellFigures) -> str:
+        """What the figures are, and how far they can be trusted."""
+        if len(self.rows) > MOST_ROWS:
+            return figures.span(self.cells)
+        beside, columns = self.figures(figures)
+        metrics = [beside] if beside else columns
+        counts = [len(figures.values(cell, name)) for cell in self.cells for name in metrics[:1]]
+        parts = [f"The figures are {beside}."] if beside else []
+        if counts.count(1) > 1:
+            parts.append("One run's time is rough: `matrix compare` tells what is slower.")
+        return " ".join(parts)
+
+
+def grids(
+    cells: Sequence[Row], axes: Mapping[str, list[str]], figures: CellFigures
+) -> Iterator[RenderableType]:
     """Yield a table for each target, and then the key to the failures' numbers."""
     marks = marks_of(cells, axes)
     for grid in lay_out(cells, axes):
         yield Text.assemble((grid.target, "bold"), f"  {describe(grid.held)}" if grid.held else "")
-        yield Text(tally_marks(grid, marks)) if len(grid.rows) > MOST_ROWS else _table(grid, marks)
+        is_long = len(grid.rows) > MOST_ROWS
+        yield Text(tally_marks(grid, marks)) if is_long else _table(grid, marks, figures)
+        if caption := grid.caption(figures):
+            yield Text(printable(f"  {caption}"), "dim")
         yield ""
+    yield from failure_key(marks)
+
+
+def failure_key(marks: Marks) -> Iterator[RenderableType]:
+    """Yield each numbered failure, with the way to its log."""
     for (stage, _), (number, cell) in list(marks.items())[:MOST_MARKS]:
         expected = f" (expected: {cell['expected']})" if cell["expected"] else ""
         yield Text(printable(f"[{number}] at {stage}{expected}: {error_of(cell)}"))
@@ -120,13 +148,20 @@ def _grid(target: str, cells: list[Row], axes: Mapping[str, list[str]]) -> Grid:
     )
 
 
-def _table(grid: Grid, marks: Marks) -> Table:
+def _table(grid: Grid, marks: Marks, figures: CellFigures) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2))
     titles = (f"{grid.across}\n{short(v)}" if grid.across else "status" for v in grid.columns)
-    for header in (*grid.down, *titles):
-        table.add_column(Text(header), overflow="fold")
+    beside, columns = grid.figures(figures)
+    for header in (*grid.down, *titles, *(n.removeprefix(f"{grid.target}.") for n in columns)):
+        table.add_column(Text(printable(header)), overflow="fold")
+
+    def square(cell: Row) -> Text:
+        figure = figures.text(cell, beside) if beside else ""
+        return Text.assemble((mark(cell, marks), _colour(cell)), f" {figure}".rstrip())
+
     for key, row in grid.rows.items():
-        shown = (Text(mark(cell, marks), _colour(cell)) if cell else "" for cell in row)
+        shown = [square(cell) if cell else Text() for cell in row]
+        shown += [Text(figures.text(cell, name)) for cell in filter(None, row) for name in columns]
         table.add_row(*(Text(short(value)) for value in key), *shown)
     return table
 

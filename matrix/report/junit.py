@@ -27,6 +27,7 @@ def junit(contents: ReportContents) -> str:
         case = SubElement(suite, "testcase", name="the run", classname=run["job"], time="0")
         SubElement(case, "error", message=reason)
     said = [*(finding_text(finding).plain for finding in contents.findings), *run["notes"]]
+    said += [verdict for table in contents.baseline_tables for verdict in table.verdicts()]
     SubElement(root[0], "system-out").text = "\n\n".join(said)
     for element in (root, *root):
         element.attrib |= _totals(list(element.iter("testcase")))

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from matrix.db.read import Row
 from matrix.formatting import clip, count, describe, error_of, printable, short
+from matrix.report.baseline import LEGEND
 from matrix.report.contents import ReportContents
+from matrix.report.figures import CellFigures
 from matrix.report.finding import finding_text
 from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
 
@@ -46,7 +49,12 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
     run = contents.run
     unfinished = "" if run["finished_at"] else " **It has not finished.**"
     yield f"## matrix: {_code(run['job'])}"
+    yield from _list(f"**{_code(verdict)}**" for verdict in contents.verdicts)
     yield f"Run {run['id']} of {run['started_at'][:10]}: {contents.summary}.{unfinished}"
+    yield from map(_code, filter(None, [contents.tolerance]))
+    for table in contents.baseline_tables:
+        rows = [[text and _code(text) for text in row] for row in (table.header, *table.rows)]
+        yield from _section(f"{_code(table.title)} against the baseline", [_rows(rows), LEGEND])
     yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))
     newest = [
         f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
@@ -62,7 +70,9 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
         yield from _section(f"Since run {comparison.before}", [summary, *_list(changes)])
     for grid in lay_out(contents.swept, contents.axes):
         held = [_code(describe(grid.held))] if grid.held else []
-        yield from _section(f"Cells of {_code(grid.target)}", [*held, _table(grid, contents.marks)])
+        body = [*held, _table(grid, contents.marks, contents.figures)]
+        body += map(_code, filter(None, [grid.caption(contents.figures)]))
+        yield from _section(f"Cells of {_code(grid.target)}", body)
     yield from _list(
         f"[{number}] at {_code(stage)}: {_code(error_of(cell))}"
         + (f" (expected: {_code(cell['expected'])})" if cell["expected"] else "")
@@ -82,16 +92,27 @@ def _list(items: Iterable[str]) -> list[str]:
     return ["\n".join(lines[:MOST_MARKS] + more)] if lines else []
 
 
-def _table(grid: Grid, marks: Marks) -> str:
+def _table(grid: Grid, marks: Marks, figures: CellFigures) -> str:
     if len(grid.rows) > MOST_ROWS:
         return tally_marks(grid, marks)
     titles = [_code(f"{grid.across} {short(v)}") if grid.across else "status" for v in grid.columns]
-    header = [*map(_code, grid.down), *titles]
-    rows = [header, ["---"] * len(header)]
+    beside, columns = grid.figures(figures)
+
+    def square(cell: Row) -> str:
+        text, figure = mark(cell, marks), figures.text(cell, beside) if beside else ""
+        return f"{text if text == 'pass' else f'**{text}**'} {figure}".rstrip()
+
+    rows = [[*map(_code, grid.down), *titles, *map(_code, columns)]]
     for key, cells in grid.rows.items():
-        texts = (mark(cell, marks) if cell else "" for cell in cells)
-        shown = (text if text in ("", "pass") else f"**{text}**" for text in texts)
+        shown = [square(cell) if cell else "" for cell in cells]
+        shown += [figures.text(cell, name) for cell in filter(None, cells) for name in columns]
         rows.append([*(_code(short(value)) for value in key), *shown])
+    return _rows(rows)
+
+
+def _rows(rows: list[list[str]]) -> str:
+    """A table whose first row is its header."""
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     # A pipe ends a column even inside code.
     escaped = ([text.replace("|", "\\|") for text in row] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in escaped)

@@ -14,6 +14,7 @@ from matrix.formatting import count, tally
 from matrix.report import terminal
 from matrix.report.comparison import Comparison
 from matrix.report.documents import run_document
+from matrix.report.figures import CellFigures
 from matrix.report.grid import grids
 from matrix.report.tables import OutputFormat, TextTable
 
@@ -74,6 +75,8 @@ def _document(db: Database, run: int, where: Sequence[str]) -> read.Row:
             if kept & {finding["before_cell"], finding["after_cell"]}
         }
         document["findings"] = [f for f in document["findings"] if f["id"] in touched]
+        if "comparisons" in document:
+            document["comparisons"] = [c for c in document["comparisons"] if c["cell"] in kept]
     return document
 
 
@@ -81,7 +84,7 @@ def _selection(db: Database, number: int, where: Sequence[str]) -> Iterator[Rend
     run, every = read.run(db, number), read.of_runs(db, "results", [number])
     kept = select(every, where)
     placed = [cell for cell in kept if cell["origin"] != "probe"]
-    yield from grids(placed, axis_values(db, run, placed))
+    yield from grids(placed, axis_values(db, run, placed), CellFigures.of(db, number))
     if probes := len(kept) - len(placed):
         yield f"And {count(probes, 'probe')} with an overridden lock, which --csv lists."
     statuses = f" ({tally(cell['status'] for cell in kept)})" if kept else ""

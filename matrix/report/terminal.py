@@ -6,14 +6,17 @@ from itertools import groupby
 from textwrap import indent
 
 from rich.console import Console, RenderableType
+from rich.table import Table
 from rich.text import Text
 
-from matrix.db import read
+from matrix.db import figures, read
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.formatting import cell_tally, describe, error_of, printable
+from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
+from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
-from matrix.report.grid import grids, newest_passing
+from matrix.report.grid import failure_key, grids, marks_of, newest_passing
 
 LOG_END = 20
 
@@ -31,8 +34,14 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     run = read.run(db, number)
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
-    yield from grids(cells, run["axes"])
-    for finding in read.of_runs(db, "findings", [number]):
+    findings = read.of_runs(db, "findings", [number])
+    if tables := baseline_tables(figures.comparisons(db, number)):
+        for table in tables:
+            yield from _comparisons(table)
+        yield from failure_key(marks_of(cells, run["axes"]))
+    else:
+        yield from grids(cells, run["axes"], CellFigures.of(db, number, findings))
+    for finding in findings:
         yield finding_text(finding)
         yield ""
     # The grid has already said what each of these faults was.
@@ -41,6 +50,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     for note in run["notes"]:
         said = next((message for message in shown if note.endswith(f": {message}")), None)
         yield printable(note.removesuffix(f": {said}") + "." if said else note)
+    yield from map(printable, filter(None, [tolerance_text(cells)]))
     if run["verb"] == "run":
         for cell in newest_passing(db, run, every):
             yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
@@ -94,6 +104,10 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
     yield from filter(None, [read.withdrawn(db, number)])
     if cell["message"]:
         yield printable(cell["message"])
+    for table in baseline_tables(figures.comparisons(db, cell["run"])):
+        for one, verdict in zip(table.comparisons, table.verdicts(), strict=True):
+            if number in (one["cell"]["cell"], one["baseline"]["cell"]):
+                yield printable(verdict)
     for name, value in cell["metrics"].items():
         yield printable(f"{name} = {value:.6g}")
     for stage in cell["stages"]:
@@ -106,6 +120,17 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
 def log_end(log: str) -> str:
     """Return the last lines of a log, safe to print."""
     return "\n".join(line[:500] for line in printable(log).rstrip().splitlines()[-LOG_END:])
+
+
+def _comparisons(compared: BaselineTable) -> Iterator[RenderableType]:
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    for title in compared.header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in compared.rows:
+        table.add_row(*(Text(printable(text)) for text in row))
+    yield from (Text(printable(compared.title), "bold"), table)
+    yield from [Text(f"  {LEGEND}", "dim")] * bool(compared.metric)
+    yield from ("", *map(printable, compared.verdicts()), "")
 
 
 def _log_end(cell: Row) -> str:

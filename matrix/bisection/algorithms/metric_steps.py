@@ -1,102 +1,156 @@
 """The search for a step in a metric, through noise. Like that for failures, it has no state.
 
-Two positions differ when a rank test says so, which assumes nothing about the noise and shrugs
-off a slow outlier.
+Two positions are compared only by the rounds that measured both. Measurements from different
+times never meet, so a slow spell of the machine cannot pass for a slow release.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import pairwise
-from math import sqrt
-from statistics import NormalDist, median
+from statistics import median
 
-Samples = Mapping[int, Sequence[float]]
-"""A position with no samples is untestable."""
+from matrix.bisection.algorithms.ratios import (
+    MAX_ROUNDS,
+    MetricRatio,
+    MetricVerdict,
+    Pair,
+    compare_pairs,
+)
 
-FEWEST, MOST = 3, 24
-SURE, LIKELY, HOPELESS = 0.004, 0.1, 0.25
-"""Chances that noise alone would part two positions this clearly."""
+Gap = tuple[int, int]
+
+STEP_RISK = 0.004
+"""The chance that noise alone ever parts two positions, over all the looks at their rounds."""
 SHARE = 0.3
 """The part of the difference between the ends that makes a step, and not a drift."""
+LEAD_TO_SPLIT, LEAD_TO_CLEAR = 2, 4
+"""By how many rounds those that see a step in a gap must lead, or trail, those that do not."""
+MAX_ROUNDS_TO_SPLIT = 8
+"""A gap that is still in doubt after these is split anyway."""
+MIN_DISSENT, DISSENT_SHARE = 5, 1 / 3
+"""With this many rounds against the majority, and this share, two positions are given up."""
+
+
+class Trend(Enum):
+    """What lies between two ends that have no step."""
+
+    NOISE = auto()
+    """No difference was shown."""
+    SMALL = auto()
+    """They differ, by less than the floor."""
+    DRIFT = auto()
+    """They differ, and no part of the way holds enough of that for a step."""
+    UNLOCATED = auto()
+    """They differ, and the noise hides where."""
 
 
 @dataclass(frozen=True)
 class MetricStep:
-    """Two positions between which a metric's median changes by more than noise."""
+    """Two positions, with none between them that can be tested, whose metrics differ."""
 
     before: int
     after: int
-    was: float
-    now: float
-    confidence: float
+    change: MetricRatio
+    difference: float
+    """The median of the rounds' differences."""
+    rounds: int
+    confidence: float = 1 - STEP_RISK
 
 
-def next_samples(samples: Samples, *, floor: float = 0) -> list[int]:
-    """The positions to measure next. A relative change below `floor` is no step."""
-    tested = sorted(position for position, values in samples.items() if values)
-    if few := [position for position in tested if len(samples[position]) < FEWEST]:
-        return few
-    if len(tested) < 2:
+@dataclass(frozen=True, kw_only=True)
+class MetricRounds:
+    """All that has been measured between two ends, and what follows from it."""
+
+    ends: Gap
+    rounds: Sequence[Mapping[int, float]] = ()
+    """Each has the value of some positions, measured one after another in random order."""
+    untestable: Set[int] = frozenset()
+    floor: float = 0
+    """A relative change below this is no step."""
+
+    def next_round(self) -> list[int]:
+        """The positions to measure next, in any order; none once the search is over."""
+        if not self.untestable.isdisjoint(self.ends):
+            return []
+        if self._is_open(self.ends):
+            return list(self.ends)
+        if not self._differs(self.ends):
+            return []
+        found = sum(self._share((step.before, step.after)) for step in self.steps())
+        for gap in sorted(self._gaps(), key=self._share, reverse=True):
+            lead = self._lead(gap)
+            # A gap that shows no step is worth another look only while one may still be missing.
+            if self._share(gap) < SHARE and (found > 1 - SHARE or lead <= -LEAD_TO_CLEAR):
+                continue
+            if between := self._between(gap):
+                is_due = lead >= LEAD_TO_SPLIT or len(self.pairs(gap)) >= MAX_ROUNDS_TO_SPLIT
+                return [*gap, between[len(between) // 2]] if is_due else list(gap)
+            if self._is_open(gap):
+                return list(gap)
         return []
-    if _p_value(samples, tested[0], tested[-1]) > SURE:
-        return _repeats(samples, tested[0], tested[-1])
-    for low, high in _candidates(samples, floor):
-        between = [position for position in range(low + 1, high) if position not in samples]
-        unsure = _p_value(samples, low, high) > (LIKELY if between else SURE)
-        if probes := _repeats(samples, low, high) if unsure else between[len(between) // 2 :][:1]:
-            return probes
-    return []
 
+    def steps(self) -> list[MetricStep]:
+        """The steps that have been shown, in order."""
+        return [
+            MetricStep(*gap, compare_pairs(pairs), median(b - a for a, b in pairs), len(pairs))
+            for gap in (self._gaps() if self._differs(self.ends) else ())
+            if not self._between(gap) and self._share(gap) >= SHARE and self._differs(gap)
+            for pairs in [self.pairs(gap)]
+        ]
 
-def steps(samples: Samples, *, floor: float = 0) -> list[MetricStep]:
-    """The steps that are certain, and have no unvisited position inside."""
-    return [
-        MetricStep(low, high, median(samples[low]), median(samples[high]), 1 - p_value)
-        for low, high in sorted(_candidates(samples, floor))
-        if (p_value := _p_value(samples, low, high)) <= SURE
-        and all(position in samples for position in range(low, high))
-    ]
+    def trend(self) -> Trend:
+        """Why a search that is over has no step."""
+        if not self._differs(self.ends):
+            return Trend.SMALL if self._is_parted(self.ends) else Trend.NOISE
+        is_spread = all(
+            self._lead(gap) <= -LEAD_TO_CLEAR or (self._is_parted(gap) and not self._between(gap))
+            for gap in self._gaps()
+        )
+        return Trend.DRIFT if is_spread else Trend.UNLOCATED
 
+    def pairs(self, gap: Gap) -> list[Pair]:
+        """The values of two positions in each round that has both."""
+        low, high = gap
+        both = [(r[low], r[high]) for r in self.rounds if low in r and high in r]
+        return both[:MAX_ROUNDS]
 
-def ends_differ(samples: Samples, *, floor: float = 0) -> bool:
-    """Whether the outermost tested positions differ by more than noise and `floor`."""
-    tested = sorted(position for position, values in samples.items() if values)
-    if len(tested) < 2 or _p_value(samples, tested[0], tested[-1]) > SURE:
-        return False
-    first, last = median(samples[tested[0]]), median(samples[tested[-1]])
-    return abs(last - first) > floor * abs(first)
+    def _gaps(self) -> list[Gap]:
+        tested = {position for values in self.rounds for position in values} - self.untestable
+        return list(pairwise(sorted(tested)))
 
+    def _between(self, gap: Gap) -> list[int]:
+        return [
+            position for position in range(gap[0] + 1, gap[1]) if position not in self.untestable
+        ]
 
-def is_exact(values: Sequence[float]) -> bool:
-    """Whether there are enough samples, all equal, to say that the metric never varies."""
-    return len(values) >= FEWEST and len(set(values)) == 1
+    def _shares(self, gap: Gap) -> list[float]:
+        whole = median(b - a for a, b in self.pairs(self.ends))
+        return [(b - a) / whole for a, b in self.pairs(gap)]
 
+    def _share(self, gap: Gap) -> float:
+        return median(self._shares(gap) or [0])
 
-def _candidates(samples: Samples, floor: float) -> list[tuple[int, int]]:
-    """Neighbours between which much of the ends' difference lies, the largest share first."""
-    if not ends_differ(samples, floor=floor):
-        return []
-    levels = {position: median(values) for position, values in sorted(samples.items()) if values}
-    whole = levels[max(levels)] - levels[min(levels)]
-    shares = {(low, high): (levels[high] - levels[low]) / whole for low, high in pairwise(levels)}
-    return sorted((pair for pair in shares if shares[pair] >= SHARE), key=lambda p: -shares[p])
+    def _lead(self, gap: Gap) -> int:
+        return sum(1 if share >= SHARE else -1 for share in self._shares(gap))
 
+    def _is_parted(self, gap: Gap) -> bool:
+        if not (pairs := self.pairs(gap)):
+            return False
+        verdict = compare_pairs(pairs, risk=STEP_RISK).verdict
+        return verdict in (MetricVerdict.LOWER, MetricVerdict.HIGHER)
 
-def _repeats(samples: Samples, low: int, high: int) -> list[int]:
-    """Which of two positions to measure again: both in turn, so that a slow spell slows both."""
-    fewest = min(len(samples[low]), len(samples[high]))
-    hopeless = fewest >= MOST // 3 and _p_value(samples, low, high) > HOPELESS
-    if fewest >= MOST or hopeless or (is_exact(samples[low]) and is_exact(samples[high])):
-        return []
-    return [position for position in (low, high) if len(samples[position]) == fewest]
+    def _differs(self, gap: Gap) -> bool:
+        if not self._is_parted(gap):
+            return False
+        ratio = compare_pairs(self.pairs(gap)).ratio
+        return ratio is None or abs(ratio - 1) > self.floor
 
-
-def _p_value(samples: Samples, low: int, high: int) -> float:
-    """The two-sided p-value of the Mann-Whitney test, by its normal approximation."""
-    first, second = samples[low], samples[high]
-    if is_exact(first) and is_exact(second):
-        return 1.0 if first[0] == second[0] else 0.001
-    pairs = len(first) * len(second)
-    above = sum((b > a) + (b == a) / 2 for a in first for b in second)
-    deviation = sqrt(pairs * (len(first) + len(second) + 1) / 12)
-    return 2 * NormalDist().cdf(-abs(above - pairs / 2) / deviation)
+    def _is_open(self, gap: Gap) -> bool:
+        """Whether more rounds may yet show that two positions differ."""
+        if not (pairs := self.pairs(gap)):
+            return True
+        dissent = len(pairs) - max(sum(b > a for a, b in pairs), sum(b < a for a, b in pairs))
+        is_hopeless = dissent >= max(MIN_DISSENT, DISSENT_SHARE * len(pairs))
+        is_small = self.floor and compare_pairs(pairs, floor=self.floor).verdict == "same"
+        return not (self._is_parted(gap) or is_hopeless or is_small or len(pairs) == MAX_ROUNDS)

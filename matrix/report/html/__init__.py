@@ -7,16 +7,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import log
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from matrix import formatting
-from matrix.db import order, read
+from matrix.db import figures, order, read
 from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import clip, error_of, printable
+from matrix.report.baseline import LEGEND, BaselineTable
 from matrix.report.contents import ReportContents
+from matrix.report.figures import median_interval
 from matrix.report.finding import by_change, metric_text
 from matrix.report.grid import Marks
 
@@ -37,6 +40,8 @@ LOCK = "SELECT python, packages FROM locks WHERE digest = ?"
 MOST_OUTCOMES = 20
 REACH = 12
 """How many values are shown on each side of the boundary."""
+BAR_WIDTH, LEAST_REACH, MOST_REACH = 220, 1.15, 100
+"""The pixels of a ratio's scale, and the factors from 1 that its ends may stand for."""
 FOLDER = Path(__file__).parent
 SCRIPTS = ("common.js", "cell.js", "heatmap.js", "metrics.js", "main.js")
 
@@ -52,6 +57,8 @@ def page(contents: ReportContents) -> str:
         shares=Counter((c["status"], colour_class(c, contents.marks)) for c in contents.swept),
         strips={finding["id"]: strip(contents, finding) for finding in contents.findings},
         history=history(contents),
+        interval_bars=interval_bars,
+        legend=LEGEND,
         colour_class=lambda cell: colour_class(cell, contents.marks),
         glyphs=GLYPHS,
         data=data,
@@ -149,11 +156,39 @@ def _attempts(contents: ReportContents, uids: Numbering, texts: Numbering) -> It
     """
     found = {row.pop("uid"): row for row in read.rows(contents.db, query, [contents.run["id"]])}
     passes = sum(row["status"] == "pass" for row in found.values())
+    repeats = figures.repeats(contents.db, contents.run["id"])
     for uid in uids:
         row = found[uid]
+        if every := repeats.get(uid):
+            values = {name: [one[name] for one in every if name in one] for name in row["metrics"]}
+            row["repeats"] = values
+            row["intervals"] = {name: median_interval(values[name]) for name in values}
         share = ALL_LOGS // 2 // (passes if row["status"] == "pass" else len(found) - passes)
-        log = read.attempt_log(contents.db, uid, min(max(share, LEAST_LOG), MOST_LOG))
-        yield row | {"log": texts[printable(log).rstrip()]}
+        text = read.attempt_log(contents.db, uid, min(max(share, LEAST_LOG), MOST_LOG))
+        yield row | {"log": texts[printable(text).rstrip()]}
+
+
+def interval_bars(table: BaselineTable) -> list[Row | None]:
+    """For each row of the table, where its ratio and interval lie on one logarithmic scale."""
+    found = [one["metrics"].get(table.metric) for one in table.comparisons]
+    spans = [
+        [one["ratio"], *(one["interval"] or ())] if one and one["ratio"] else [] for one in found
+    ]
+    reach = max([log(LEAST_REACH), *(abs(log(end)) for span in spans for end in span if end > 0)])
+    reach = min(reach, log(MOST_REACH))
+
+    def x(ratio: float) -> float:
+        share = log(max(ratio, 1 / MOST_REACH)) / reach
+        return round(BAR_WIDTH / 2 + min(share, 1) * (BAR_WIDTH / 2 - 6), 1)
+
+    scale = {"width": BAR_WIDTH, "one": x(1), "same": [x(0.95), x(1.05)]}
+    bars = [
+        scale | {"ratio": x(span[0]), "interval": list(map(x, span[1:])), "verdict": one["verdict"]}
+        if span
+        else None
+        for one, span in zip(found, spans, strict=True)
+    ]
+    return [scale | {"ratio": x(1), "interval": [], "verdict": "same"}, *bars]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 // A metric along an axis. A dot is one attempt, however many cells share it.
+// Only medians that have an interval are joined: a line between single samples would be no trend.
 
 const CHART = { width: 1040, height: 280, left: 64, right: 24, top: 14, bottom: 34 };
 const USAGE = ["seconds", "cpu_seconds", "peak_mb"];
 const MEASURED = ["pass", "mismatch"];
 const DASHES = ["", "7 4", "2 4", "10 3 2 3", "14 5", "4 2"];
+const JUDGE = /\.judge$/;
 const MOST_DOTS = 2000;
 const MOST_LABELS = 12;
 const LABEL_CHARACTERS = 130;
@@ -44,19 +46,23 @@ class MetricChart {
     const series = names.map((name) =>
       measurements(found.filter(({ cell }) => cell.axes.get(this.split) === name), this.along),
     );
-    const dots = series.flat();
-    const scale = scaleOf(values, dots.map((dot) => dot.number));
+    const dots = series.flat().flatMap((point) => point.numbers);
+    const scale = scaleOf(values, dots);
     const lines = series.map((points, at) => line(points, at, scale, dots.length <= MOST_DOTS));
     const label = `${this.metric} along ${this.along}`;
     const box = { viewBox: `0 0 ${CHART.width} ${CHART.height}`, role: "img", "aria-label": label };
-    const measured = count(distinct(dots.map((dot) => dot.attempt)).length, "attempt");
+    const sizes = new Map(series.flat().map(({ attempt, numbers }) => [attempt, numbers.length]));
+    const measured = count([...sizes.values()].reduce((a, b) => a + b, 0), "attempt");
+    const meaning = series.flat().some((point) => point.interval)
+      ? "A bar is the 95% interval of a cell's median, if the machine's speed did not change."
+      : "No cell was measured often enough for an interval, so no line joins them.";
     this.section.querySelector("figure").replaceChildren(
       svg("svg", box, frame(scale), lines),
       html(
         "figcaption",
         {},
         this.split && names.map((name, at) => key(`${this.split}=${short(name)}`, at)),
-        `The medians of ${measured}. Times that were taken beside other attempts are noisy.`,
+        `${measured}. ${meaning} Times that were taken beside other attempts are noisy.`,
       ),
     );
   }
@@ -64,20 +70,21 @@ class MetricChart {
 
 /** Each number that a stage gave a cell by running to its end: a failure's time is no speed. */
 function readings() {
+  const ofStage = (cell, [stage, , attempt]) => {
+    const { status, metrics, repeats, intervals } = data.attempts[attempt] ?? {};
+    return Object.entries(MEASURED.includes(status) ? metrics : {})
+      .filter(([name]) => !(JUDGE.test(stage) && USAGE.includes(name)))
+      .map(([name, number]) => ({
+        metric: `${stage.replace(JUDGE, "")}.${name}`,
+        cell,
+        attempt,
+        numbers: repeats?.[name] ?? [number],
+        interval: intervals?.[name],
+      }));
+  };
   return data.cells
     .filter((cell) => cell.origin !== "probe")
-    .flatMap((cell) =>
-      cell.stages.flatMap(([stage, , attempt]) =>
-        MEASURED.includes(data.attempts[attempt]?.status)
-          ? Object.entries(data.attempts[attempt].metrics).map(([name, number]) => ({
-              metric: `${stage}.${name}`,
-              cell,
-              attempt,
-              number,
-            }))
-          : [],
-      ),
-    );
+    .flatMap((cell) => cell.stages.flatMap((stage) => ofStage(cell, stage)));
 }
 
 /** A finding's metric, or else a latency, or else the last that a stage reported by itself. */
@@ -130,22 +137,38 @@ function frame({ values, ticks, x, y }) {
   return svg("g", { class: "frame" }, ticks.flatMap(rule), labelled.map(label));
 }
 
-function line(dots, at, { values, x, y }, withDots) {
-  const byValue = groupBy(dots, (dot) => dot.value);
+function line(points, at, { values, x, y }, withDots) {
+  const byValue = groupBy(points, (point) => point.value);
   const middles = values
     .filter((value) => byValue.has(value))
-    .map((value) => [value, median(byValue.get(value).map((dot) => dot.number))]);
-  const points = middles.map(([value, number]) => `${x(value)},${y(number)}`).join(" ");
+    .map((value) => {
+      const own = byValue.get(value);
+      // The numbers of several cells are no repeats of one measurement.
+      const interval = own.length === 1 ? own[0].interval : undefined;
+      return { value, interval, number: median(own.flatMap((point) => point.numbers)) };
+    });
+  const place = ({ value, number }) => `${x(value)},${y(number)}`;
+  const join = (one, before = middles[middles.indexOf(one) - 1]) =>
+    before?.interval &&
+    svg("polyline", { points: `${place(before)} ${place(one)}`, "stroke-dasharray": DASHES[at] });
+  const bar = ({ value, interval: [low, high] }) => {
+    const cap = (end) => `M${x(value) - 9},${y(end)}h18`;
+    const d = `${cap(low)}${cap(high)}M${x(value)},${y(low)}V${y(high)}`;
+    return svg("path", { class: "interval", d }, svg("title", {}, `${rounded(low)} to ${rounded(high)}`));
+  };
   const circle = (value, number, attributes, title) =>
     svg("circle", { cx: x(value), cy: y(number), ...attributes }, svg("title", {}, title));
-  const dot = ({ value, number, cell }) =>
-    circle(value, number, { class: "dot", r: 3.5, "data-cell": cell.id }, rounded(number));
+  const middle = ({ value, number }) =>
+    circle(value, number, { class: "median", r: 5 }, `median ${rounded(number)}`);
+  const dots = ({ value, numbers, cell }) =>
+    numbers.map((n) => circle(value, n, { class: "dot", r: 3.5, "data-cell": cell.id }, rounded(n)));
+  const sure = middles.filter(({ interval }) => interval);
   return svg(
     "g",
     { class: `series-${at}` },
-    svg("polyline", { points, "stroke-dasharray": DASHES[at] }),
-    middles.map(([value, n]) => circle(value, n, { class: "median", r: 5 }, `median ${rounded(n)}`)),
-    withDots && dots.map(dot),
+    sure.flatMap((one) => [join(one), bar(one)]),
+    middles.map(middle),
+    withDots && points.flatMap(dots),
   );
 }
 

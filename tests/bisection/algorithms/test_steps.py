@@ -1,17 +1,21 @@
+from dataclasses import replace
+
 import pytest
 
-from benchmarks.search import search_metric, simulate
-from matrix.bisection.algorithms.metric_steps import next_samples, steps
+from benchmarks.metrics import MACHINES, searches
+from matrix.bisection.algorithms.metric_steps import MetricRounds, Trend
 
 
 def found_in(levels, floor=0):
-    samples, probes = {}, [0, len(levels) - 1]
-    while probes:
-        for position in probes:
-            value = levels[position]
-            samples[position] = [] if value is None else [*samples.get(position, []), value]
-        probes = next_samples(samples, floor=floor)
-    return [(step.before, step.after, step.was, step.now) for step in steps(samples, floor=floor)]
+    """The steps, or else the trend. A level of None cannot be tested."""
+    seen = MetricRounds(ends=(0, len(levels) - 1), floor=floor)
+    while positions := seen.next_round():
+        if lacking := {at for at in positions if levels[at] is None}:
+            seen = replace(seen, untestable=seen.untestable | lacking)
+        else:
+            seen = replace(seen, rounds=[*seen.rounds, {at: levels[at] for at in positions}])
+    steps = [(s.before, s.after, s.change.baseline, s.change.value) for s in seen.steps()]
+    return steps or seen.trend()
 
 
 @pytest.mark.parametrize(
@@ -20,8 +24,10 @@ def found_in(levels, floor=0):
         ([5, 5, 5, 2, 2], [(2, 3, 5, 2)]),
         ([1, 1, None, None, 3], [(1, 4, 1, 3)]),
         ([1, 1, 2, 2, 2, 3, 3], [(1, 2, 1, 2), (4, 5, 2, 3)]),
-        (list(range(100, 132)), []),
-        ([4] * 9, []),
+        ([0, 0, 0, -4], [(2, 3, 0, -4)]),
+        (list(range(100, 132)), Trend.DRIFT),
+        ([4] * 9, Trend.NOISE),
+        ([None, 1, 2], Trend.NOISE),
     ],
 )
 def test_steps_are_found_and_a_drift_is_none(levels, expected):
@@ -29,10 +35,18 @@ def test_steps_are_found_and_a_drift_is_none(levels, expected):
 
 
 def test_a_change_below_the_floor_is_no_step():
-    assert found_in([100, 100, 102], floor=0.05) == []
+    assert found_in([100, 100, 102], floor=0.05) in (Trend.SMALL, Trend.NOISE)
+    assert found_in([100, 104, 108], floor=0.05) is Trend.DRIFT
 
 
-@pytest.mark.parametrize("step", [0, 0.2])
-def test_noise_and_outliers_neither_hide_a_step_nor_make_one(step):
-    results = simulate(search_metric, step, planted=step > 0, histories=100)
-    assert sum([s.after for s in found] == truth for truth, found, _ in results) >= 96
+@pytest.mark.parametrize("machine", ["outliers", "long spells"])
+@pytest.mark.parametrize("history", ["step", "drift"])
+def test_noise_and_spells_neither_hide_a_step_nor_make_one_of_a_drift(machine, history):
+    right, wrong, _ = searches(MACHINES[machine], history, histories=30)
+    assert right >= 0.9 and not wrong
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_identical_releases_have_no_step_whatever_the_machine_does(machine):
+    _, wrong, _ = searches(MACHINES[machine], "same", histories=200)
+    assert not wrong
