@@ -64,7 +64,7 @@ def comparisons(db: Database, run: int) -> list[Row]:
 
 
 def repeats(db: Database, run: int) -> dict[str, list[dict[str, float]]]:
-    """For each attempt that a run's cells show, the metrics of it and of its repeats, if it has any.
+    """For each repeated attempt that a run's cells show, its repeats' metrics and its own.
 
     Repeats are those of the same run, and only those that ran alone if it did.
     """
@@ -84,7 +84,7 @@ def repeats(db: Database, run: int) -> dict[str, list[dict[str, float]]]:
 
 
 def samples(db: Database, run: int) -> dict[int, dict[str, list[float]]]:
-    """For each cell of a run that was measured more than once, the values of each `stage.metric`."""
+    """For each cell that a run measured more than once, the values of each `stage.metric`."""
     repeated = repeats(db, run)
     query = """
         SELECT s.cell, s.stage, s.attempt FROM cell_stages s JOIN cells c ON c.id = s.cell

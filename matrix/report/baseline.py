@@ -8,7 +8,8 @@ from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import count, describe, error_of, short
 from matrix.records import USAGE
-from matrix.report.figures import JUDGED, MAX_OWN_METRICS, quantity
+from matrix.report.figures import MAX_OWN_METRICS, column_title, quantity
+from matrix.steps.judging.names import METRICS as JUDGED
 
 TIME_WORDS = {"same": "same", "lower": "faster", "higher": "slower", "unclear": "cannot tell"}
 OTHER_WORDS = TIME_WORDS | {"lower": "lower", "higher": "higher"}
@@ -51,9 +52,9 @@ class BaselineTable:
     @property
     def header(self) -> list[str]:
         """The titles of the columns."""
-        prefix = f"{self.baseline['target']}."
-        main = [self.metric.removeprefix(prefix), "ratio", "verdict"] if self.metric else []
-        others = (name.removeprefix(prefix) for name in self._others)
+        target = self.baseline["target"]
+        main = [column_title(self.metric, target), "ratio", "verdict"] if self.metric else []
+        others = (column_title(name, target) for name in self._others)
         return [*self.varied, "status", *main, *others, *["outputs"] * self._has_outputs]
 
     @property
@@ -82,9 +83,15 @@ class BaselineTable:
         present = list(dict.fromkeys(name for one in self.comparisons for name in one["metrics"]))
         sizes = [name for name in present if name.endswith(".size_bytes")]
         own = [n for n in present if n.partition(".")[2] not in (*USAGE, *JUDGED, "size_bytes")]
+        # Every inference step has a time to load the model, which is news only if it changed.
+        own = [n for n in own if not n.endswith(".compile_seconds") or self._differs(n)]
         own = [name for name in own if name != self.metric][:MAX_OWN_METRICS]
         memory = [name for name in present if name.endswith(".peak_mb")]
         return [name for name in (*own, *memory[-1:], *sizes[-1:]) if name != self.metric]
+
+    def _differs(self, metric: str) -> bool:
+        found = (one["metrics"].get(metric, {}).get("verdict") for one in self.comparisons)
+        return not {"lower", "higher"}.isdisjoint(found)
 
     def _place(self, cell: Row) -> list[str]:
         return [*(short(cell["axes"][name]) for name in self.varied), cell["status"]]
@@ -110,7 +117,8 @@ class BaselineTable:
                 f"{quantity(metric, main['value'])} against {quantity(metric, main['baseline'])}"
             )
             ratio = f", ratio {ratio_text(main)}" * (main["ratio"] is not None)
-            yield f"{_claim(name, first, metric, main)}: {figures}{ratio}, in {count(one['rounds'], 'round')}."
+            rounds = count(one["rounds"], "round")
+            yield f"{_claim(name, first, metric, main)}: {figures}{ratio}, in {rounds}."
             name = "It"
         elif cell["signature"] is None:
             yield f"{name} passes, but was not timed against {first}."
@@ -153,14 +161,13 @@ def ratio_text(found: Row) -> str:
     if found["ratio"] is None:
         return ""
     if not found["interval"]:
-        return f"{found['ratio']:.2f} (too few rounds for an interval)"
+        return f"{found['ratio']:.2f} (no interval yet)"
     low, high = found["interval"]
     # An interval that excludes 1 must not seem to reach it.
     digits = 3 if any(end != 1 and round(end, 2) == 1 for end in (low, high)) else 2
     digits = 4 if low < 0.05 else digits
-    return f"{found['ratio']:.{digits}f}" + f" ({low:.{digits}f} to {high:.{digits}f})" * (
-        low < high
-    )
+    ratio = f"{found['ratio']:.{digits}f}"
+    return f"{ratio} ({low:.{digits}f} to {high:.{digits}f})" if low < high else ratio
 
 
 def _words(metric: str) -> dict[str, str]:
@@ -195,6 +202,6 @@ def _outputs_text(outputs: Sequence[Row]) -> str:
     if not outputs or _worst(outputs) == "identical":
         return "identical" * bool(outputs)
     errors, cosines = ([o[n] for o in outputs if o[n] is not None] for n in ("max_error", "cosine"))
-    figures = [f"max error {max(errors):.2g}"] if errors else []
+    figures = [f"error {max(errors):.2g}"] if errors else []
     figures += [f"cosine {min(cosines):.6f}"] if cosines else []
     return ", ".join([_worst(outputs), *figures])

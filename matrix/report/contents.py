@@ -60,7 +60,8 @@ class ReportContents:
         untested = len(statuses) - len(tested)
         rest = f" {count(untested, 'cell')} could not be tested." * bool(untested)
         if failed := sum(status.is_failure for status in tested):
-            return f"{failed:,} of {count(len(tested), 'cell')} failed, and no boundary is named.{rest}"
+            share = f"{failed:,} of {count(len(tested), 'cell')}"
+            return f"{share} failed, and no boundary is named.{rest}"
         return f"Every {'tested ' * bool(untested)}cell passes.{rest}"
 
     @property

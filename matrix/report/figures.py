@@ -10,9 +10,8 @@ from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.records import USAGE
+from matrix.steps.judging.names import METRICS as JUDGED
 
-JUDGED = ("max_error", "max_relative_error", "share", "cosine", "top1", "rtol", "atol")
-"""The metrics that come of judging outputs."""
 MAX_OWN_METRICS = 3
 COVERAGE = 0.95
 
@@ -60,16 +59,21 @@ class CellFigures:
 
     def span(self, cells: Sequence[Row]) -> str:
         """The least and the greatest of each metric, for cells that are too many to list."""
-        spans = (
-            f"{metric} {quantity(metric, min(levels))} to {quantity(metric, max(levels))}"
-            for metric in self.metrics(cells)
-            for levels in [[median(v) for cell in cells if (v := self.values(cell, metric))]]
-        )
+        spans = []
+        for metric in self.metrics(cells):
+            levels = [median(values) for cell in cells if (values := self.values(cell, metric))]
+            low, high = (quantity(metric, level) for level in (min(levels), max(levels)))
+            spans.append(f"{metric} {low} to {high}")
         return ", ".join(spans)
 
 
 def _has_run(cell: Row) -> bool:
     return cell["status"] in (Status.PASS, Status.MISMATCH)
+
+
+def column_title(metric: str, target: str) -> str:
+    """A metric's name in a table of one target's cells, which has one size at most."""
+    return "size" if metric.endswith(".size_bytes") else metric.removeprefix(f"{target}.")
 
 
 def quantity(metric: str, value: float) -> str:

@@ -13,7 +13,7 @@ from matrix.db.order import axis_values, has_own_order
 from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import count, describe, error_of, printable, short, tally
-from matrix.report.figures import CellFigures
+from matrix.report.figures import CellFigures, column_title
 
 MOST_ROWS, MOST_COLUMNS, MOST_MARKS = 60, 8, 12
 Marks = dict[tuple[str, str], tuple[int, Row]]
@@ -152,7 +152,7 @@ def _table(grid: Grid, marks: Marks, figures: CellFigures) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2))
     titles = (f"{grid.across}\n{short(v)}" if grid.across else "status" for v in grid.columns)
     beside, columns = grid.figures(figures)
-    for header in (*grid.down, *titles, *(n.removeprefix(f"{grid.target}.") for n in columns)):
+    for header in (*grid.down, *titles, *(column_title(n, grid.target) for n in columns)):
         table.add_column(Text(printable(header)), overflow="fold")
 
     def square(cell: Row) -> Text:

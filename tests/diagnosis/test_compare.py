@@ -1,7 +1,5 @@
 """`matrix compare`, on releases whose figures are planted."""
 
-import json
-
 import pytest
 
 import matrix as library
@@ -41,7 +39,7 @@ def test_each_value_is_compared_with_the_first_given_and_nothing_runs_twice(matr
 
     attempts = library.attempts(matrix.folder / "results/matrix.db").query("alone")
     assert len(attempts) == result.executed - 5
-    assert (attempts.started_at.values[1:] >= attempts.finished_at.values[:-1]).all()
+    assert not (attempts.started_at < attempts.finished_at.shift()).any()
     assert sorted(attempts.lib.astype(str)[:4]) == ["1.0", "1.1", "1.2", "1.3"]
 
     again = matrix("compare", *words)
@@ -55,7 +53,11 @@ def test_each_value_is_compared_with_the_first_given_and_nothing_runs_twice(matr
         assert "lib=1.3 is slower than lib=1.1" in matrix.plain(*command).stdout
 
 
-def test_a_spent_budget_cannot_tell_and_the_next_run_goes_on_from_it(matrix, index, measure):
+def test_a_spent_budget_cannot_tell_and_the_next_run_goes_on_from_it(
+    matrix, index, measure, monkeypatch
+):
+    monkeypatch.chdir(matrix.folder)
+    monkeypatch.setenv("MATRIX_CACHE", matrix.variables["MATRIX_CACHE"])
     index.history("lib", ["COST = 10", "COST = 20"])
     words = ("--axis", "lib=1.0,1.1", *measure)
     brief = matrix("compare", "--budget", "0.001s", *words)
@@ -95,7 +97,7 @@ def test_no_answer_and_bad_input_each_say_why(matrix, index, measure):
     assert (broken.code, broken.comparisons[0]["status"]) == (1, "pass")
     assert "the baseline, command lib=1.0, does not run" in broken.notes[-1]
     unknown = matrix("compare", "--axis", "lib=1.1,1.2", "--metric", "colums", *measure)
-    assert unknown.code == 1 and "command.rows" in json.loads(unknown.stdout)["notes"][-1]
+    assert unknown.code == 1 and "command.rows" in unknown.notes[-1]
     for words, message in (
         (["--axis", "lib=1.1"], "nothing to compare it with"),
         (["--axis", "lib=1.1,1.2", "--budget", "soon"], "write a time above zero"),

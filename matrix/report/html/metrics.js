@@ -6,6 +6,7 @@ const USAGE = ["seconds", "cpu_seconds", "peak_mb"];
 const MEASURED = ["pass", "mismatch"];
 const DASHES = ["", "7 4", "2 4", "10 3 2 3", "14 5", "4 2"];
 const JUDGE = /\.judge$/;
+const JUDGED = ["max_error", "max_relative_error", "share", "cosine", "top1"];
 const MOST_DOTS = 2000;
 const MOST_LABELS = 12;
 const LABEL_CHARACTERS = 130;
@@ -73,7 +74,7 @@ function readings() {
   const ofStage = (cell, [stage, , attempt]) => {
     const { status, metrics, repeats, intervals } = data.attempts[attempt] ?? {};
     return Object.entries(MEASURED.includes(status) ? metrics : {})
-      .filter(([name]) => !(JUDGE.test(stage) && USAGE.includes(name)))
+      .filter(([name]) => !(JUDGE.test(stage) && !JUDGED.includes(name)))
       .map(([name, number]) => ({
         metric: `${stage.replace(JUDGE, "")}.${name}`,
         cell,
@@ -92,7 +93,8 @@ function firstMetric(names) {
   const own = names.filter((name) => !USAGE.includes(name.split(".").pop()));
   const found = data.findings.map((finding) => finding.metric).filter((m) => names.includes(m));
   const time = names.findLast((name) => name.endsWith(".seconds"));
-  return found[0] ?? own.find((name) => name.includes("latency")) ?? own.at(-1) ?? time;
+  const error = own.findLast((name) => name.endsWith(".max_error"));
+  return found[0] ?? own.find((name) => name.includes("latency")) ?? error ?? own.at(-1) ?? time;
 }
 
 function measurements(found, axis) {
