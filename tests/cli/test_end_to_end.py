@@ -54,7 +54,8 @@ def test_the_wheel_works_in_an_empty_environment_outside_the_checkout(
     assert [cell["status"] for cell in done["cells"]] == ["pass"]
     plan = json.loads(installed("run", "tf-onnx", "--dry-run", "--json"))
     assert list(plan["stages"]) == ["export", "convert", "infer"]
-    script = "import matrix.run, sys; print(matrix.sandbox.images.tag('cuda'), *sys.modules)"
+    script = "import matrix.bisection.run, sys\n"
+    script += "print(matrix.sandbox.images.tag('cuda'), *sys.modules)"
     image, *imported = installed("-c", script, program=python).split()
     assert image.startswith("matrix-cuda:")
     assert not {"ray", "tensorflow", "onnx"} & set(imported)

@@ -35,7 +35,10 @@ def test_a_program_runs(db, monkeypatch, block):
     monkeypatch.setenv("MATRIX_DB", str(db))
     names = {}
     exec(block.text, names)
-    assert (names["cells"].origin == "sweep").sum() == 40
+    if block.page == "docs/python.md":
+        assert (len(names["cells"]), len(names["keras"])) == (60, 30)
+    else:
+        assert (names["cells"].origin == "sweep").sum() == 40
 
 
 @pytest.mark.parametrize("line", lines("sh demo"), ids=str)
