@@ -101,6 +101,7 @@ def searches(machine, history, histories=HISTORIES):
         }[history]
         seen = search(rng, machine, levels)
         answer = [step.after for step in seen.steps()] or seen.trend()
+        answer = Trend.NOISE if answer is Trend.SMALL else answer
         right.append(answer == truth)
         # The other answers claim nothing but their interval.
         wrong.append(answer != truth and (answer is Trend.DRIFT or bool(seen.steps())))

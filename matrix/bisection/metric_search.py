@@ -23,7 +23,7 @@ LEAD, FIRM_LEAD, MAX_VOTES = 2, 4, 16
 """By how many rounds a probe must be more often like one side of a step than like the other."""
 TRENDS = {
     Trend.NOISE: "No difference stands out from the noise.",
-    Trend.SMALL: f"That is less than the {MARGIN:.0%} which a step in time or memory must be.",
+    Trend.SMALL: f"A difference of less than {MARGIN:.0%} in time or memory counts as noise.",
     Trend.DRIFT: "That is a drift: the difference is real, and spread over many small changes.",
     Trend.UNLOCATED: "The difference is real, but the runs vary too much to tell where it arises.",
 }

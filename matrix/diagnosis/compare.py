@@ -148,14 +148,15 @@ class CellComparer:
         for side in self.sides:
             self._save(side)
         session.attempts.alone = True
-        began, allowed = time.monotonic(), self.budget or SECONDS_FOR_EACH_CELL * len(self.sides)
-        while waiting := [side for side in self.sides if self._wants_a_round(side)]:
-            if time.monotonic() - began >= allowed:
-                least = 1 if self.budget else fewest_rounds()
-                if not (waiting := [side for side in waiting if len(side.rounds) < least]):
-                    break
+        deadline = time.monotonic() + (self.budget or SECONDS_FOR_EACH_CELL * len(self.sides))
+        waiting = list(filter(self._wants_a_round, self.sides))
+        while waiting:
             for target in dict.fromkeys(side.cell.target for side in waiting):
                 await self._round([side for side in waiting if side.cell.target == target])
+            waiting = list(filter(self._wants_a_round, waiting))
+            if time.monotonic() >= deadline:
+                least = 0 if self.budget else fewest_rounds()
+                waiting = [side for side in waiting if len(side.rounds) < least]
         await session.refresh()
 
     def notes(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Databases to read: planted ones, and a real one. All are in format 1, which never changes."""
+"""Databases to read: planted ones, in format 1, which never changes, and real ones."""
 
 import json
 import lzma
@@ -136,9 +136,13 @@ def hostile(path):
 
 def demo(path):
     """A real run of jobs/tf-onnx.toml, dumped without the names of its machine and folders."""
-    dump = lzma.decompress(
-        (Path(__file__).parents[1] / "compatibility/format-1.sql.xz").read_bytes()
-    )
+    return real(path, 1)
+
+
+def real(path, version):
+    """The database that a real run wrote in this format."""
+    packed = Path(__file__).parents[1] / f"compatibility/format-{version}.sql.xz"
+    dump = lzma.decompress(packed.read_bytes())
     with closing(sqlite3.connect(path)) as db:
         db.executescript(dump.decode())
     return path

@@ -81,7 +81,7 @@ def test_a_spent_budget_cannot_tell_and_the_next_run_goes_on_from_it(
     assert (row.lib, row.verdict, whole.executed) == ("1.1", "higher", 2 * (row.rounds - 1))
 
     matrix.plain("forget", "--run", whole.id)
-    assert matrix("compare", "--budget", "0.001s", *words).comparisons[0]["rounds"] == 1
+    assert matrix("compare", "--budget", "0.001s", *words).comparisons[0]["rounds"] == 2
     anew = matrix("compare", "--rerun", "--budget", "0.001s", *words)
     assert (anew.executed, anew.comparisons[0]["rounds"]) == (4, 1)
     assert len(rows(matrix.folder, "SELECT DISTINCT series FROM comparison_rounds")) == 2

@@ -27,13 +27,14 @@ def words_of(element):
 
 def test_markdown_has_the_findings_first_then_the_changes_and_the_grid(tmp_path):
     page = rendered(report(planted.nights(tmp_path / "nights.db"), "deep/summary.md"))
+    assert "Going from onnx 1.15.0 to 1.16.0 breaks check" in words_of(page.find("ul"))
     titles = [words_of(title) for title in page.iter("h3")]
     assert titles == ["Findings", "Notes", "Since run 2", "Cells of check"]
     assert "onnx 1.15.0 -> 1.16.0" in words_of(page.find("pre"))
     assert [[words_of(cell) for cell in row] for row in page.iter("tr")] == [
         ["opset", "onnx 1.9.0", "onnx 1.10.0", "onnx 1.14.1", "onnx 1.16.0"],
-        ["9", "pass", "fail [1]", "pass", "pass"],
-        ["13", "pass", "pass", "pass", "fail [2]"],
+        ["9", "pass 0.09 ms", "fail [1]", "pass 2.09 ms", "pass 3.09 ms"],
+        ["13", "pass 0.13 ms", "pass 1.13 ms", "pass 2.13 ms", "fail [2]"],
     ]
     assert written.is_remembered(Cache.default(), tmp_path / "deep/summary.md")
 

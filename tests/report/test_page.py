@@ -108,6 +108,32 @@ def test_the_chart_has_a_dot_for_each_passing_attempt_and_none_for_a_probe(show,
     assert page.locator(".dot").count() == 5, "nine cells share five builds"
 
 
+def test_the_page_opens_with_its_verdict_and_tolerance_and_joins_no_single_samples(show, tmp_path):
+    page = show(planted.nights(tmp_path / "nights.db"))
+    assert texts(page, "header .verdicts li") == [
+        "Going from onnx 1.15.0 to 1.16.0 breaks check, only with opset 13."
+    ]
+    assert page.locator("figure > svg polyline, .interval").count() == 0
+
+    world = planted.Planted(tmp_path / "judged.db")
+    world.begin({"lib": ["1", "2"]})
+    for version, atol in (("1", 0.0001), ("2", 0.002)):
+        world.cell({"lib": version}, rtol=0.001, atol=atol)
+    page = show(world.done())
+    assert texts(page, ".verdicts li") == ["Every cell passes."]
+    assert "rtol 0.001 and atol 0.0001 to 0.002 at check" in page.inner_text("header")
+
+
+def test_a_comparison_draws_its_intervals(show, tmp_path):
+    page = show(planted.real(tmp_path / "real.db", 4))
+    assert "lib=1.1 is slower than lib=1.0" in page.inner_text(".verdicts")
+    assert page.locator(".baseline .ratio.higher .interval").count() == 1
+    assert page.locator("#metrics .interval").count() == 2
+    assert page.locator("#metrics figure > svg polyline").count() == 1
+    page.locator(".baseline button").last.click()
+    assert "lib=1.1" in page.inner_text("#panel")
+
+
 def test_a_search_from_one_cell_is_laid_out_and_its_mismatch_is_charted(show, tmp_path):
     world = planted.Planted(tmp_path / "outwards.db")
     world.begin({"lib": ["1.1"]}, verb="bisect")

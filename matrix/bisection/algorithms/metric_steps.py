@@ -16,9 +16,11 @@ from matrix.bisection.algorithms.ratios import (
     MetricVerdict,
     Pair,
     compare_pairs,
+    fewest_rounds,
 )
 
 Gap = tuple[int, int]
+APART = (MetricVerdict.LOWER, MetricVerdict.HIGHER)
 
 STEP_RISK = 0.004
 """The chance that noise alone ever parts two positions, over all the looks at their rounds."""
@@ -38,7 +40,7 @@ class Trend(Enum):
     NOISE = auto()
     """No difference was shown."""
     SMALL = auto()
-    """They differ, by less than the floor."""
+    """If they differ, it is by less than the floor."""
     DRIFT = auto()
     """They differ, and no part of the way holds enough of that for a step."""
     UNLOCATED = auto()
@@ -67,15 +69,15 @@ class MetricRounds:
     """Each has the value of some positions, measured one after another in random order."""
     untestable: Set[int] = frozenset()
     floor: float = 0
-    """A relative change below this is no step."""
+    """Ends that differ by less than this share have no step between them."""
 
     def next_round(self) -> list[int]:
         """The positions to measure next, in any order; none once the search is over."""
         if not self.untestable.isdisjoint(self.ends):
             return []
-        if self._is_open(self.ends):
+        if self._is_open(self.ends) and not self._are_ends_close():
             return list(self.ends)
-        if not self._differs(self.ends):
+        if not self._ends_differ():
             return []
         found = sum(self._share((step.before, step.after)) for step in self.steps())
         for gap in sorted(self._gaps(), key=self._share, reverse=True):
@@ -94,19 +96,19 @@ class MetricRounds:
         """The steps that have been shown, in order."""
         return [
             MetricStep(*gap, compare_pairs(pairs), median(b - a for a, b in pairs), len(pairs))
-            for gap in (self._gaps() if self._differs(self.ends) else ())
-            if not self._between(gap) and self._share(gap) >= SHARE and self._differs(gap)
+            for gap in (self._gaps() if self._ends_differ() else ())
+            if not self._between(gap) and self._share(gap) >= SHARE and self._is_parted(gap)
             for pairs in [self.pairs(gap)]
         ]
 
     def trend(self) -> Trend:
         """Why a search that is over has no step."""
-        if not self._differs(self.ends):
-            return Trend.SMALL if self._is_parted(self.ends) else Trend.NOISE
-        is_spread = all(
-            self._lead(gap) <= -LEAD_TO_CLEAR or (self._is_parted(gap) and not self._between(gap))
-            for gap in self._gaps()
-        )
+        if not self._ends_differ():
+            pairs = self.pairs(self.ends)
+            is_apart = pairs and compare_pairs(pairs).verdict in APART
+            is_small = self._is_parted(self.ends) or (is_apart and self._are_ends_close())
+            return Trend.SMALL if is_small else Trend.NOISE
+        is_spread = all(self._lead(gap) <= -LEAD_TO_CLEAR for gap in self._gaps())
         return Trend.DRIFT if is_spread else Trend.UNLOCATED
 
     def pairs(self, gap: Gap) -> list[Pair]:
@@ -135,22 +137,25 @@ class MetricRounds:
         return sum(1 if share >= SHARE else -1 for share in self._shares(gap))
 
     def _is_parted(self, gap: Gap) -> bool:
-        if not (pairs := self.pairs(gap)):
-            return False
-        verdict = compare_pairs(pairs, risk=STEP_RISK).verdict
-        return verdict in (MetricVerdict.LOWER, MetricVerdict.HIGHER)
+        pairs = self.pairs(gap)
+        return bool(pairs) and compare_pairs(pairs, risk=STEP_RISK).verdict in APART
 
-    def _differs(self, gap: Gap) -> bool:
-        if not self._is_parted(gap):
+    def _ends_differ(self) -> bool:
+        if not self._is_parted(self.ends):
             return False
-        ratio = compare_pairs(self.pairs(gap)).ratio
+        ratio = compare_pairs(self.pairs(self.ends)).ratio
         return ratio is None or abs(ratio - 1) > self.floor
+
+    def _are_ends_close(self) -> bool:
+        """Whether they are shown to be within the floor of each other."""
+        pairs = self.pairs(self.ends)
+        interval = compare_pairs(pairs).interval if pairs else None
+        return interval is not None and max(abs(end - 1) for end in interval) < self.floor
 
     def _is_open(self, gap: Gap) -> bool:
         """Whether more rounds may yet show that two positions differ."""
-        if not (pairs := self.pairs(gap)):
+        if len(pairs := self.pairs(gap)) < fewest_rounds():
             return True
         dissent = len(pairs) - max(sum(b > a for a, b in pairs), sum(b < a for a, b in pairs))
         is_hopeless = dissent >= max(MIN_DISSENT, DISSENT_SHARE * len(pairs))
-        is_small = self.floor and compare_pairs(pairs, floor=self.floor).verdict == "same"
-        return not (self._is_parted(gap) or is_hopeless or is_small or len(pairs) == MAX_ROUNDS)
+        return not (self._is_parted(gap) or is_hopeless or len(pairs) == MAX_ROUNDS)

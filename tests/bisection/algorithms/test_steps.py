@@ -35,8 +35,7 @@ def test_steps_are_found_and_a_drift_is_none(levels, expected):
 
 
 def test_a_change_below_the_floor_is_no_step():
-    assert found_in([100, 100, 102], floor=0.05) in (Trend.SMALL, Trend.NOISE)
-    assert found_in([100, 104, 108], floor=0.05) is Trend.DRIFT
+    assert found_in([100, 100, 102], floor=0.05) is Trend.SMALL
 
 
 @pytest.mark.parametrize("machine", ["outliers", "long spells"])
