@@ -54,7 +54,8 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
     yield from map(_code, filter(None, [contents.tolerance]))
     for table in contents.baseline_tables:
         rows = [[text and _code(text) for text in row] for row in (table.header, *table.rows)]
-        yield from _section(f"{_code(table.title)} against the baseline", [_rows(rows), LEGEND])
+        body = [_rows(rows), *[LEGEND] * bool(table.metric)]
+        yield from _section(f"{_code(table.title)} against the baseline", body)
     yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))
     newest = [
         f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
@@ -68,7 +69,7 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
         )
         summary = f"{comparison.summary.capitalize()}."
         yield from _section(f"Since run {comparison.before}", [summary, *_list(changes)])
-    for grid in lay_out(contents.swept, contents.axes):
+    for grid in () if contents.baseline_tables else lay_out(contents.swept, contents.axes):
         held = [_code(describe(grid.held))] if grid.held else []
         body = [*held, _table(grid, contents.marks, contents.figures)]
         body += map(_code, filter(None, [grid.caption(contents.figures)]))

@@ -56,7 +56,7 @@ def jobs():
 
 def results(path):
     with open_database(path) as db:
-        for view in ("results", "findings", "packages"):
+        for view in ("results", "findings", "metrics", "packages"):
             yield from (f"view {view} {column}" for column in db.columns(view))
         document = summary_document(db, 1, 0, 0)
     yield from (f"json {field}" for field in document)

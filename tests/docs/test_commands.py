@@ -21,7 +21,7 @@ from tests.docs.manual import BLOCKS, LABELS, NOT_RUN, PAGES, ROOT, blocks, inli
 from tests.nightly.conftest import Hook
 
 COMMAND_LINE = get_command(app)
-RUN_JOBS = ("run", "bisect", "nightly", "schedule")
+RUN_JOBS = ("run", "bisect", "compare", "nightly", "schedule")
 STAND_IN = """
 import sys
 
@@ -55,7 +55,7 @@ def jobs_of(line):
     each = [Options(job=job, command=after, **flags) for job in given["target"] or [None]]
     if command.name == "bisect":
         return [load_bisection(one, given["good"] or [], given["bad"] or [])[0] for one in each]
-    return list(map(load if command.name == "run" else load_nightly, each))
+    return list(map(load if command.name in ("run", "compare") else load_nightly, each))
 
 
 def follow(command, line):
