@@ -6,7 +6,7 @@ from itertools import groupby
 
 from matrix.db.read import Row
 from matrix.failures.status import Status
-from matrix.formatting import count, describe, error_of, short
+from matrix.formatting import clip, count, describe, error_of, short
 from matrix.records import USAGE
 from matrix.report.figures import MAX_OWN_METRICS, column_title, quantity
 from matrix.steps.judging.names import METRICS as JUDGED
@@ -14,6 +14,7 @@ from matrix.steps.judging.names import METRICS as JUDGED
 TIME_WORDS = {"same": "same", "lower": "faster", "higher": "slower", "unclear": "cannot tell"}
 OTHER_WORDS = TIME_WORDS | {"lower": "lower", "higher": "higher"}
 OUTPUT_VERDICTS = ("identical", "close", "different")
+MAX_ERROR_CHARACTERS = 200
 LEGEND = "Figures are medians. A ratio is to the baseline, round by round, with its 95% interval."
 
 
@@ -118,13 +119,16 @@ class BaselineTable:
             )
             ratio = f", ratio {ratio_text(main)}" * (main["ratio"] is not None)
             rounds = count(one["rounds"], "round")
-            yield f"{_claim(name, first, metric, main)}: {figures}{ratio}, in {rounds}."
+            yield f"{_claim(name, first, metric, main)}: {metric} is {figures}{ratio}, in {rounds}."
             name = "It"
         elif cell["signature"] is None:
             yield f"{name} passes, but was not timed against {first}."
         if cell["signature"] is not None:
-            how = "ends in" if Status(cell["status"]).is_evidence else "cannot be tested:"
-            yield f"{name} {how} {cell['status']} at {cell['stage']}: {error_of(cell).rstrip('.')}."
+            status = Status(cell["status"])
+            how = "fails" if status.is_failure else "cannot be tested"
+            kind = f" ({status})" * (status is not Status.FAIL)
+            error = clip(error_of(cell), MAX_ERROR_CHARACTERS).rstrip(".")
+            yield f"{name} {how} at {cell['stage']}{kind}: {error}."
         for other in self._others:
             if (found := one["metrics"].get(other)) and found["verdict"] in ("lower", "higher"):
                 yield f"Its {other.partition('.')[2]} is {found['verdict']}."
