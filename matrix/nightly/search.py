@@ -200,4 +200,4 @@ def dates_between(then: datetime, now: datetime) -> list[str]:
 
 
 def _locks(chain: Chain) -> StageVersions:
-    return {task.stage: task.spec.lock.packages for task in chain.tasks}
+    return {task.stage: task.spec.lock.packages for task in chain.without_judges().tasks}

@@ -7,6 +7,7 @@ from datetime import date
 from rich.text import Text
 
 from matrix.db.read import Row
+from matrix.executor.task import is_judge
 from matrix.formatting import error_of, printable, short
 from matrix.records import Difference
 
@@ -80,7 +81,9 @@ class ReleaseNotes:
 def differences(before: Row, after: Row) -> list[Difference]:
     """Return how two cells' locks differ in shared stages. `python` counts as a package."""
     found = []
-    for stages in zip(before["stages"], after["stages"], strict=False):
+    # The cell that is the reference has no judge, which would put the two lists out of step.
+    own = ([s for s in cell["stages"] if not is_judge(s["stage"])] for cell in (before, after))
+    for stages in zip(*own, strict=False):
         one, other = ({"python": stage["python"], **stage["packages"]} for stage in stages)
         found += [
             Difference(stages[0]["stage"], name, one.get(name), other.get(name))

@@ -12,6 +12,7 @@ from rich.text import Text
 from matrix.db import figures, read
 from matrix.db.database import Database
 from matrix.db.read import Row
+from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
 from matrix.report.figures import CellFigures, tolerance_text
@@ -134,8 +135,9 @@ def _comparisons(compared: BaselineTable) -> Iterator[RenderableType]:
 
 
 def _log_end(cell: Row) -> str:
-    logs = (stage["log"] for stage in cell["stages"] if stage["stage"] == cell["stage"])
-    return indent(log_end(next(logs, None) or cell["message"]), "  ")
+    logs = {stage["stage"]: stage["log"] for stage in cell["stages"]}
+    log = logs.get(judge_name(cell["stage"])) or logs.get(cell["stage"])
+    return indent(log_end(log or cell["message"]), "  ")
 
 
 def _measured(cell: Row) -> str:
