@@ -508,6 +508,7 @@ def is_vforked(pid: int) -> bool:
 
 
 def share_of(pid: int) -> int:
+    """Return a process's proportional share of memory, in bytes."""
     # Old kernels give only the whole Pss, and a process that cannot be traced only its status.
     for name, fields in (
         ("smaps_rollup", b"Pss_Anon|Pss_Shmem"),
