@@ -1,0 +1,92 @@
+"""Gives a task the start-up hook of `steps/switches`, and the switches that the hook is to apply."""
+
+import json
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from matrix.cache.files import snapshot
+from matrix.diagnosis.workaround.candidates import Candidate
+from matrix.envs import sources
+from matrix.envs.lock import Lock, Recipe
+from matrix.executor.task import TaskSpec
+from matrix.runner.locks import LockResolver
+from matrix.steps import switches
+from matrix.steps.switches import variables
+from matrix.steps.switches._switch import REQUEST
+
+DISTRIBUTION, PACKAGE = "matrix-switches", "_matrix_switches"
+START = (
+    f"import os; os.environ.get({REQUEST!r}) and "
+    f"__import__('{PACKAGE}._startup')._startup.start()\n"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HookInstaller:
+    """Adds the hook to locks as a local wheel, so that keys cover it and nodes are sent it."""
+
+    locks: LockResolver
+    as_of: str
+    """For a package that a switch needs."""
+
+    async def switched(
+        self, spec: TaskSpec, candidates: Collection[Candidate], *, discover: bool
+    ) -> TaskSpec:
+        """The spec with the hook and these switches. Raises `Unresolvable` for a need."""
+        lock, wanted = spec.lock, sorted(candidate.switch for candidate in candidates)
+        for requirement in sorted({candidate.needs for candidate in candidates} - {""}):
+            lock = await self._with_requirement(lock, requirement, spec.image)
+        # An environment without packages has no tool, and lets an image's own Python be used.
+        if lock.packages.keys() - {"setuptools"}:
+            lock = replace(lock, packages={**lock.packages, DISTRIBUTION: self._url}, known_as="")
+        self.locks.store.save_lock(lock)
+        own = {switch.name: switch.value for switch in wanted if switch.tool == variables.NAME}
+        request = json.dumps({"discover": discover, "switches": wanted})
+        return replace(spec, lock=lock, variables={**spec.variables, **own, REQUEST: request})
+
+    async def _with_requirement(self, lock: Lock, requirement: str, image: str) -> Lock:
+        """The lock with one more package, and no other change."""
+        if (name := Requirement(requirement).name) in lock.packages:
+            return lock
+        other = await self.locks.lock(
+            Recipe(python=lock.python, requirements=(requirement,), image=image, as_of=self.as_of)
+        )
+        return replace(
+            lock,
+            packages={**lock.packages, name: other.packages[name]},
+            hashes=lock.hashes and other.hashes and {**lock.hashes, name: other.hashes[name]},
+            known_as="",
+        )
+
+    @cached_property
+    def _url(self) -> str:
+        cache = self.locks.uv.cache
+        with cache.scratch() as scratch:
+            wheel = _write_wheel(scratch)
+            return sources.keep_local(cache, snapshot(cache, {wheel.name: wheel}))
+
+
+def _write_wheel(folder: Path) -> Path:
+    """The same bytes every time, since attempts' keys cover them."""
+    stem = f"{DISTRIBUTION.replace('-', '_')}-1"
+    modules = sorted(Path(switches.__file__).parent.glob("*.py"))
+    files = {f"{PACKAGE}/{path.name}": path.read_bytes() for path in modules}
+    texts = {
+        f"{PACKAGE}.pth": START,
+        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: 1\n",
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    record = f"{stem}.dist-info/RECORD"
+    texts[record] = "".join(f"{name},,\n" for name in [*files, *texts, record])
+    wheel = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, content in {**files, **texts}.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, content)
+    return wheel

@@ -1,0 +1,166 @@
+"""The first release after the bad one that needs no switch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from matrix.bisection.algorithms.cures import Effect, first_cured
+from matrix.config.job import mentioned
+from matrix.db.order import is_version
+from matrix.db.read import Row
+from matrix.diagnosis.workaround.oracle import CureOracle
+from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
+from matrix.envs import cuda
+from matrix.envs.lock import Lock, Recipe, is_url, pin
+from matrix.errors import Unresolvable
+from matrix.executor.task import Task, TaskSpec
+from matrix.repro.requirements import python_of
+from matrix.runner.locks import LockResolver
+from matrix.sandbox.images import is_ours
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterReleases:
+    """Runs the bad side's chain with later releases on one axis, and with no switch."""
+
+    probes: ProbeRunner
+    oracle: CureOracle
+    locks: LockResolver
+    job: Row
+    bad: StoredChain
+    axis: str
+    hooked: frozenset[str]
+    """The stages that must have the hook, so that their figures can be compared."""
+
+    async def first_fixed(self, stored: Mapping[str, bool]) -> str | None:
+        """The release, if there is one and the axis has releases.
+
+        `stored` tells of the values that have passed, or have failed as the bad one does.
+        """
+        values = await self._values()
+
+        async def is_cured(value: str) -> bool | None:
+            if not (probe := await self._probe(value, is_stored=value in stored)):
+                return None
+            if await self.oracle.effect(probe) is Effect.CURES:
+                return await self.oracle.confirm(probe)
+            return False if self.probes.runner.results[probe.cell].status.is_evidence else None
+
+        known = next((value for value in values if stored.get(value)), None)
+        known = known if known and await is_cured(known) else None
+        values = values[: values.index(known)] if known else values
+        failed = [at for at, value in enumerate(values) if stored.get(value) is False]
+        if failed and await is_cured(values[failed[-1]]) is False:
+            values = values[failed[-1] + 1 :]
+        return await first_cured(values, is_cured) or known
+
+    @property
+    def _package(self) -> str:
+        """Between two environment files, a finding's axis is a package and no axis of the job."""
+        axis = self.job["axes"].get(self.axis, {"kind": "package", "packages": [self.axis]})
+        return axis["packages"][0] if axis["kind"] == "package" else ""
+
+    @property
+    def _installing(self) -> list[Task]:
+        stages, is_axis = self.job["stages"], self.axis in self.job["axes"]
+        return [
+            task
+            for task in self.bad.tasks
+            if task.stage in stages and self._package in task.spec.lock.packages
+            if self.axis in stages[task.stage]["installs"] or not is_axis
+        ]
+
+    async def _values(self) -> list[str]:
+        """None where a stage's own words depend on the value, since only the job can fill it in."""
+        texts = (
+            text
+            for stage in self.job["stages"].values()
+            for text in (*stage["command"], *stage["options"].values(), *stage["env"].values())
+        )
+        if not self._installing or canonicalize_name(self.axis) in mentioned(texts):
+            return []
+        lock = self._installing[0].spec.lock
+        if not is_version(current := lock.packages[self._package]):
+            return []
+        releases = await self.locks.in_thread(lambda: self.locks.index.releases(self._package))
+        return [
+            str(version)
+            for version, release in releases.items()
+            if version > Version(current) and release.file_for(python_of(lock))
+            if not (release.is_yanked or (version.is_prerelease and not self.job["pre"]))
+        ]
+
+    async def _probe(self, value: str, *, is_stored: bool) -> Probe | None:
+        variable = "MATRIX_AXIS_" + re.sub(r"\W", "_", self.axis).upper()
+        specs: dict[str, TaskSpec] = {
+            task.stage: replace(task.spec, variables={**task.spec.variables, variable: value})
+            for task in self.bad.tasks
+            if variable in task.spec.variables
+        }
+        try:
+            for task in self._installing:
+                lock = await self._lock(task, value)
+                specs[task.stage] = replace(specs.get(task.stage, task.spec), lock=lock)
+        except Unresolvable:
+            return None
+        chain = replace(
+            self.bad.with_specs(specs),
+            name=f"{self.axis} {value}",
+            axes=tuple((dict(self.bad.axes) | {self.axis: value}).items()),
+        )
+        # Another time limit would give a stored cell other keys.
+        return await self.probes.probe(
+            chain, hooked=self.hooked, changed=() if is_stored else specs
+        )
+
+    async def _lock(self, task: Task, value: str) -> Lock:
+        """The lock that the job would give; or the task's own with one change, if it has no job."""
+        lock = task.spec.lock
+        if self.axis in self.job["axes"]:
+            return await self.locks.lock(self._recipe(task, value))
+        wanted = {n: pin(n, v) if is_url(v) else n for n, v in lock.packages.items()}
+        wanted[self._package] = pin(self._package, value)
+        recipe = Recipe(
+            python=lock.python,
+            requirements=tuple(sorted(wanted.values())),
+            image=task.spec.image,
+            as_of="now",
+            keep=tuple(item for item in lock.packages.items() if not is_url(item[1])),
+        )
+        return await self.locks.lock(recipe)
+
+    def _recipe(self, task: Task, value: str) -> Recipe:
+        """As the planner makes it, so that its stored lock and attempts are reused."""
+        stage, lock = self.job["stages"][task.stage], task.spec.lock
+        values = dict(self.bad.axes) | {self.axis: value}
+        pins = (self._requirement(name, values[name], x) for name, x in stage["installs"].items())
+        lines = set()
+        for requirement in map(Requirement, (*pins, *stage["requirements"])):
+            requirement.name = canonicalize_name(requirement.name)
+            # A branch or a folder is what it was in the bad cell.
+            requirement.url = requirement.url and lock.packages.get(requirement.name)
+            lines.add(str(requirement))
+        on_gpu = "gpu" in task.spec.resources
+        day = values.get("date")
+        return Recipe(
+            python=lock.python,
+            requirements=tuple(
+                sorted(map(cuda.gpu_build, lines) if on_gpu and stage["step"] else lines)
+            ),
+            image=task.spec.image,
+            as_of=f"{day}T23:59:59.999999+00:00" if day else self.job["as_of"],
+            cuda=on_gpu and is_ours(task.spec.image),
+            constraints=tuple(stage.get("constraints", ())),
+        )
+
+    def _requirement(self, name: str, value: str, extras: list[str]) -> str:
+        axis = self.job["axes"][name]
+        if axis["kind"] not in ("package", "git"):
+            return value
+        wanted = ",".join(sorted({*axis["extras"], *extras}))
+        package = axis["packages"][0] + f"[{wanted}]" * bool(wanted)
+        return f"{package} @ git+{axis['url']}" if axis["url"] else f"{package}=={value}"

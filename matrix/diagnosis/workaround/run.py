@@ -1,0 +1,205 @@
+"""Runs `matrix workaround`, stores its answer, and words it for the terminal and as JSON."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from textwrap import fill
+
+from matrix.config.options import SandboxKind
+from matrix.db import workarounds
+from matrix.db.database import Database
+from matrix.db.read import Row
+from matrix.diagnosis.session import DiagnosisSession, open_diagnosis
+from matrix.diagnosis.workaround.candidates import Candidate, parse_tries, snippet_of
+from matrix.diagnosis.workaround.hook import HookInstaller
+from matrix.diagnosis.workaround.oracle import CureOracle
+from matrix.diagnosis.workaround.probes import ProbeRunner
+from matrix.diagnosis.workaround.problem import Problem
+from matrix.diagnosis.workaround.releases import LaterReleases
+from matrix.diagnosis.workaround.search import NoWorkaround, Workaround, WorkaroundSearch
+from matrix.errors import InfrastructureError, InputError
+from matrix.formatting import count, printable
+from matrix.report.workarounds import workaround_lines
+from matrix.repro.case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkaroundOptions:
+    """The flags of `matrix workaround`."""
+
+    tries: Sequence[str]
+    timeout: float | None
+    sandbox: SandboxKind
+    address: str | None
+
+
+@dataclass(kw_only=True)
+class WorkaroundSummary:
+    """What a search for workarounds came to."""
+
+    label: str
+    run: int
+    executed: int = 0
+    reused: int = 0
+    found: list[Row] = field(default_factory=list)
+    tried: list[Candidate] = field(default_factory=list)
+    reason: str | None = None
+    """Why none was found."""
+    notes: list[str] = field(default_factory=list)
+
+    def document(self) -> Row:
+        """What `--json` prints. Its fields are public: add to them, and never change one."""
+        return {
+            "run": self.run,
+            "executed": self.executed,
+            "reused": self.reused,
+            "workarounds": self.found,
+            "tried": _switches([c for c in self.tried if c.is_confirmed]),
+            "unconfirmed": _switches([c for c in self.tried if not c.is_confirmed]),
+            "reason": self.reason,
+            "notes": self.notes,
+        }
+
+    def lines(self) -> Iterator[str]:
+        """The answer, for people."""
+        facts = self.document()
+        if self.found:
+            yield printable(f"{self.label} works with")
+            for number, workaround in enumerate(self.found, 1):
+                first, *rest = workaround_lines(workaround)
+                yield from ("", f"{number}. {first}", *(f"   {line}".rstrip() for line in rest))
+            yield ""
+        else:
+            yield printable(f"No workaround for {self.label}: {self.reason}")
+            yield from _listing("Tried", facts["tried"])
+            yield from _listing("Given, but perhaps unknown to this release", facts["unconfirmed"])
+        yield from map(printable, self.notes)
+        yield (
+            f"Run {self.run}: {len(facts['tried']):,} of the switches took effect; "
+            f"{count(self.executed, 'attempt')} executed, {self.reused:,} reused."
+        )
+
+
+def find_workarounds(db: Database, case: Case, options: WorkaroundOptions) -> WorkaroundSummary:
+    """Search for the workarounds of a finding or a cell, and store them."""
+    problem, own = Problem.of(case), parse_tries(options.tries)
+    if options.timeout is not None and not 0 < options.timeout < float("inf"):
+        raise InputError(f"--timeout: {options.timeout:g} is no time. Give seconds above 0.")
+    with open_diagnosis(
+        db,
+        case,
+        "workaround",
+        sandbox=options.sandbox,
+        address=options.address,
+        alone=problem.metric is not None,
+    ) as session:
+        search = WorkaroundSearch(
+            problem=problem,
+            probes=ProbeRunner(
+                attempts=session.attempts,
+                installer=HookInstaller(locks=session.locks, as_of=session.as_of),
+                stage=problem.bad.stage,
+                timeout=options.timeout,
+            ),
+            bad=problem.chain(problem.bad, session.loader),
+            good=problem.good and problem.chain(problem.good, session.loader),
+            own=own,
+            events=partial(workarounds.events, db),
+        )
+        summary = WorkaroundSummary(
+            label=problem.bad.label, run=session.store.run, notes=search.notes
+        )
+        try:
+            with session.progress.live():
+                summary.found = asyncio.run(_answer(db, session, search))
+        except NoWorkaround as why:
+            summary.reason = str(why)
+        finally:
+            session.store.finish([], search.notes)
+    summary.tried = search.tried()
+    summary.executed, summary.reused = (
+        session.attempts.executed,
+        len(session.attempts.history.reused),
+    )
+    subject = (
+        workarounds.subject_of_finding(db, case.finding)
+        if case.finding
+        else workarounds.subject_of_cell(db, case.bad.cell["cell"])
+    )
+    workarounds.save(db, summary.run, subject, summary.found)
+    return summary
+
+
+async def _answer(db: Database, session: DiagnosisSession, search: WorkaroundSearch) -> list[Row]:
+    oracle = await search.prepare()
+    if not (found := await search.run(oracle)):
+        what = "no switch cures it" if search.tried() else "no switch applies to it"
+        raise NoWorkaround(f"{what}. Add variables of your own with --try NAME=VALUE.")
+    try:
+        fixed_in = search.problem.known_fix or await _first_fixed(db, session, search, oracle)
+    except InfrastructureError as error:  # The workarounds stand without it.
+        search.notes.append(f"Later releases could not be tried: {error}")
+        fixed_in = None
+    stages = sum(not search.problem.is_judge(task.stage) for task in search.bad.tasks)
+    return [_row(workaround, fixed_in, name_stages=stages > 1) for workaround in found]
+
+
+async def _first_fixed(
+    db: Database, session: DiagnosisSession, search: WorkaroundSearch, oracle: CureOracle
+) -> str | None:
+    problem = search.problem
+    if not problem.axis:
+        return None
+    stored = {}
+    if not problem.metric:
+        same = problem.bad.failures[0]["signature"]
+        along = workarounds.results_along(db, problem.bad.cell, problem.axis)
+        stored = {value: ended is None for value, ended in along.items() if ended in (None, same)}
+    releases = LaterReleases(
+        probes=search.probes,
+        oracle=oracle,
+        locks=session.locks,
+        job=problem.case.job,
+        bad=search.bad,
+        axis=problem.axis,
+        hooked=search.always_hooked,
+    )
+    with session.progress.searching(problem.axis, "the first release that needs no switch"):
+        return await releases.first_fixed(stored)
+
+
+def _row(workaround: Workaround, fixed_in: str | None, *, name_stages: bool) -> Row:
+    cure = sorted(workaround.cure)
+    return {
+        "switches": _switches(cure),
+        "snippet": snippet_of(cure, name_stages=name_stages),
+        "time_ratio": workaround.time_ratio,
+        "fixed_in": fixed_in,
+        "stages": list(dict.fromkeys(candidate.stage for candidate in cure)),
+        "passes": workaround.passes,
+    }
+
+
+def _switches(candidates: Sequence[Candidate]) -> list[Row]:
+    switches = dict.fromkeys(candidate.switch for candidate in candidates)
+    return [{"tool": tool, "name": name, "value": value} for tool, name, value in switches]
+
+
+def _listing(title: str, switches: list[Row]) -> Iterator[str]:
+    yield from [f"{title}:"] * bool(switches)
+    for tool, own in groupby(sorted(switches, key=lambda s: s["tool"]), lambda s: s["tool"]):
+        settings: dict[str, list[str]] = {}
+        for switch in own:
+            settings.setdefault(switch["name"], []).append(switch["value"])
+        text = "; ".join(f"{name}={', '.join(values)}" for name, values in settings.items())
+        yield printable(
+            fill(
+                f"{tool}: {text}",
+                width=100,
+                initial_indent="  ",
+                subsequent_indent="    ",
+                break_on_hyphens=False,
+            )
+        )

@@ -1,0 +1,268 @@
+"""Finds the switches that there are, searches them for cures, and ranks those."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from matrix.bisection.algorithms.cures import CureSearch, Effect
+from matrix.bisection.algorithms.transitions import passes_needed
+from matrix.bisection.failure_search import FIRM_PASSES
+from matrix.db.read import Row
+from matrix.diagnosis.workaround.candidates import Candidate, in_tiers, known_variables, offered
+from matrix.diagnosis.workaround.oracle import (
+    METRIC_SAMPLES,
+    CureOracle,
+    FailureOracle,
+    MetricOracle,
+    all_pass,
+    in_turns,
+    level_of,
+    median_of,
+    passes,
+)
+from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
+from matrix.diagnosis.workaround.problem import Problem
+from matrix.errors import Unresolvable
+from matrix.formatting import error_line
+from matrix.runner.history import Trial
+from matrix.steps.switches import variables
+from matrix.steps.switches._switch import Switch
+
+logger = logging.getLogger(__name__)
+MAX_WORKAROUNDS = 5
+TIMED_TRIALS = 3
+Cure = frozenset[Candidate]
+
+
+class NoWorkaround(Exception):
+    """Why no switch can be tried."""
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """A minimal set of switches that cures, with its time against the good side's."""
+
+    cure: Cure
+    passes: int
+    time_ratio: float | None
+
+
+@dataclass(kw_only=True)
+class WorkaroundSearch:
+    """The search for one problem's workarounds. Call `prepare`, and then `run`."""
+
+    problem: Problem
+    probes: ProbeRunner
+    bad: StoredChain
+    good: StoredChain | None
+    own: Sequence[Switch]
+    """The user's variables."""
+    events: Callable[[str], list[Row]]
+    """What the start-up hook recorded in the attempt with this uid."""
+    notes: list[str] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+    _probed: dict[Cure, Probe] = field(default_factory=dict)
+
+    @property
+    def always_hooked(self) -> frozenset[str]:
+        """The hook costs a little time and memory, so all sides of a metric must have it."""
+        stage = self.probes.stage
+        return frozenset([stage] if self.problem.metric and self._may_switch(stage) else [])
+
+    async def prepare(self) -> CureOracle:
+        """Run the bad side with no switch, to see that it is still bad and which it has."""
+        makers = self.problem.reference_makers
+        stages = self._switchable(makers)
+        probe = await self.probes.probe(self.bad, hooked=stages, discover=True)
+        trials = await passes(self.probes, probe, 1 if self.problem.metric else self._firm_tries)
+        if not trials:
+            raise NoWorkaround("the bad side cannot be run again.")
+        events = {stage: self.events(attempt.uid) for stage, attempt in trials[-1].path.items()}
+        makers |= {s for s, own in events.items() if {"event": "wrote reference"} in own}
+        stages = self._switchable(makers)
+        self.candidates = list(dict.fromkeys(self._candidates(stages, events)))
+        self.notes += dict.fromkeys(self._gaps(stages, events))
+        logger.info("%d switches in %s", len(self.candidates), ", ".join(stages))
+        if self.problem.metric:
+            return await self._metric_oracle(self.problem.metric)
+        return self._failure_oracle(trials)
+
+    async def run(self, oracle: CureOracle) -> list[Workaround]:
+        """The workarounds, best first."""
+
+        async def test(cure: Cure) -> Effect:
+            try:
+                self._probed[cure] = await self.probes.probe(
+                    self.bad, cure, hooked=self.always_hooked
+                )
+            except Unresolvable:
+                return Effect.OTHER_FAILURE
+            return await oracle.effect(self._probed[cure])
+
+        async def confirm(cure: Cure) -> bool:
+            # A variable may be read by what the hook does not watch.
+            patched = {c for c in cure if c.switch.tool != variables.NAME}
+            return patched <= self._applied(cure) and await oracle.confirm(self._probed[cure])
+
+        search = CureSearch(test=test, confirm=confirm, setting=lambda c: c.setting)
+        cures = await search.run(
+            in_tiers(self.candidates), [c for c in self.candidates if c.is_users]
+        )
+        timed = [await self._timed(c) for c in sorted(cures, key=self._rank)[:MAX_WORKAROUNDS]]
+        found = list(filter(None, timed))
+        return sorted(found, key=lambda one: (self._rank(one.cure), one.time_ratio or 0))
+
+    def tried(self) -> list[Candidate]:
+        """The switches that reached their tool in some attempt."""
+        reached = {candidate for cure in self._probed for candidate in self._applied(cure)}
+        return [candidate for candidate in self.candidates if candidate in reached]
+
+    @property
+    def _tries(self) -> int:
+        return passes_needed(self.problem.finding.get("rate") or self.problem.bad.cell["rate"])
+
+    @property
+    def _firm_tries(self) -> int:
+        """Twice a probe's, since of many probes of a flaky failure one may pass by luck."""
+        return max(FIRM_PASSES, 2 * self._tries)
+
+    def _may_switch(self, stage: str) -> bool:
+        return not self.problem.is_judge(stage)
+
+    def _switchable(self, makers: set[str]) -> list[str]:
+        """The stages but for judges and what leads to the reference, which no switch may bend.
+
+        If the failure is among those, no reference was made, and the chains end at it.
+        """
+        fixed = {
+            other.stage
+            for task in self.bad.tasks
+            if task.stage in makers
+            for other in (task, *task.upstream.values())
+        }
+        stages = [task.stage for task in self.bad.tasks]
+        if self.probes.stage in fixed:
+            kept, fixed = stages[: stages.index(self.probes.stage) + 1], set()
+            if kept != stages:
+                self.notes.append(
+                    f"{kept[-1]} leads to the reference, so nothing after it was run."
+                )
+            self.bad, stages = _only(self.bad, kept), kept
+            self.good = self.good and _only(self.good, kept)
+        return [stage for stage in stages if self._may_switch(stage) and stage not in fixed]
+
+    def _candidates(
+        self, stages: Sequence[str], events: Mapping[str, list[Row]]
+    ) -> Iterator[Candidate]:
+        for task in (task for task in self.bad.tasks if task.stage in stages):
+            yield from (Candidate(task.stage, switch, is_users=True) for switch in self.own)
+            if task.stage in events:
+                yield from offered(task.stage, events[task.stage])
+                yield from known_variables(task)
+
+    def _gaps(self, stages: Sequence[str], events: Mapping[str, list[Row]]) -> Iterator[str]:
+        for stage in (stage for stage in stages if stage in events):
+            if not events[stage]:
+                yield f"No tool was seen in {stage}, which ran no Python with packages."
+            for event in (event for event in events[stage] if event["event"] == "unsupported"):
+                yield f"This release of {event['tool']} could not be switched: {event['reason']}"
+
+    def _failure_oracle(self, trials: list[Trial]) -> FailureOracle:
+        last, original = trials[-1], self.problem.bad.failures[0]
+        if not (fault := last.attempt.fault):
+            raise NoWorkaround(
+                f"the bad side now passes with no switch, {len(trials)} times of {len(trials)}. "
+                "Run its job again, with --rerun."
+            )
+        if (last.stage, last.attempt.status) != (self.probes.stage, original["status"]):
+            raise NoWorkaround(
+                f"with no switch the bad side now ends otherwise ({last.attempt.status} at "
+                f"{last.stage}): {error_line(fault.signature, fault.message)}"
+            )
+        # A failure that was thought to be certain has just shown that it is not.
+        tries = max(self._tries, passes_needed(1 / len(trials)) if len(trials) > 1 else 1)
+        return FailureOracle(
+            probes=self.probes,
+            failure=None if self.problem.varies else last.outcome,
+            tries=tries,
+            firm_tries=max(FIRM_PASSES, 2 * tries),
+        )
+
+    async def _metric_oracle(self, name: str) -> MetricOracle:
+        assert self.good, "a metric has two sides"
+        sides = [
+            await self.probes.probe(chain, hooked=self.always_hooked)
+            for chain in (self.good, self.bad)
+        ]
+        trials = await in_turns(self.probes, sides, METRIC_SAMPLES)
+        good, bad = (level_of(own, self.probes.stage, name) for own in trials)
+        if good is None or bad is None:
+            raise NoWorkaround(f"the two sides do not both pass and give {name}.")
+        change = self.problem.finding["metric"]
+        gap = (change["after"] - change["before"]) * (-1 if self.problem.known_fix else 1)
+        if (bad - good) / gap < 0.5:
+            raise NoWorkaround(
+                f"with no switch {name} is now {bad:.4g} against the good side's {good:.4g}, "
+                "which is too close to tell a cure."
+            )
+        return MetricOracle(probes=self.probes, name=name, good=good, bad=bad)
+
+    def _applied(self, cure: Cure) -> set[Candidate]:
+        """Nothing tells what becomes of the user's own variable, so to be set is enough."""
+        probe, found = self._probed[cure], set()
+        for trial in self.probes.runner.trials(probe.cell, probe.fresh)[:1]:
+            for stage, attempt in trial.path.items():
+                events = self.events(attempt.uid)
+                reached = {Switch(*e["switch"]) for e in events if e["event"] == "applied"}
+                found |= {
+                    c for c in cure if c.stage == stage and (c.is_users or c.switch in reached)
+                }
+        return found
+
+    def _rank(self, cure: Cure) -> tuple[int, int, bool]:
+        """The narrowest and smallest first, and then one that the error itself names."""
+        message = "".join(failure["message"] for failure in self.problem.bad.failures[:1])
+        is_named = any(c.is_additive and c.switch.value in message for c in cure)
+        return max(candidate.breadth for candidate in cure), len(cure), not is_named
+
+    async def _timed(self, cure: Cure) -> Workaround | None:
+        """None if the further trials that timing takes show that it is no cure after all."""
+        probe, ratio = self._probed[cure], None
+        if self.good:
+            hooked = {candidate.stage for candidate in cure} | self.always_hooked
+            ratio = await self._time_ratio(await self.probes.probe(self.good, hooked=hooked), probe)
+        trials = self.probes.runner.trials(probe.cell, probe.fresh)
+        return Workaround(cure, len(trials), ratio) if all_pass(trials, 1) else None
+
+    async def _time_ratio(self, good: Probe, cured: Probe) -> float | None:
+        """Of the last latency in the chain, or else of the stages' seconds.
+
+        A failure's probes run side by side, so the trials that confirmed its cure are left out.
+        """
+        skipped = 0 if self.problem.metric else FIRM_PASSES
+        ours: list[Trial] = []
+        theirs: list[Trial] = []
+        for number in range(1, TIMED_TRIALS + 1):
+            theirs = await passes(self.probes, good, number)
+            ours = (await passes(self.probes, cured, skipped + number))[skipped:]
+        stages = [t.stage for t in self.bad.tasks if t.stage in cured.fresh & good.fresh]
+        stages = list(filter(self._may_switch, stages))
+        nodes = {
+            trial.path[s].node for trial in (*ours, *theirs) for s in stages if s in trial.path
+        }
+        if len(nodes) != 1 or not all(all_pass(own, TIMED_TRIALS) for own in (ours, theirs)):
+            return None
+        for stage in reversed(stages):
+            new, old = (level_of(own, stage, "latency_ms") for own in (ours, theirs))
+            if new and old:
+                return round(new / old, 3)
+        new, old = (median_of(own, lambda t: _seconds(t, stages)) for own in (ours, theirs))
+        return round(new / old, 3) if new and old else None
+
+
+def _seconds(trial: Trial, stages: Iterable[str]) -> float:
+    return sum(trial.path[stage].metrics["seconds"] for stage in stages)
+
+
+def _only(chain: StoredChain, stages: Sequence[str]) -> StoredChain:
+    return replace(chain, tasks=tuple(task for task in chain.tasks if task.stage in stages))
