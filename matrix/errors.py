@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class MatrixError(Exception):
-    """A message that gives the place, the value and the way out."""
+    """The root of our errors. Its message gives the place, the value and the way out."""
 
     exit_code = 2
 
@@ -18,30 +18,30 @@ class InfrastructureError(MatrixError):
     """The index, the engine, the disk or a node failed. It says nothing about the versions."""
 
     exit_code = 3
-    may_pass = True
+    is_retryable = True
     """Whether to try again."""
 
 
 class Unplaceable(InfrastructureError):
     """No node has what a stage needs, so trying again will not help."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class NodesGone(InfrastructureError):
     """The nodes that had what a stage needs have died."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class InputsLost(InfrastructureError):
     """No node has an earlier stage's outputs any more, so that stage must run again."""
 
-    may_pass = False
+    is_retryable = False
 
 
 class Unresolvable(MatrixError):
-    """An environment cannot exist."""
+    """An environment cannot be resolved or built. If `lasting`, a later run would find the same."""
 
     def __init__(self, reason: str, *, lasting: bool = False) -> None:
         super().__init__(reason)
@@ -49,7 +49,7 @@ class Unresolvable(MatrixError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word."""
+    """The end of a message about an unknown word: the nearest known one, or else all of them."""
     choices = sorted(known)
     if close := get_close_matches(word, choices, n=1, cutoff=0.75):
         return f'Did you mean "{close[0]}"?'

@@ -21,8 +21,7 @@ BudgetOption = Annotated[
     _flag("--budget", "TIME", "Such as 2h: the newest releases first, and the rest tomorrow."),
 ]
 Notify = Annotated[
-    str | None,
-    _flag("--notify", "URL|VARIABLE", "Post the summary to this Slack-style webhook."),
+    str | None, _flag("--notify", "URL|VARIABLE", "Post the summary to this Slack-style webhook.")
 ]
 
 
@@ -33,7 +32,7 @@ def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify 
 
     matrix nightly jobs/mine.toml jobs/other.toml --budget 2h --notify SLACK_WEBHOOK
     """
-    from matrix.cli.execute import carry_out_nights, print_plan
+    from matrix.cli.execute import execute_nights, print_plan
     from matrix.nightly.command import budget_seconds
     from matrix.nightly.jobs import load_nightly
     from matrix.nightly.webhook import Webhook
@@ -44,7 +43,7 @@ def nightly(jobs: list[Options], *, budget: BudgetOption = None, notify: Notify 
         for options in jobs:
             print_plan(load_nightly(options), options)
     else:
-        carry_out_nights(jobs, limit, webhook)
+        execute_nights(jobs, limit, webhook)
 
 
 @commands.command()
@@ -74,14 +73,14 @@ def schedule(
 
     if budget is not None:
         budget_seconds(budget)
-    routine = ScheduledCommand.of(
+    command = ScheduledCommand.of(
         {options.job or "": load_nightly(options) for options in jobs},
         typed_flags(context, without=["at", "github", "install", "notify", "db"]),
         jobs[0].command,
         at=at,
         notify=notify,
     )
-    written = Workflow(routine) if github else Crontab(routine, jobs[0].db)
+    written = Workflow(command) if github else Crontab(command, jobs[0].db)
     print(written.text(), end="")
     outcome = written.install() if install else "Nothing was installed; --install does that."
     print(outcome, *written.advice(), sep="\n", file=sys.stderr)

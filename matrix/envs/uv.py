@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from uv import find_uv_bin
 
@@ -34,7 +33,7 @@ OUTAGE = re.compile(
     r"|HTTP status|network was disabled|No space left on device|Disk quota exceeded"
 )
 DATELESS = re.compile(r"^warning: \S+ is missing an upload date.*\n?", re.M)
-VERDICT = re.compile(
+UNRESOLVABLE = re.compile(
     r"No solution found|Failed to (download and )?build|build backend returned an error"
     r"|[Tt]he wheel is invalid|does not appear to be a Python project"
 )
@@ -42,39 +41,32 @@ VERDICT = re.compile(
 
 @dataclass(frozen=True)
 class Uv:
+    """Runs uv's commands, on the host or in the sandbox, with the proxy as its only index."""
+
     cache: Cache
     sandbox: Sandbox
     indexes: IndexSettings
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Another process reads the pages for itself."""
-        return Uv, (self.cache, self.sandbox, self.indexes)
+    pages: "IndexPages"
 
     @property
-    def platform(self) -> list[str]:
-        """Wheels must suit the image's C library, which may be older than the host's."""
-        return ["--python-platform=x86_64-manylinux_2_36"] if self.sandbox.is_container else []
-
-    @property
-    def refresh(self) -> list[str]:
-        """uv remembers a folder's wheels by name, and a user's rebuild keeps its name."""
+    def refresh_flags(self) -> list[str]:
+        """Flags to read local wheels again: uv caches them by name, and a rebuild keeps it."""
         names = set(self.indexes.local_files.values())
         return [f"--refresh-package={name}" for name in sorted(names)]
 
-    @cached_property
-    def pages(self) -> "IndexPages":
-        """What the indexes list, as the rest of this run sees it."""
-        from matrix.envs.pages import pages_of
+    def proxy_session(self, only: Mapping[str, Mapping[str, str]] | None = None) -> "ProxySession":
+        """A view of the indexes for one call. The packages in `only` have just those files."""
+        from matrix.envs.proxy import ProxySession
 
-        return pages_of(self.indexes)
+        return ProxySession(self.pages, only=only or {})
 
-    def on_host(self, *arguments: str | Path, call: "ProxySession | None" = None) -> None:
-        """Run uv where no package's code may run. `call` says what it is shown of the indexes."""
+    def on_host(self, *arguments: str | Path, session: "ProxySession | None" = None) -> None:
+        """Run uv on the host, where no package's code may run. It sees the indexes of `session`."""
         self.cache.lease()
         inherited = {k: v for k, v in host.VARIABLES.items() if not k.startswith("UV_")}
-        with self.cache.scratch() as scratch, self._served(call, scratch) as served:
+        with self.cache.scratch() as scratch, self._served(session, scratch) as served:
             done = host.call(
-                [*host.TIED, find_uv_bin(), *arguments],
+                [*host.DIE_WITH_PARENT, find_uv_bin(), *arguments],
                 variables=inherited | self._variables(self.cache.folder("uv")) | served,
             )
         self._check(done.returncode, done.stderr)
@@ -86,7 +78,7 @@ class Uv:
         python: Interpreter,
         image: str,
         readable: Sequence[Path] = (),
-        call: "ProxySession | None" = None,
+        session: "ProxySession | None" = None,
     ) -> None:
         """Run uv where it may build. It has a cache of its own, since a `setup.py` can write it."""
         self.sandbox.provide(image)
@@ -97,7 +89,7 @@ class Uv:
         links = self.indexes.folders
         uv = Path(find_uv_bin()).resolve()
         shown = (uv, python.prefix, self.cache.folder("wheels"), *certificates, *links, *readable)
-        with self._served(call, scratch) as served:
+        with self._served(session, scratch) as served:
             launch = Launch(
                 command=tuple(map(str, (uv, *arguments))),
                 scratch=scratch,
@@ -116,29 +108,23 @@ class Uv:
         self._check(ending.exit_code, ending.log)
 
     @contextmanager
-    def _served(self, call: "ProxySession | None", scratch: Path) -> Iterator[dict[str, str]]:
-        """The variables that lead uv to the proxy. A fault there voids whatever uv makes of it."""
-        from matrix.envs.proxy import ADDRESS, ProxySession
+    def _served(self, session: "ProxySession | None", scratch: Path) -> Iterator[dict[str, str]]:
+        """Yield the variables that lead uv to the proxy. An error there overrides uv's result."""
+        from matrix.envs.proxy import ADDRESS
 
-        call = call or ProxySession(self.pages)
+        session = session or self.proxy_session()
         given = {name.lower(): value for name, value in sorted(host.VARIABLES.items())}
         direct = given.get("no_proxy", "").replace(",", " ").split()
-        with call.served() as proxy:
+        with session.served() as proxy:
             # In a file, since a build would take a variable for its own downloads. With one proxy
             # set there, uv reads the variables of none.
-            settings = {
-                "http-proxy": proxy,
-                "https-proxy": "*" not in direct
-                and given.get("https_proxy", given.get("all_proxy")),
-                "no-proxy": [name for name in direct if name != "*"],
-            }
+            https = "*" not in direct and given.get("https_proxy", given.get("all_proxy"))
+            exempt = [name for name in direct if name != "*"]
+            settings = {"http-proxy": proxy, "https-proxy": https, "no-proxy": exempt}
             lines = (f"{name} = {json.dumps(value)}" for name, value in settings.items() if value)
-            (scratch / "proxy.toml").write_text("\n".join(lines))
-            yield {
-                "UV_CONFIG_FILE": str(scratch / "proxy.toml"),
-                "UV_DEFAULT_INDEX": f"{ADDRESS}/simple",
-            }
-        for fault in list(call.faults.values()):
+            (config := scratch / "proxy.toml").write_text("\n".join(lines))
+            yield {"UV_CONFIG_FILE": str(config), "UV_DEFAULT_INDEX": f"{ADDRESS}/simple"}
+        for fault in list(session.faults.values()):
             raise fault
 
     def _variables(self, cache: Path) -> dict[str, str]:
@@ -155,12 +141,10 @@ class Uv:
         return {name: value for name, value in (network | chosen).items() if value}
 
     def _check(self, exit_code: int | None, output: str) -> None:
-        if exit_code != 0:
-            _explain(exit_code, self.indexes.without_secrets(DATELESS.sub("", output).strip()))
-
-
-def _explain(exit_code: int | None, output: str) -> NoReturn:
-    said = output[-6000:]
-    if exit_code in (1, 2) and VERDICT.search(output) and not OUTAGE.search(output):
-        raise Unresolvable(said, lasting="No solution found" in output)
-    raise InfrastructureError(f"uv failed: {said or f'exit code {exit_code}'}")
+        if exit_code == 0:
+            return
+        output = self.indexes.without_secrets(DATELESS.sub("", output).strip())
+        said = output[-6000:]
+        if exit_code in (1, 2) and UNRESOLVABLE.search(output) and not OUTAGE.search(output):
+            raise Unresolvable(said, lasting="No solution found" in output)
+        raise InfrastructureError(f"uv failed: {said or f'exit code {exit_code}'}")

@@ -13,7 +13,7 @@ from matrix.repro.user_files import UserFiles
 
 
 def export(replay: Replay, side: Side, path: Path) -> None:
-    """A subfolder with the outputs of each stage that passed, and a lock for every stage."""
+    """Write a folder with the outputs of each stage that passed, and every stage's lock."""
     user_files = UserFiles(replay.cache, replay.case.job)
     side.task(next(iter(side.tasks), None))  # Refuses a cell of which no stage could be tried.
     passed = [stage["stage"] for stage in side.cell["stages"] if stage["status"] == "pass"]
@@ -32,7 +32,7 @@ def export(replay: Replay, side: Side, path: Path) -> None:
 
 def _copy_artefact(replay: Replay, uid: str, target: Path) -> None:
     with replay.cache.scratch() as scratch:
-        artefacts.lend(replay.cache, uid, lent := scratch / "lent")
+        artefacts.lay_out(replay.cache, uid, lent := scratch / "lent")
         if any(lent.iterdir()):
             shutil.copytree(
                 lent, target, symlinks=True, copy_function=copy_for_user, dirs_exist_ok=True

@@ -17,19 +17,19 @@ SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec sh")
 
 
 def shell(replay: Replay, side: Side, stage: str | None, command: Sequence[str]) -> int:
-    """Returns the exit code of the command, or with none that of the shell."""
+    """Run a command, or else a shell, where a stage ran. Returns its exit code."""
     cell, stage = side.cell, stage or side.stage
     task = side.task(stage)
     attempts = [side.attempts[name] for name in (*side.tasks, stage) if name in side.attempts]
     lineage = replay.artefacts(task.upstream, attempts)
     replay.notice(f"Cell {cell['cell']}, stage {stage}: {describe(cell['axes'])}")
     replay.notice(f"Its command: {shlex.join(task.spec.command)}")
-    with replay.opened(task) as uv, replay.cache.scratch() as scratch:
-        launch = replay.launch(uv, task, lineage, scratch)
+    with replay.opened(task) as installer, replay.cache.scratch() as scratch:
+        launch = replay.launch(installer, task, lineage, scratch)
         if not command and _is_terminal():
             launch = _for_typing(launch, stage)
         launch = replace(launch, command=tuple(command or SHELL))
-        with uv.sandbox.interactive(launch, tty=_is_terminal()) as (words, variables):
+        with installer.sandbox.interactive(launch, tty=_is_terminal()) as (words, variables):
             return _wait(words, variables)
 
 
@@ -38,12 +38,12 @@ def _is_terminal() -> bool:
 
 
 def _for_typing(launch: Launch, stage: str) -> Launch:
-    """With a prompt, and the stage's command one press of the up arrow away."""
+    """Add a prompt, and put the stage's command one press of the up arrow away."""
     history = launch.scratch / "history"
     history.write_text(shlex.join(launch.command) + "\n")
     term = host.VARIABLES.get("TERM", "xterm")
-    comforts = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
-    return replace(launch, variables={**comforts, **launch.variables})
+    interactive = {"PS1": f"({stage}) $ ", "TERM": term, "HISTFILE": str(history)}
+    return replace(launch, variables={**interactive, **launch.variables})
 
 
 def _wait(command: Sequence[str], variables: Mapping[str, str]) -> int:

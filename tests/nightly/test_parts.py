@@ -13,7 +13,7 @@ from matrix.nightly.webhook import Webhook
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(webhook, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(webhook, "RETRY_PAUSES", (0, 0, 0))
 
 
 def test_users_text_stays_text_in_slack_and_a_long_job_crowds_out_no_other(hook):
@@ -72,8 +72,8 @@ def test_a_job_is_held_until_its_night_is_over_even_if_it_cannot_run(tmp_path):
     db = tmp_path / "matrix.db"
     jobs = [Options(command=["python", str(tmp_path / "missing.py")], files=[str(tmp_path)])]
 
-    def note(shift):
-        (entry,) = shift.work(jobs, None)
+    def note(nightly):
+        (entry,) = nightly.run_each(jobs, None)
         return entry.exit_code, entry.document["notes"][0].split(" of ")[0]
 
     with open_nightly(db) as first, open_nightly(db) as second:
