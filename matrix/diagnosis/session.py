@@ -50,18 +50,18 @@ def open_diagnosis(
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
     kind = SandboxKind(earlier["sandbox"]) if sandbox == AUTO else sandbox
     opened = open_executor(cache, indexes, progress, kind=kind, address=address, is_pinned=alone)
-    with opened as (uv, executor):
+    with opened as (installer, executor):
         store, index, files = Store(db), ReleaseIndex(indexes), UserFiles(cache, case.job)
-        store.begin_diagnosis(earlier["id"], verb=verb, started=now, sandbox=uv.sandbox.kind)
+        store.begin_diagnosis(earlier["id"], verb=verb, started=now, sandbox=installer.sandbox.kind)
         yield DiagnosisSession(
             store=store,
             attempts=AttemptRunner(
                 executor=executor, store=store, progress=progress, rerun=False, alone=alone
             ),
             locks=LockResolver(
-                uv=uv, index=index, executor=executor, store=store, progress=progress, now=now
+                installer=installer, index=index, executor=executor, store=store, progress=progress, now=now
             ),
-            loader=TaskLoader(uv=uv, executor=executor, user_files=files, progress=progress),
+            loader=TaskLoader(installer=installer, executor=executor, user_files=files, progress=progress),
             progress=progress,
             as_of=earlier["started_at"],
         )

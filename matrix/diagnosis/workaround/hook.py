@@ -65,7 +65,7 @@ class HookInstaller:
 
     @cached_property
     def _url(self) -> str:
-        cache = self.locks.uv.cache
+        cache = self.locks.installer.cache
         with cache.scratch() as scratch:
             wheel = _write_wheel(scratch)
             return sources.keep_local(cache, snapshot(cache, {wheel.name: wheel}))

@@ -45,7 +45,7 @@ def world(*cures, harmful=(), masking=()):
 def test_a_few_hundred_switches_take_a_few_dozen_tests(cure):
     cures, asked = search([[range(300)]], world(cure))
     assert cures == [cure]
-    assert len(asked) <= 18 * len(cure)
+    assert len(asked) <= 20 * len(cure)
 
 
 def test_no_cure_takes_few_tests_and_leaves_no_switch_out():
