@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from matrix.db import read
 from matrix.db.database import Database, transaction
 from matrix.digest import digest
 from matrix.steps.switches import TOOLS
@@ -52,6 +53,11 @@ def with_workarounds(db: Database, finding: Json) -> Json:
         "workarounds": latest(db, subject_of_finding(db, finding)),
         "has_switches": any(packages.intersection(tool.packages) for tool in TOOLS.values()),
     }
+
+
+def findings_of_run(db: Database, run: int) -> list[Json]:
+    """A run's findings, each `with_workarounds`."""
+    return [with_workarounds(db, finding) for finding in read.of_runs(db, "findings", [run])]
 
 
 def results_along(db: Database, cell: Json, axis: str) -> dict[str, str | None]:

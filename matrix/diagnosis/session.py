@@ -59,9 +59,16 @@ def open_diagnosis(
                 executor=executor, store=store, progress=progress, rerun=False, alone=alone
             ),
             locks=LockResolver(
-                installer=installer, index=index, executor=executor, store=store, progress=progress, now=now
+                installer=installer,
+                index=index,
+                executor=executor,
+                store=store,
+                progress=progress,
+                now=now,
             ),
-            loader=TaskLoader(installer=installer, executor=executor, user_files=files, progress=progress),
+            loader=TaskLoader(
+                installer=installer, executor=executor, user_files=files, progress=progress
+            ),
             progress=progress,
             as_of=earlier["started_at"],
         )

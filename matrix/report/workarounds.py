@@ -27,3 +27,23 @@ def workaround_lines(workaround: Row) -> list[str]:
     """Its switches, its evidence, and its snippet."""
     snippet = (f"    {line}".rstrip() for line in workaround["snippet"].splitlines())
     return list(map(printable, [switches_text(workaround), evidence_text(workaround), *snippet]))
+
+
+def closing_lines(finding: Row) -> list[str]:
+    """A finding's best workaround; or else, if a switch could apply, the command to find one."""
+    command = f"matrix workaround {finding['id']}"
+    if found := finding.get("workarounds"):
+        first, *rest = workaround_lines(found[0])
+        return [f"workaround: {first}", *rest]
+    if found is not None:
+        return [f"workaround: none was found; {command} says what was tried"]
+    return [f"or look for a switch: {command}"] if finding.get("has_switches") else []
+
+
+def workarounds_listing(found: list[Row]) -> list[str]:
+    """Each workaround under its number, after an empty line."""
+    lines = []
+    for number, workaround in enumerate(found, 1):
+        first, *rest = workaround_lines(workaround)
+        lines += ["", f"{number}. {first}", *(f"   {line}".rstrip() for line in rest)]
+    return lines

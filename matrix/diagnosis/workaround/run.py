@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 from textwrap import fill
 
+from matrix.cache.directory import Cache
 from matrix.config.options import SandboxKind
 from matrix.db import workarounds
 from matrix.db.database import Database
@@ -21,8 +22,10 @@ from matrix.diagnosis.workaround.releases import LaterReleases
 from matrix.diagnosis.workaround.search import NoWorkaround, Workaround, WorkaroundSearch
 from matrix.errors import InfrastructureError, InputError
 from matrix.formatting import count, printable
-from matrix.report.workarounds import workaround_lines
+from matrix.progress import Progress
+from matrix.report.workarounds import workarounds_listing
 from matrix.repro.case import Case
+from matrix.repro.old_steps import with_runnable_steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +70,7 @@ class WorkaroundSummary:
         facts = self.document()
         if self.found:
             yield printable(f"{self.label} works with")
-            for number, workaround in enumerate(self.found, 1):
-                first, *rest = workaround_lines(workaround)
-                yield from ("", f"{number}. {first}", *(f"   {line}".rstrip() for line in rest))
+            yield from workarounds_listing(self.found)
             yield ""
         else:
             yield printable(f"No workaround for {self.label}: {self.reason}")
@@ -84,7 +85,9 @@ class WorkaroundSummary:
 
 def find_workarounds(db: Database, case: Case, options: WorkaroundOptions) -> WorkaroundSummary:
     """Search for the workarounds of a finding or a cell, and store them."""
-    problem, own = Problem.of(case), parse_tries(options.tries)
+    own = parse_tries(options.tries)
+    case = with_runnable_steps(case, Cache.default(), Progress().notice)
+    problem = Problem.of(case)
     if options.timeout is not None and not 0 < options.timeout < float("inf"):
         raise InputError(f"--timeout: {options.timeout:g} is no time. Give seconds above 0.")
     with open_diagnosis(
