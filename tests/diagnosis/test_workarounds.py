@@ -17,7 +17,7 @@ axes.converter = ["1.0", "1.1"]
 
 [[stages]]
 name = "source"
-run = "python source.py"
+run = "sh source.sh"
 
 [[stages]]
 name = "convert"
@@ -29,7 +29,10 @@ name = "check"
 run = "python check.py"
 needs = ["convert"]
 """
-PATHS = "import os, pathlib\nIN, OUT = (pathlib.Path(os.environ[f'MATRIX_{x}']) for x in ('IN', 'OUT'))\n"
+PATHS = """
+import os, pathlib
+IN, OUT = (pathlib.Path(os.environ[f"MATRIX_{x}"]) for x in ("IN", "OUT"))
+"""
 
 
 def tries(*variables):
@@ -101,7 +104,7 @@ def test_a_switch_goes_upstream_of_the_failure_but_never_bends_the_reference(mat
         "converter", ["import os; ERROR = 0", "import os; ERROR = 'PLAIN' not in os.environ"]
     )
     matrix.write("job.toml", CHAIN)
-    matrix.write("source.py", PATHS + "(OUT / 'reference.npz').write_text(os.getenv('BEND', '0'))")
+    matrix.write("source.sh", "printf ${BEND:-0} > $MATRIX_OUT/reference.npz")
     matrix.write(
         "convert.py", PATHS + "import converter\n(OUT / 'y').write_text(str(+converter.ERROR))"
     )

@@ -1,4 +1,4 @@
-"""Gives a task the start-up hook of `steps/switches`, and the switches that the hook is to apply."""
+"""Gives a task the start-up hook of `steps/switches`, and the switches that it is to apply."""
 
 import json
 import zipfile
@@ -85,7 +85,9 @@ def _write_wheel(folder: Path) -> Path:
     texts[record] = "".join(f"{name},,\n" for name in [*files, *texts, record])
     wheel = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
-        for name, content in {**files, **texts}.items():
+        for name, content in (
+            files | {name: text.encode() for name, text in texts.items()}
+        ).items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100644 << 16
             archive.writestr(entry, content)

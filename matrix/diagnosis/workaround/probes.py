@@ -119,6 +119,21 @@ class ProbeRunner:
             if not has_more:
                 return seen
 
+    async def writers_of(self, name: str, probe: Probe, stages: Collection[str]) -> set[str]:
+        """Those of these stages that passed in the probe's last trial, and wrote such a file."""
+        executor = self.attempts.executor
+        kept = self.installer.locks.installer.cache.folder("artefacts")
+
+        def passed() -> dict[str, str]:
+            path = self.runner.trials(probe.cell, probe.fresh)[-1].path
+            return {s: a.uid for s, a in path.items() if s in stages and not a.fault}
+
+        if not all(map(executor.holds, passed().values())):
+            await self.runner.repeat(probe.cell, probe.fresh, execute=True)
+        for uid in passed().values():
+            await executor.fetch_outputs(uid)
+        return {s for s, uid in passed().items() if (kept / uid / name).exists()}
+
 
 def _described(candidates: Collection[Candidate]) -> str:
     if len(candidates) > 2:

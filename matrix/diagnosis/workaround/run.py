@@ -107,7 +107,7 @@ def find_workarounds(db: Database, case: Case, options: WorkaroundOptions) -> Wo
                 timeout=options.timeout,
             ),
             bad=problem.chain(problem.bad, session.loader),
-            good=problem.good and problem.chain(problem.good, session.loader),
+            good=problem.chain(problem.good, session.loader) if problem.good else None,
             own=own,
             events=partial(workarounds.events, db),
         )

@@ -78,7 +78,9 @@ class WorkaroundSearch:
         if not trials:
             raise NoWorkaround("the bad side cannot be run again.")
         events = {stage: self.events(attempt.uid) for stage, attempt in trials[-1].path.items()}
-        makers |= {s for s, own in events.items() if {"event": "wrote reference"} in own}
+        makers |= await self.probes.writers_of(
+            "reference.npz", probe, set(stages) - {self.probes.stage}
+        )
         stages = self._switchable(makers)
         self.candidates = list(dict.fromkeys(self._candidates(stages, events)))
         self.notes += dict.fromkeys(self._gaps(stages, events))

@@ -4,7 +4,6 @@ A `.pth` file imports this module. Unlike `sitecustomize` on PYTHONPATH, that al
 which is started with `-I`, or with a PYTHONPATH of its own.
 """
 
-import atexit
 import functools
 import inspect
 import os
@@ -67,11 +66,6 @@ def _pass_on_to_children() -> None:
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]
 
 
-def _note_reference(folder: str) -> None:
-    if os.path.exists(os.path.join(folder, "reference.npz")):
-        record("wrote reference")
-
-
 def start() -> None:
     """Begin to watch. A `.pth` file may be read twice, and the second call does nothing."""
     if any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
@@ -83,5 +77,3 @@ def start() -> None:
             _call(tool.name, tool.after_import[name], sys.modules[name])
     if is_discovering():
         record("started")
-        if "MATRIX_OUT" in os.environ:
-            atexit.register(_note_reference, os.environ["MATRIX_OUT"])

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Callable, List, Mapping, NamedTuple, Sequence, Set
 
 REQUEST = "MATRIX_SWITCHES"
@@ -14,7 +15,7 @@ PASS, OPTION, LEVEL = range(3)
 
 # Read once, since a script may change its own environment.
 _request = json.loads(os.environ.get(REQUEST) or "{}")
-_record = os.path.join(os.path.dirname(os.environ.get("MATRIX_METRICS", "")), RECORD)
+_record = Path(os.environ.get("MATRIX_METRICS", "")).parent / RECORD
 _written: Set[str] = set()
 
 
@@ -59,7 +60,7 @@ def offer(
     """
     if is_discovering():
         facts = {"breadth": breadth, "is_additive": is_additive, "is_confirmed": is_confirmed}
-        record("offered", switch=switch, **facts)
+        record("offered", once=True, switch=switch, **facts)
 
 
 def applied(switch: Switch) -> None:
@@ -73,5 +74,5 @@ def record(event: str, *, once: bool = True, **facts: object) -> None:
     if not (once and line in _written):
         _written.add(line)
         # A child that runs as another user must not fail for our sake.
-        with suppress(OSError), open(_record, "a") as file:
+        with suppress(OSError), _record.open("a") as file:
             file.write(line)
