@@ -1,6 +1,6 @@
 """Whether a probe is cured: a failure is gone, or a metric is back at the good side's level."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Protocol
@@ -93,11 +93,16 @@ def all_pass(trials: Sequence[Trial], count: int) -> bool:
     return len(trials) >= count and not _has_failed(trials)
 
 
-async def in_turns(probes: ProbeRunner, sides: Sequence[Probe], count: int) -> list[list[Trial]]:
-    """So many trials of each probe, one at a time, so that a slow spell slows them all."""
+async def in_turns(
+    probes: ProbeRunner, sides: Mapping[Probe, int], count: int
+) -> list[list[Trial]]:
+    """So many trials of each probe, one at a time, so that a slow spell slows them all.
+
+    `sides` gives for each probe how many of its first trials to leave out.
+    """
     trials: list[list[Trial]] = []
     for number in range(1, count + 1):
-        trials = [await passes(probes, side, number) for side in sides]
+        trials = [(await passes(probes, side, n + number))[n:] for side, n in sides.items()]
     return trials
 
 

@@ -22,6 +22,8 @@ from matrix.repro.requirements import python_of
 from matrix.runner.locks import LockResolver
 from matrix.sandbox.images import is_ours
 
+MAX_OTHER_FAILURES = 6
+
 
 @dataclass(frozen=True, kw_only=True)
 class LaterReleases:
@@ -42,13 +44,19 @@ class LaterReleases:
         `stored` tells of the values that have passed, or have failed as the bad one does.
         """
         values = await self._values()
+        others: list[str] = []
 
         async def is_cured(value: str) -> bool | None:
             if not (probe := await self._probe(value, is_stored=value in stored)):
                 return None
-            if await self.oracle.effect(probe) is Effect.CURES:
+            if (effect := await self.oracle.effect(probe)) is Effect.CURES:
                 return await self.oracle.confirm(probe)
-            return False if self.probes.runner.results[probe.cell].status.is_evidence else None
+            # Another failure says nothing of the releases before it. But if many end so, it is
+            # likely the same fault in other words.
+            if effect is Effect.OTHER_FAILURE and len(others) < MAX_OTHER_FAILURES:
+                others.append(value)
+                return None
+            return False
 
         known = next((value for value in values if stored.get(value)), None)
         known = known if known and await is_cured(known) else None

@@ -145,7 +145,7 @@ async def _answer(db: Database, session: DiagnosisSession, search: WorkaroundSea
     except InfrastructureError as error:  # The workarounds stand without it.
         search.notes.append(f"Later releases could not be tried: {error}")
         fixed_in = None
-    stages = sum(not search.problem.is_judge(task.stage) for task in search.bad.tasks)
+    stages = len({candidate.stage for candidate in search.candidates})
     return [_row(workaround, fixed_in, name_stages=stages > 1) for workaround in found]
 
 

@@ -1,7 +1,7 @@
 """Finds the switches that there are, searches them for cures, and ranks those."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.cures import CureSearch, Effect
@@ -82,7 +82,9 @@ class WorkaroundSearch:
             "reference.npz", probe, set(stages) - {self.probes.stage}
         )
         stages = self._switchable(makers)
-        self.candidates = list(dict.fromkeys(self._candidates(stages, events)))
+        self.candidates = sorted(
+            dict.fromkeys(self._candidates(stages, events)), key=lambda c: not self._is_named(c)
+        )
         self.notes += dict.fromkeys(self._gaps(stages, events))
         logger.info("%d switches in %s", len(self.candidates), ", ".join(stages))
         if self.problem.metric:
@@ -110,8 +112,13 @@ class WorkaroundSearch:
         cures = await search.run(
             in_tiers(self.candidates), [c for c in self.candidates if c.is_users]
         )
-        timed = [await self._timed(c) for c in sorted(cures, key=self._rank)[:MAX_WORKAROUNDS]]
-        found = list(filter(None, timed))
+        cures = sorted(cures, key=self._rank)[:MAX_WORKAROUNDS]
+        found = []
+        for cure, ratio in zip(cures, await self._time_ratios(cures), strict=True):
+            probe = self._probed[cure]
+            # The trials that timing took may have shown that it is no cure after all.
+            if all_pass(trials := self.probes.runner.trials(probe.cell, probe.fresh), 1):
+                found.append(Workaround(cure, len(trials), ratio))
         return sorted(found, key=lambda one: (self._rank(one.cure), one.time_ratio or 0))
 
     def tried(self) -> list[Candidate]:
@@ -196,7 +203,7 @@ class WorkaroundSearch:
             await self.probes.probe(chain, hooked=self.always_hooked)
             for chain in (self.good, self.bad)
         ]
-        trials = await in_turns(self.probes, sides, METRIC_SAMPLES)
+        trials = await in_turns(self.probes, dict.fromkeys(sides, 0), METRIC_SAMPLES)
         good, bad = (level_of(own, self.probes.stage, name) for own in trials)
         if good is None or bad is None:
             raise NoWorkaround(f"the two sides do not both pass and give {name}.")
@@ -221,49 +228,45 @@ class WorkaroundSearch:
                 }
         return found
 
+    def _is_named(self, candidate: Candidate) -> bool:
+        """Whether it turns off a pass that the error itself names."""
+        messages = (failure["message"] for failure in self.problem.bad.failures[:1])
+        return candidate.is_additive and any(candidate.switch.value in text for text in messages)
+
     def _rank(self, cure: Cure) -> tuple[int, int, bool]:
-        """The narrowest and smallest first, and then one that the error itself names."""
-        message = "".join(failure["message"] for failure in self.problem.bad.failures[:1])
-        is_named = any(c.is_additive and c.switch.value in message for c in cure)
-        return max(candidate.breadth for candidate in cure), len(cure), not is_named
+        """The narrowest and smallest first, and then one that the error names."""
+        return max(c.breadth for c in cure), len(cure), not any(map(self._is_named, cure))
 
-    async def _timed(self, cure: Cure) -> Workaround | None:
-        """None if the further trials that timing takes show that it is no cure after all."""
-        probe, ratio = self._probed[cure], None
-        if self.good:
-            hooked = {candidate.stage for candidate in cure} | self.always_hooked
-            ratio = await self._time_ratio(await self.probes.probe(self.good, hooked=hooked), probe)
-        trials = self.probes.runner.trials(probe.cell, probe.fresh)
-        return Workaround(cure, len(trials), ratio) if all_pass(trials, 1) else None
-
-    async def _time_ratio(self, good: Probe, cured: Probe) -> float | None:
-        """Of the last latency in the chain, or else of the stages' seconds.
-
-        A failure's probes run side by side, so the trials that confirmed its cure are left out.
-        """
+    async def _time_ratios(self, cures: Sequence[Cure]) -> list[float | None]:
+        """Each cure's time against the good side's. They all take turns."""
+        if not (self.good and cures):
+            return [None] * len(cures)
+        hooked = {candidate.stage for cure in cures for candidate in cure} | self.always_hooked
+        good = await self.probes.probe(self.good, hooked=hooked)
+        # A failure's probes run side by side, so the trials that confirmed a cure are left out.
         skipped = 0 if self.problem.metric else FIRM_PASSES
-        ours: list[Trial] = []
-        theirs: list[Trial] = []
-        for number in range(1, TIMED_TRIALS + 1):
-            theirs = await passes(self.probes, good, number)
-            ours = (await passes(self.probes, cured, skipped + number))[skipped:]
-        stages = [t.stage for t in self.bad.tasks if t.stage in cured.fresh & good.fresh]
-        stages = list(filter(self._may_switch, stages))
-        nodes = {
-            trial.path[s].node for trial in (*ours, *theirs) for s in stages if s in trial.path
-        }
-        if len(nodes) != 1 or not all(all_pass(own, TIMED_TRIALS) for own in (ours, theirs)):
-            return None
-        for stage in reversed(stages):
-            new, old = (level_of(own, stage, "latency_ms") for own in (ours, theirs))
-            if new and old:
-                return round(new / old, 3)
-        new, old = (median_of(own, lambda t: _seconds(t, stages)) for own in (ours, theirs))
-        return round(new / old, 3) if new and old else None
+        sides = {good: 0} | {self._probed[cure]: skipped for cure in cures}
+        theirs, *ours = await in_turns(self.probes, sides, TIMED_TRIALS)
+        stages = [task.stage for task in self.bad.tasks if self._may_switch(task.stage)]
+        return [_time_ratio(own, theirs, stages) for own in ours]
 
 
-def _seconds(trial: Trial, stages: Iterable[str]) -> float:
-    return sum(trial.path[stage].metrics["seconds"] for stage in stages)
+def _time_ratio(ours: list[Trial], theirs: list[Trial], stages: list[str]) -> float | None:
+    """Of the last latency in the chain, or else of the stages' seconds, if on one node."""
+    every = [*ours, *theirs]
+    stages = [stage for stage in stages if all(stage in trial.path for trial in every)]
+    if len({trial.path[stage].node for trial in every for stage in stages}) != 1:
+        return None
+    for stage in reversed(stages):
+        new, old = (level_of(own, stage, "latency_ms") for own in (ours, theirs))
+        if new and old:
+            return round(new / old, 3)
+
+    def seconds(trial: Trial) -> float:
+        return sum(trial.path[stage].metrics["seconds"] for stage in stages)
+
+    new, old = (median_of(own, seconds) for own in (ours, theirs))
+    return round(new / old, 3) if new and old else None
 
 
 def _only(chain: StoredChain, stages: Sequence[str]) -> StoredChain:
