@@ -6,7 +6,7 @@ PAD = """
 <ir_version: 8, opset_import: ["" : 17]>
 pool (float[1, 1, 4, 4] x) => (float[1, 1, 4, 4] y) <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
     padded = Pad (x, pads)
-    y = MaxPool <kernel_shape = [3, 3]> (padded)
+    y = AveragePool <kernel_shape = [3, 3]> (padded)
 }
 """
 BATCH_NORM = """
