@@ -99,6 +99,22 @@ def test_a_cell_is_cured_by_a_variable_of_a_package_that_it_has(matrix, index):
     assert "OPENBLAS_CORETYPE=Nehalem" in matrix.plain("show", "--cell", cell).stdout
 
 
+def test_a_failure_that_comes_and_goes_is_not_cured_by_luck(matrix, index, tmp_path_factory):
+    """Every fourth run fails, so any switch passes three times in a row."""
+    counter = tmp_path_factory.mktemp("counter")
+    index.add(
+        "mylib",
+        "1.0",
+        f"import os, tempfile; tempfile.mkstemp(dir={str(counter)!r})\n"
+        f"assert len(os.listdir({str(counter)!r})) % 4 != 1",
+    )
+    if "docker" in matrix.flags:
+        pytest.skip("a container cannot count its runs")
+    ran = matrix("run", "--with", "mylib", "--", "python", "-c", "import mylib")
+    found = workaround(matrix, "--cell", ran.swept[0]["id"], *tries("USELESS=1"))
+    assert (found.code, found.tried) == (1, [variable("USELESS", "1")])
+
+
 def test_a_switch_goes_upstream_of_the_failure_but_never_bends_the_reference(matrix, index):
     index.history(
         "converter", ["import os; ERROR = 0", "import os; ERROR = 'PLAIN' not in os.environ"]

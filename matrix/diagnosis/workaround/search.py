@@ -18,7 +18,6 @@ from matrix.diagnosis.workaround.oracle import (
     in_turns,
     level_of,
     median_of,
-    passes,
 )
 from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
 from matrix.diagnosis.workaround.problem import Problem
@@ -31,6 +30,7 @@ from matrix.steps.switches._switch import Switch
 logger = logging.getLogger(__name__)
 MAX_WORKAROUNDS = 5
 TIMED_TRIALS = 3
+SURE_FAILURES, RATE_TRIALS = 5, 10
 Cure = frozenset[Candidate]
 
 
@@ -74,10 +74,11 @@ class WorkaroundSearch:
         makers = self.problem.reference_makers
         stages = self._switchable(makers)
         probe = await self.probes.probe(self.bad, hooked=stages, discover=True)
-        trials = await passes(self.probes, probe, 1 if self.problem.metric else self._firm_tries)
+        trials = await self.probes.trials(probe, self._shows_the_failure)
         if not trials:
             raise NoWorkaround("the bad side cannot be run again.")
-        events = {stage: self.events(attempt.uid) for stage, attempt in trials[-1].path.items()}
+        last = next((trial for trial in trials if trial.outcome), trials[-1])
+        events = {stage: self.events(attempt.uid) for stage, attempt in last.path.items()}
         makers |= await self.probes.writers_of(
             "reference.npz", probe, set(stages) - {self.probes.stage}
         )
@@ -89,7 +90,7 @@ class WorkaroundSearch:
         logger.info("%d switches in %s", len(self.candidates), ", ".join(stages))
         if self.problem.metric:
             return await self._metric_oracle(self.problem.metric)
-        return self._failure_oracle(trials)
+        return self._failure_oracle(trials, last)
 
     async def run(self, oracle: CureOracle) -> list[Workaround]:
         """The workarounds, best first."""
@@ -127,13 +128,21 @@ class WorkaroundSearch:
         return [candidate for candidate in self.candidates if candidate in reached]
 
     @property
-    def _tries(self) -> int:
-        return passes_needed(self.problem.finding.get("rate") or self.problem.bad.cell["rate"])
+    def _known_rate(self) -> float | None:
+        return self.problem.finding.get("rate") or self.problem.bad.cell["rate"] or None
 
-    @property
-    def _firm_tries(self) -> int:
-        """Twice a probe's, since of many probes of a flaky failure one may pass by luck."""
-        return max(FIRM_PASSES, 2 * self._tries)
+    def _shows_the_failure(self, trials: list[Trial]) -> bool:
+        """Whether these trials with no switch tell how surely it fails.
+
+        A finding's search has told that. A cell may have failed once, by chance, and then any
+        switch could seem to cure it.
+        """
+        failed = [trial for trial in trials if trial.outcome]
+        if self.problem.metric or (failed and (self.problem.finding or self._known_rate)):
+            return True
+        if len(failed) == len(trials):
+            return len(trials) >= SURE_FAILURES or trials[0].attempt.status.is_limit
+        return len(trials) >= max(RATE_TRIALS, 2 * passes_needed(self._known_rate))
 
     def _may_switch(self, stage: str) -> bool:
         return not self.problem.is_judge(stage)
@@ -164,10 +173,10 @@ class WorkaroundSearch:
         self, stages: Sequence[str], events: Mapping[str, list[Row]]
     ) -> Iterator[Candidate]:
         for task in (task for task in self.bad.tasks if task.stage in stages):
-            yield from (Candidate(task.stage, switch, is_users=True) for switch in self.own)
             if task.stage in events:
                 yield from offered(task.stage, events[task.stage])
                 yield from known_variables(task)
+            yield from (Candidate(task.stage, switch, is_users=True) for switch in self.own)
 
     def _gaps(self, stages: Sequence[str], events: Mapping[str, list[Row]]) -> Iterator[str]:
         for stage in (stage for stage in stages if stage in events):
@@ -176,8 +185,8 @@ class WorkaroundSearch:
             for event in (event for event in events[stage] if event["event"] == "unsupported"):
                 yield f"This release of {event['tool']} could not be switched: {event['reason']}"
 
-    def _failure_oracle(self, trials: list[Trial]) -> FailureOracle:
-        last, original = trials[-1], self.problem.bad.failures[0]
+    def _failure_oracle(self, trials: list[Trial], last: Trial) -> FailureOracle:
+        original = self.problem.bad.failures[0]
         if not (fault := last.attempt.fault):
             raise NoWorkaround(
                 f"the bad side now passes with no switch, {len(trials)} times of {len(trials)}. "
@@ -188,12 +197,13 @@ class WorkaroundSearch:
                 f"with no switch the bad side now ends otherwise ({last.attempt.status} at "
                 f"{last.stage}): {error_line(fault.signature, fault.message)}"
             )
-        # A failure that was thought to be certain has just shown that it is not.
-        tries = max(self._tries, passes_needed(1 / len(trials)) if len(trials) > 1 else 1)
+        rate = sum(bool(trial.outcome) for trial in trials) / len(trials)
+        tries = passes_needed(self._known_rate or (rate if rate < 1 else None))
         return FailureOracle(
             probes=self.probes,
             failure=None if self.problem.varies else last.outcome,
             tries=tries,
+            # Of many probes of a flaky failure, one may pass by luck.
             firm_tries=max(FIRM_PASSES, 2 * tries),
         )
 

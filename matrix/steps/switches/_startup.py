@@ -11,7 +11,7 @@ import sys
 from typing import Any, Callable, Optional
 
 from . import TOOLS
-from ._switch import REQUEST, is_discovering, record
+from ._switch import REQUEST, is_discovering, record, unless_unsupported
 
 INHERITED = {name: os.environ[name] for name in (REQUEST, "MATRIX_METRICS") if name in os.environ}
 WATCHED = {name for tool in TOOLS.values() for name in (*tool.before_import, *tool.after_import)}
@@ -42,11 +42,9 @@ def _load(execute: Callable[[Any], None], module: Any) -> None:
 
 
 def _call(tool: str, patch: Optional[Callable[[Any], None]], module: Any) -> None:
-    try:
-        if patch:
+    if patch:
+        with unless_unsupported(tool):
             patch(module)
-    except Exception as error:  # A release that we cannot patch must still run as it did.
-        record("unsupported", tool=tool, reason=f"{type(error).__name__}: {error}")
 
 
 def _pass_on_to_children() -> None:

@@ -2,9 +2,9 @@
 
 import json
 import os
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, List, Mapping, NamedTuple, Sequence, Set
+from typing import Any, Callable, Iterator, List, Mapping, NamedTuple, Sequence, Set
 
 REQUEST = "MATRIX_SWITCHES"
 """The variable with the JSON of what is wanted: `switches`, and whether to `discover` more."""
@@ -66,6 +66,15 @@ def offer(
 def applied(switch: Switch) -> None:
     """Tell the driver that a switch has reached its tool."""
     record("applied", switch=switch)
+
+
+@contextmanager
+def unless_unsupported(tool: str) -> Iterator[None]:
+    """For looking into a tool. A release that we do not understand must still run as it did."""
+    try:
+        yield
+    except Exception as error:
+        record("unsupported", tool=tool, reason=f"{type(error).__name__}: {error}")
 
 
 def record(event: str, *, once: bool = True, **facts: object) -> None:

@@ -17,6 +17,7 @@ from ._switch import (
     applied,
     is_discovering,
     offer,
+    unless_unsupported,
     wanted,
 )
 
@@ -47,7 +48,8 @@ def _patch(module: Any) -> None:
 
 def _with_switches(command: List[str]) -> List[str]:
     if is_discovering() and "--help-hidden" not in command:
-        _discover(command)
+        with unless_unsupported(NAME):
+            _discover(command)
     for switch in wanted(NAME):
         command = [word for word in command if word.partition("=")[0] != switch.name]
         command += _words(switch)

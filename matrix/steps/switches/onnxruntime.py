@@ -20,6 +20,7 @@ from ._switch import (
     applied,
     is_discovering,
     offer,
+    unless_unsupported,
     wanted,
 )
 
@@ -62,7 +63,8 @@ def _patch(module: Any) -> None:
         call = signature.bind(*args, **kwargs)
         options = call.arguments.get("sess_options") or module.SessionOptions()
         if is_discovering():
-            _discover(module, options, takes_names)
+            with unless_unsupported(NAME):
+                _discover(module, options, takes_names)
         more = dict(call.arguments.get("kwargs", {}))
         for switch in wanted(NAME):
             if switch.name != OPTIMIZERS:
