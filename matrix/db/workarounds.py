@@ -8,6 +8,7 @@ from typing import Any
 from matrix.db import read
 from matrix.db.database import Database, transaction
 from matrix.digest import digest
+from matrix.executor.task import JUDGE
 from matrix.steps.switches import TOOLS
 
 Json = dict[str, Any]
@@ -45,10 +46,10 @@ def with_workarounds(db: Database, finding: Json) -> Json:
     """The finding with its `workarounds`, and with `has_switches`: whether any could apply."""
     query = """
         SELECT p.key FROM cell_stages s JOIN locks l ON l.digest = s.lock, json_each(l.packages) p
-        WHERE s.cell = ? AND s.key NOT NULL
+        WHERE s.cell = ? AND s.key NOT NULL AND s.stage NOT LIKE '%' || ?
     """
     cell = finding["before_cell" if finding["kind"] == "fix" else "after_cell"]
-    packages = {name for (name,) in db.execute(query, [cell])}
+    packages = {name for (name,) in db.execute(query, [cell, JUDGE])}
     return finding | {
         "workarounds": latest(db, subject_of_finding(db, finding)),
         "has_switches": any(packages.intersection(tool.packages) for tool in TOOLS.values()),

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from matrix.diagnosis.session import require_result
 from matrix.diagnosis.workaround.candidates import Candidate
 from matrix.diagnosis.workaround.hook import HookInstaller
 from matrix.digest import digest
-from matrix.executor.task import Chain, Task, TaskSpec
+from matrix.executor.task import Chain, Task, TaskSpec, judge_name
 from matrix.formatting import clip
 from matrix.records import Cell
 from matrix.runner.attempts import AttemptRunner
 from matrix.runner.cell_runner import CellRunner
 from matrix.runner.history import Trial
+from matrix.steps._step import BASELINE
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,23 @@ class StoredChain:
     def with_specs(self, specs: Mapping[str, TaskSpec]) -> "StoredChain":
         """The chain with other specs for these stages, and all that reads them rebuilt.
 
-        An input from outside the chain, such as another cell's outputs, stays as it is.
+        The outputs that stand in for a reference stay as they are.
         """
-        rebuilt: dict[str, Task] = {}
-        for task in self.tasks:
-            inputs = {name: rebuilt.get(read.key, read) for name, read in task.inputs.items()}
-            rebuilt[task.key] = replace(task, spec=specs.get(task.stage, task.spec), inputs=inputs)
-        return replace(self, tasks=tuple(rebuilt.values()))
+
+        @cache
+        def rebuilt(task: Task) -> Task:
+            inputs = {
+                n: read if n == BASELINE else rebuilt(read) for n, read in task.inputs.items()
+            }
+            return replace(task, spec=specs.get(task.stage, task.spec), inputs=inputs)
+
+        return replace(self, tasks=tuple(map(rebuilt, self.tasks)))
+
+    @property
+    def stand_ins(self) -> set[str]:
+        """Its own stages whose outputs stand in for a reference."""
+        keys = {task.inputs[BASELINE].key for task in self.tasks if BASELINE in task.inputs}
+        return {task.stage for task in self.tasks if task.key in keys}
 
     def downstream(self, stages: Collection[str]) -> frozenset[str]:
         """These stages, and all that read them."""
@@ -91,14 +102,18 @@ class ProbeRunner:
             if task.stage in hooked:
                 own = [candidate for candidate in candidates if candidate.stage == task.stage]
                 spec = await self.installer.switched(spec, own, discover=discover)
-            is_limited = self.timeout and task.stage in new
+            is_limited = self.timeout and task.stage in new and not task.judged
             specs[task.stage] = replace(spec, timeout=self.timeout or 0) if is_limited else spec
         what = "listing its switches" if discover else _described(candidates)
         tasks = tuple(
             replace(task, label=f"{task.stage}, {chain.name}{what and ', '}{what}")
             for task in chain.with_specs(specs).tasks
         )
-        cell = Cell(tasks[-1].stage, chain.axes, candidate=digest([task.key for task in tasks]))
+        cell = Cell(
+            (tasks[-1].judged or tasks[-1]).stage,
+            chain.axes,
+            candidate=digest([task.key for task in tasks]),
+        )
         self._chains[cell] = Chain(tasks)
         return Probe(cell, new | chain.downstream([self.stage]))
 
@@ -120,13 +135,17 @@ class ProbeRunner:
                 return seen
 
     async def writers_of(self, name: str, probe: Probe, stages: Collection[str]) -> set[str]:
-        """Those of these stages that passed in the probe's last trial, and wrote such a file."""
+        """Those of these stages that ran to their end in the last trial, and wrote such a file."""
         executor = self.attempts.executor
         kept = self.installer.locks.installer.cache.folder("artefacts")
 
         def passed() -> dict[str, str]:
             path = self.runner.trials(probe.cell, probe.fresh)[-1].path
-            return {s: a.uid for s, a in path.items() if s in stages and not a.fault}
+            return {
+                s: a.uid
+                for s, a in path.items()
+                if s in stages and (not a.fault or judge_name(s) in path)
+            }
 
         if not all(map(executor.holds, passed().values())):
             await self.runner.repeat(probe.cell, probe.fresh, execute=True)

@@ -71,7 +71,7 @@ class WorkaroundSearch:
 
     async def prepare(self) -> CureOracle:
         """Run the bad side with no switch, to see that it is still bad and which it has."""
-        makers = self.problem.reference_makers
+        makers = self.problem.reference_makers | self.bad.stand_ins
         stages = self._switchable(makers)
         probe = await self.probes.probe(self.bad, hooked=stages, discover=True)
         trials = await self.probes.trials(probe, self._shows_the_failure)
@@ -79,9 +79,7 @@ class WorkaroundSearch:
             raise NoWorkaround("the bad side cannot be run again.")
         last = next((trial for trial in trials if trial.outcome), trials[-1])
         events = {stage: self.events(attempt.uid) for stage, attempt in last.path.items()}
-        makers |= await self.probes.writers_of(
-            "reference.npz", probe, set(stages) - {self.probes.stage}
-        )
+        makers |= await self.probes.writers_of("reference.npz", probe, stages)
         stages = self._switchable(makers)
         self.candidates = sorted(
             dict.fromkeys(self._candidates(stages, events)), key=lambda c: not self._is_named(c)
@@ -150,7 +148,7 @@ class WorkaroundSearch:
     def _switchable(self, makers: set[str]) -> list[str]:
         """The stages but for judges and what leads to the reference, which no switch may bend.
 
-        If the failure is among those, no reference was made, and the chains end at it.
+        If one of those fails by itself, no reference was made, and the chains end at it.
         """
         fixed = {
             other.stage
@@ -159,7 +157,9 @@ class WorkaroundSearch:
             for other in (task, *task.upstream.values())
         }
         stages = [task.stage for task in self.bad.tasks]
-        if self.probes.stage in fixed:
+        if self.probes.stage in fixed and self.problem.bad.was_refused:
+            self.notes.append(f"{self.probes.stage} writes its own reference, so it got no switch.")
+        elif self.probes.stage in fixed:
             kept, fixed = stages[: stages.index(self.probes.stage) + 1], set()
             if kept != stages:
                 self.notes.append(
