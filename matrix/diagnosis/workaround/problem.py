@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from matrix.bisection.metric_search import NOISY
+from matrix.bisection.rounds import is_noisy
 from matrix.db.read import Row
 from matrix.diagnosis.workaround.probes import StoredChain
 from matrix.errors import InputError
@@ -10,7 +10,6 @@ from matrix.failures.status import VARYING, Status
 from matrix.repro.case import Case, Side
 from matrix.repro.replay import TaskLoader
 
-LOWER_IS_BETTER = (*NOISY, "size_bytes")
 REFERENCE_STEPS = ("keras", "onnx", "tflite-model")
 """The built-in steps that write the reference. Other stages are watched for it."""
 
@@ -32,7 +31,8 @@ class Problem:
         finding, bad, good, metric = case.finding or {}, case.bad, case.good, None
         if change := finding.get("metric"):
             metric = change["name"].removeprefix(f"{finding['stage']}.")
-            if metric in LOWER_IS_BETTER and change["direction"] == "down":
+            is_cost = is_noisy(metric) or metric == "size_bytes"
+            if is_cost and change["direction"] == "down":
                 bad, good = good, bad
         elif bad.cell["status"] == Status.PASS and not bad.failures:
             raise InputError(f"cell {bad.cell['cell']} passes, so it needs no workaround.")
