@@ -6,7 +6,7 @@ PAD = """
 <ir_version: 8, opset_import: ["" : 17]>
 pool (float[1, 1, 4, 4] x) => (float[1, 1, 4, 4] y) <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
     padded = Pad (x, pads)
-    y = AveragePool <kernel_shape = [3, 3]> (padded)
+    y = AveragePool <kernel_shape = [3, 3], pads = [0, 0, 0, 0]> (padded)
 }
 """
 BATCH_NORM = """
@@ -79,7 +79,7 @@ def check_cure(real, rule):
     assert f'InferenceSession(model, disabled_optimizers=["{rule}"])' in best["snippet"]
     assert best["fixed_in"] == FAULTS[rule][3] and best["time_ratio"] > 0
     assert found.workarounds[-1]["switches"][0]["value"] == "ORT_DISABLE_ALL"
-    assert len(found.tried) > 70 and found.unconfirmed == []
+    assert len(found.tried) > 50 and found.unconfirmed == []
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,13 @@ class CureSearch(Generic[T]):
         self._order = {switch: number for number, switch in enumerate(every)}
         for tier in tiers:
             most = MAX_VALUES_ONCE_CURED if self._cures else None
-            await asyncio.gather(*(self._search_values(group, most) for group in tier))
+            # Beside a narrower cure, a group is worth its tests only if it needs no halving.
+            groups = [
+                group
+                for group in tier
+                if not self._cures or len(self._layers(group)[0]) == 1 or {*group} & {*unknown}
+            ]
+            await asyncio.gather(*(self._search_values(group, most) for group in groups))
             await self._unless_cured(self._layers(self._idle_switches))
         # A switch that brings the same failure about hides a cure in its own group.
         await self._unless_cured(part for g in self._idle for part in _parts(g, MAX_PARTS))

@@ -25,10 +25,10 @@ class StoredChain:
     axes: tuple[tuple[str, str], ...]
     tasks: tuple[Task, ...]
 
-    def with_specs(self, specs: Mapping[str, TaskSpec]) -> "StoredChain":
+    def with_specs(self, specs: Mapping[str, TaskSpec], what: str = "") -> "StoredChain":
         """The chain with other specs for these stages, and all that reads them rebuilt.
 
-        The outputs that stand in for a reference stay as they are.
+        The outputs that stand in for a reference stay as they are. `what` is for labels.
         """
 
         @cache
@@ -36,7 +36,9 @@ class StoredChain:
             inputs = {
                 n: read if n == BASELINE else rebuilt(read) for n, read in task.inputs.items()
             }
-            return replace(task, spec=specs.get(task.stage, task.spec), inputs=inputs)
+            label = ", ".join(filter(None, [task.stage, self.name, what]))
+            spec = specs.get(task.stage, task.spec)
+            return replace(task, label=label, spec=spec, inputs=inputs)
 
         return replace(self, tasks=tuple(map(rebuilt, self.tasks)))
 
@@ -105,10 +107,7 @@ class ProbeRunner:
             is_limited = self.timeout and task.stage in new and not task.judged
             specs[task.stage] = replace(spec, timeout=self.timeout or 0) if is_limited else spec
         what = "listing its switches" if discover else _described(candidates)
-        tasks = tuple(
-            replace(task, label=f"{task.stage}, {chain.name}{what and ', '}{what}")
-            for task in chain.with_specs(specs).tasks
-        )
+        tasks = chain.with_specs(specs, what).tasks
         cell = Cell(
             (tasks[-1].judged or tasks[-1]).stage,
             chain.axes,
