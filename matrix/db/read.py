@@ -37,8 +37,8 @@ def choose_runs(
     verbs = dict(db.execute(query, [job, _utc(since) if since else ""]).fetchall())
     ids = list(verbs)
     if run == "latest":
-        # A reduction has only probes, and would hide the run whose finding it is about.
-        return [number for number in ids if verbs[number] != "reduce"][-1:]
+        # A diagnosis has only probes, and would hide the run whose finding it is about.
+        return [number for number in ids if verbs[number] not in ("reduce", "workaround")][-1:]
     if run == "all":
         return ids
     if str(run) not in map(str, ids):

@@ -65,14 +65,14 @@ class Store:
         with transaction(self.db):
             self.run = self._insert("runs", row | details)
 
-    def begin_reduction(self, of_run: int, *, started: datetime, sandbox: str) -> None:
+    def begin_diagnosis(self, of_run: int, *, verb: str, started: datetime, sandbox: str) -> None:
         """`begin` for a run of probes alone, under the job of an earlier run."""
         with transaction(self.db):
             self._rejudge_attempts()
         earlier = self.db.row("runs", id=of_run)
         stages = json.loads(earlier["spec"])["stages"].values()
         self._tasks = TaskRows({s["name"]: {*s["pass_env"]} - {*s["env"]} for s in stages})
-        row = {"verb": "reduce", "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
+        row = {"verb": verb, "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
         row |= {name: earlier[name] for name in ("job", "python", "spec", "files")}
         with transaction(self.db):
             self.run = self._insert("runs", row)
@@ -201,6 +201,8 @@ class Store:
             (earlier,) = self.db.execute(count, [attempt.key]).fetchone()
             self._insert("attempts", row | {"number": earlier + 1})
             self._insert("logs", {"attempt": attempt.uid, "text": ending.log})
+            if record := ending.switch_record:
+                self._insert("switch_records", {"attempt": attempt.uid, "text": record})
 
     def save_result(self, result: Result) -> None:
         """Store or replace a cell's result. One that is wholly reused may wait for `flush`."""

@@ -14,6 +14,7 @@ from typing import ClassVar, Protocol
 
 from matrix import liveness
 from matrix.sandbox import filesystems, images
+from matrix.steps.switches._switch import RECORD
 
 HostCommand = tuple[list[str], Mapping[str, str]]
 """A command line and its variables."""
@@ -65,6 +66,8 @@ class Ending:
     seconds: float = 0
     cpu_seconds: float = 0
     peak_mb: float = 0
+    switch_record: str = ""
+    """What the start-up hook of `matrix workaround` wrote, if the command had it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +175,8 @@ class Launch:
         if report.get("exit_code") == 5 and ENDS_IN_PYTEST.search(" ".join(self.command)):
             log += "" if re.search(r" in [\d.]+ ?s", log) else f"\n{PYTEST_FOUND_NOTHING}\n"
         has_quota = report.get("exit_code") != 0 and filesystems.may_have_quota(self.scratch)
-        return Ending(log=log, disk_has_quota=has_quota, **report)
+        record = read_untrusted(self.scratch / RECORD, LOG_LIMIT)
+        return Ending(log=log, disk_has_quota=has_quota, switch_record=record, **report)
 
 
 class Sandbox(Protocol):

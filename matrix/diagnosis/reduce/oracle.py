@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from matrix.bisection.failure_search import FIRM_PASSES
 from matrix.db.read import Row
 from matrix.diagnosis.reduce.models import ModelSource, judge_on
-from matrix.diagnosis.reduce.stages import ReductionStages, require_result
+from matrix.diagnosis.reduce.stages import ReductionStages
+from matrix.diagnosis.session import require_result
 from matrix.executor.task import Chain, Task
 from matrix.failures.judge import fault_for
 from matrix.failures.status import Status

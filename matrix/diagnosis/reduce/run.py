@@ -3,33 +3,26 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from matrix.bisection.algorithms.transitions import passes_needed
 from matrix.cache.directory import Cache
-from matrix.config.options import AUTO, SandboxKind
+from matrix.config.options import SandboxKind
 from matrix.db import reductions
 from matrix.db.database import Database
 from matrix.db.read import Row
-from matrix.db.store import Store
 from matrix.diagnosis.reduce.models import FORMATS
 from matrix.diagnosis.reduce.oracle import ProbeSide
 from matrix.diagnosis.reduce.output import OutputFiles
 from matrix.diagnosis.reduce.reduction import ReducedModel, Reduction
 from matrix.diagnosis.reduce.stages import ReductionStages
-from matrix.envs.releases import ReleaseIndex
+from matrix.diagnosis.session import open_diagnosis
 from matrix.errors import InputError
 from matrix.failures.status import VARYING, Status
 from matrix.formatting import count, error_line, printable
 from matrix.progress import Progress
 from matrix.repro.case import Case, Side
 from matrix.repro.old_steps import with_runnable_steps
-from matrix.repro.replay import TaskLoader, indexes_of
-from matrix.repro.user_files import UserFiles
-from matrix.runner.attempts import AttemptRunner
-from matrix.runner.locks import LockResolver
-from matrix.runner.session import open_executor
 
 LISTED_NODES = 12
 
@@ -105,39 +98,26 @@ class ReductionSummary:
 def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary:
     """Reduce a case's model in a run of its own, write the files, and record them for `repro`."""
     _check(case)
-    cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
-    case = with_runnable_steps(case, cache, progress.notice)
+    cache = Cache.default()
+    case = with_runnable_steps(case, cache, Progress().notice)
     default = f"reduced-{case.name}"
     for path in [request.output] if request.output else [default + end for end in FORMATS]:
         OutputFiles(cache, Path(path)).check()
     wanted = FORMATS.get(Path(request.output or "").suffix)
-    indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
-    kind = SandboxKind(earlier["sandbox"]) if request.sandbox == AUTO else request.sandbox
-    opening = open_executor(cache, indexes, progress, kind=kind, address=request.address)
-    with opening as (installer, executor):
-        store = Store(db)
-        store.begin_reduction(earlier["id"], started=now, sandbox=installer.sandbox.kind)
-        attempts = AttemptRunner(executor=executor, store=store, progress=progress, rerun=False)
-        index, user_files = ReleaseIndex(indexes), UserFiles(cache, case.job)
+    with open_diagnosis(
+        db, case, "reduce", sandbox=request.sandbox, address=request.address
+    ) as session:
+        store = session.store
         stages = ReductionStages(
             db=db,
-            attempts=attempts,
-            locks=LockResolver(
-                installer=installer,
-                index=index,
-                executor=executor,
-                store=store,
-                progress=progress,
-                now=now,
-            ),
-            loader=TaskLoader(
-                installer=installer, executor=executor, user_files=user_files, progress=progress
-            ),
-            as_of=earlier["started_at"],
+            attempts=session.attempts,
+            locks=session.locks,
+            loader=session.loader,
+            as_of=session.as_of,
         )
         reduction = _reduction(stages, case, request.most_candidates)
         try:
-            with progress.live():
+            with session.progress.live():
                 smallest = asyncio.run(reduction.run(wanted, anonymize=request.anonymize))
         finally:
             store.finish([], reduction.notes)

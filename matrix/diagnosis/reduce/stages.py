@@ -12,10 +12,10 @@ from matrix.config import steps
 from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.db import read
 from matrix.db.database import Database
+from matrix.diagnosis.session import require_result
 from matrix.envs.lock import Recipe
-from matrix.errors import InfrastructureError, MatrixError
+from matrix.errors import MatrixError
 from matrix.executor.task import Chain, Task, TaskSpec
-from matrix.failures.status import Status
 from matrix.formatting import error_line
 from matrix.records import Cell, Result
 from matrix.repro.replay import TaskLoader
@@ -127,10 +127,3 @@ class ReductionStages:
             sources = steps.module_sources(steps.FOLDER / "reducing" / f"{module}.py")
             self._snapshots[module] = snapshot(self.locks.installer.cache, sources)
         return self._snapshots[module]
-
-
-def require_result(result: Result) -> Result:
-    """Return the result, but raise for a fault of the machine: it must not steer the search."""
-    if result.fault and result.status in (Status.ERROR, Status.UNPLACEABLE):
-        raise InfrastructureError(f"{result.stage} has no result: {result.fault.message}")
-    return result
