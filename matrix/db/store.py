@@ -153,6 +153,7 @@ class Store:
             self._insert("resolutions", answered, "OR REPLACE")
 
     def save_lock(self, lock: Lock) -> None:
+        """Store a lock, so that attempts may refer to it."""
         python, packages = lock.interpreter.split("-")[1], redact(_json(lock.packages))
         with transaction(self.db):
             row = {"digest": lock.digest, "python": python, "packages": packages}

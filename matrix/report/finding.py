@@ -9,6 +9,7 @@ from rich.text import Text
 from matrix.db.read import Row
 from matrix.formatting import error_of, printable, short
 from matrix.records import Difference
+from matrix.report.workarounds import closing_lines
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
 INDENT = "\n" + " " * 7
@@ -27,6 +28,7 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
         *finding["notes"],
         f"cause: {_cause(finding)}",
         f"{works}: {', or '.join(finding['works']) or 'nothing that was tried'}",
+        *closing_lines(finding),
     ]
     return Text.assemble(
         (f"{finding['kind'].upper():<7}", f"bold {COLOURS[finding['kind']]}"),

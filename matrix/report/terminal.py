@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from matrix.db import figures, read
+from matrix.db import figures, read, workarounds
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.formatting import cell_tally, describe, error_of, printable
@@ -17,6 +17,7 @@ from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
+from matrix.report.workarounds import workarounds_listing
 
 LOG_END = 20
 
@@ -34,7 +35,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     run = read.run(db, number)
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
-    findings = read.of_runs(db, "findings", [number])
+    findings = workarounds.findings_of_run(db, number)
     if tables := baseline_tables(figures.comparisons(db, number)):
         for table in tables:
             yield from _comparisons(table)
@@ -67,7 +68,7 @@ def finding_report(
     db: Database, number: int, release_notes: ReleaseNotes
 ) -> Iterator[RenderableType]:
     """Yield what `matrix show ID` prints: the finding, its locks' differences and its logs."""
-    finding = read.finding(db, number)
+    finding = workarounds.with_workarounds(db, read.finding(db, number))
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
     yield finding_text(finding, more=False)
     yield ""
@@ -82,6 +83,9 @@ def finding_report(
             new = release_notes.dated(change.package, change.after)
             mark = "   the cause" * is_cause(change, finding)
             yield printable(f"  {change.package} {old} -> {new}{mark}")
+    if len(finding["workarounds"] or ()) > 1:
+        yield Text("\nWorkarounds, the best first", "bold")
+        yield from workarounds_listing(finding["workarounds"])
     for package, link in release_notes.notes.items():
         yield f"Release notes of {package}: {link}"
     for cell in sides:
@@ -110,6 +114,9 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
                 yield printable(verdict)
     for name, value in cell["metrics"].items():
         yield printable(f"{name} = {value:.6g}")
+    if found := workarounds.latest(db, workarounds.subject_of_cell(db, number)):
+        yield Text("\nWorkarounds, the best first", "bold")
+        yield from workarounds_listing(found)
     for stage in cell["stages"]:
         yield Text(f"\n{stage['stage']}: {stage['status'] or 'not reached'}", "bold")
         pins = (f"{name}=={version}" for name, version in stage["packages"].items())

@@ -15,6 +15,7 @@ from matrix.formatting import short
 from matrix.report import markdown
 from matrix.report.finding import ReleaseNotes, differences, is_cause, metric_text
 from matrix.report.terminal import log_end
+from matrix.report.workarounds import evidence_text
 from matrix.repro.case import Case, Side
 from matrix.repro.packing import Packer, models_of, named_files
 from matrix.repro.privacy import Privacy
@@ -76,6 +77,7 @@ def _template(name: str) -> Template:
     )
     templates.globals |= {"is_cause": is_cause, "metric_text": metric_text}
     templates.filters |= {"pins": _pins, "commands": _commands, "log": _log}
+    templates.filters["evidence_text"] = evidence_text
     return templates.get_template(name)
 
 

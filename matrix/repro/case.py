@@ -1,9 +1,9 @@
 """Reads one cell, or the two cells of a finding, back from the database with their tasks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from matrix.db import read, tasks
+from matrix.db import read, tasks, workarounds
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask
@@ -80,6 +80,8 @@ class Case:
     finding: Row | None
     sides: tuple[Side, ...]
     """One cell, or a finding's two in the order of its axis."""
+    workarounds: tuple[Row, ...] = ()
+    """What `matrix workaround` found for it, the best first."""
 
     @property
     def good(self) -> Side:
@@ -116,10 +118,13 @@ class Case:
 def load(db: Database, finding: int | None, cell: int | None) -> Case:
     """Read the case of a finding or of a cell. Exactly one id must be given."""
     if finding is not None and cell is None:
-        return _of_finding(db, read.finding(db, finding))
-    if cell is not None and finding is None:
-        return _of_cell(db, read.cell(db, cell))
-    raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
+        row = read.finding(db, finding)
+        case, subject = _of_finding(db, row), workarounds.subject_of_finding(db, row)
+    elif cell is not None and finding is None:
+        case, subject = _of_cell(db, read.cell(db, cell)), workarounds.subject_of_cell(db, cell)
+    else:
+        raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
+    return replace(case, workarounds=tuple(workarounds.latest(db, subject) or ()))
 
 
 def _of_cell(db: Database, cell: Row) -> Case:

@@ -22,6 +22,7 @@ from matrix.report.contents import ReportContents
 from matrix.report.figures import median_interval
 from matrix.report.finding import by_change, metric_text
 from matrix.report.grid import Marks
+from matrix.report.workarounds import evidence_text
 
 HUES = 6
 """page.css has the classes `failure-0` and up."""
@@ -82,6 +83,7 @@ def _environment() -> Environment:
     helpers = (formatting.short, formatting.describe, formatting.clip, metric_text)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"counted": formatting.count, "by_change": partial(by_change, arrow="→")}
+    environment.filters["evidence_text"] = evidence_text
     return environment
 
 
