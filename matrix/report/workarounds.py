@@ -1,0 +1,49 @@
+"""Stored workarounds in words, for the terminal and the reports."""
+
+from matrix.db.read import Row
+from matrix.formatting import printable, short
+
+
+def switches_text(workaround: Row) -> str:
+    """Its switches on one line."""
+    return " and ".join(
+        f"{switch['tool']} " * (switch["tool"] != "env") + f"{switch['name']}={switch['value']}"
+        for switch in workaround["switches"]
+    )
+
+
+def evidence_text(workaround: Row) -> str:
+    """How often it passed, what it costs, and when it can be dropped."""
+    ratio, fixed_in = workaround["time_ratio"], workaround["fixed_in"]
+    parts = (
+        f"passed {workaround['passes']} of {workaround['passes']}",
+        ratio and f"takes {ratio:.2f} times the good side's time",
+        fixed_in and f"not needed from {short(fixed_in)}",
+    )
+    return "; ".join(filter(None, parts))
+
+
+def workaround_lines(workaround: Row) -> list[str]:
+    """Its switches, its evidence, and its snippet."""
+    snippet = (f"    {line}".rstrip() for line in workaround["snippet"].splitlines())
+    return list(map(printable, [switches_text(workaround), evidence_text(workaround), *snippet]))
+
+
+def closing_lines(finding: Row) -> list[str]:
+    """A finding's best workaround; or else, if a switch could apply, the command to find one."""
+    command = f"matrix workaround {finding['id']}"
+    if found := finding.get("workarounds"):
+        first, *rest = workaround_lines(found[0])
+        return [f"workaround: {first}", *rest]
+    if found is not None:
+        return [f"workaround: none was found; {command} says what was tried"]
+    return [f"or look for a switch: {command}"] if finding.get("has_switches") else []
+
+
+def workarounds_listing(found: list[Row]) -> list[str]:
+    """Each workaround under its number, after an empty line."""
+    lines = []
+    for number, workaround in enumerate(found, 1):
+        first, *rest = workaround_lines(workaround)
+        lines += ["", f"{number}. {first}", *(f"   {line}".rstrip() for line in rest)]
+    return lines
