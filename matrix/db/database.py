@@ -10,7 +10,7 @@ from typing import Any
 from matrix.errors import InfrastructureError, InputError
 from matrix.sandbox.filesystems import network_type
 
-FORMAT = 5
+FORMAT = 4
 """Kept in `user_version`. The file `vN.sql` leads from the format before N to N."""
 APPLICATION_ID = int.from_bytes(b"mtrx")
 BUSY_SECONDS = 120

@@ -43,3 +43,17 @@ SELECT c.run, r.job, c.id AS cell, c.target, c.axes, c.origin, c.status, m.key A
        (SELECT a.started_at FROM cell_stages s JOIN attempts a ON a.uid = s.attempt
         WHERE s.cell = c.id AND s.stage = substr(m.key, 1, instr(m.key, '.') - 1)) AS measured_at
 FROM cells c JOIN runs r ON r.id = c.run, json_each(c.metrics) m;
+
+-- What the start-up hook of `matrix workaround` wrote in an attempt.
+CREATE TABLE switch_records (
+    attempt TEXT PRIMARY KEY REFERENCES attempts,
+    text TEXT NOT NULL       -- JSON lines: the switches that were offered, and those that applied
+);
+
+-- What `matrix workaround` answered.
+CREATE TABLE workarounds (
+    run INTEGER PRIMARY KEY REFERENCES runs,
+    subject TEXT NOT NULL,   -- a digest of the keys that it is about, whichever run found them
+    found TEXT NOT NULL      -- JSON: the workarounds, best first
+);
+CREATE INDEX workarounds_by_subject ON workarounds (subject);
