@@ -10,6 +10,8 @@ from matrix.db.database import Database
 from matrix.errors import InputError, suggestion
 
 Row = dict[str, Any]
+DIAGNOSES = ("reduce", "workaround", "explain", "blame")
+"""The verbs of the runs that follow a finding, which are never the latest."""
 JSON_COLUMNS = {"axes", "metrics", "packages", "held", "notes"}
 JSON_COLUMNS |= {"skipped", "requires", "cause", "metric", "works"}
 FORGOTTEN_CELLS = """(
@@ -38,7 +40,7 @@ def choose_runs(
     ids = list(verbs)
     if run == "latest":
         # A diagnosis has only probes, and would hide the run whose finding it is about.
-        return [number for number in ids if verbs[number] not in ("reduce", "workaround")][-1:]
+        return [number for number in ids if verbs[number] not in DIAGNOSES][-1:]
     if run == "all":
         return ids
     if str(run) not in map(str, ids):

@@ -50,10 +50,11 @@ CREATE TABLE switch_records (
     text TEXT NOT NULL       -- JSON lines: the switches that were offered, and those that applied
 );
 
--- What `matrix workaround` answered.
-CREATE TABLE workarounds (
+-- What `matrix workaround`, `explain` or `blame` answered.
+CREATE TABLE answers (
     run INTEGER PRIMARY KEY REFERENCES runs,
-    subject TEXT NOT NULL,   -- a digest of the keys that it is about, whichever run found them
-    found TEXT NOT NULL      -- JSON: the workarounds, best first
+    subject TEXT NOT NULL,      -- a digest of the keys that it is about, whichever run found them
+    is_found INTEGER NOT NULL,
+    answer TEXT NOT NULL        -- JSON, as a finding's field has it
 );
-CREATE INDEX workarounds_by_subject ON workarounds (subject);
+CREATE INDEX answers_by_subject ON answers (subject);

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from matrix.db import figures, read, workarounds
+from matrix.db import answers, figures, read
 from matrix.db.database import Database
 from matrix.db.order import axis_values
 from matrix.failures.status import Status
@@ -22,7 +22,7 @@ class ReportContents:
     def __init__(self, db: Database, number: int) -> None:
         self.db = db
         self.run = read.run(db, number)
-        self.findings = workarounds.findings_of_run(db, number)
+        self.findings = answers.findings_of_run(db, number)
         self.cells = read.of_runs(db, "results", [number])
         self.swept = [cell for cell in self.cells if cell["origin"] == "sweep"]
         self.axes = axis_values(db, self.run, self.cells)

@@ -1,6 +1,6 @@
 """A run as JSON. Its fields are public: add to them, and never change one."""
 
-from matrix.db import figures, read, workarounds
+from matrix.db import answers, figures, read
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.report.baseline import comparisons_document
@@ -17,7 +17,7 @@ FINDING = (
 
 def run_document(db: Database, number: int) -> Row:
     """Return a stored run's cells, findings and notes, and its comparisons if it made any."""
-    cells, findings = read.of_runs(db, "results", [number]), workarounds.findings_of_run(db, number)
+    cells, findings = read.of_runs(db, "results", [number]), answers.findings_of_run(db, number)
     run = read.run(db, number)
     is_comparison = run["verb"] == "compare"
     return {

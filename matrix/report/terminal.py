@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from matrix.db import figures, read, workarounds
+from matrix.db import answers, figures, read
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.executor.task import judge_name
@@ -36,7 +36,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     run = read.run(db, number)
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
-    findings = workarounds.findings_of_run(db, number)
+    findings = answers.findings_of_run(db, number)
     if tables := baseline_tables(figures.comparisons(db, number)):
         for table in tables:
             yield from _comparisons(table)
@@ -69,7 +69,7 @@ def finding_report(
     db: Database, number: int, release_notes: ReleaseNotes
 ) -> Iterator[RenderableType]:
     """Yield what `matrix show ID` prints: the finding, its locks' differences and its logs."""
-    finding = workarounds.with_workarounds(db, read.finding(db, number))
+    finding = answers.with_answers(db, read.finding(db, number))
     sides = [read.cell(db, finding[f"{side}_cell"]) for side in ("before", "after")]
     yield finding_text(finding, more=False)
     yield ""
@@ -115,7 +115,7 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
                 yield printable(verdict)
     for name, value in cell["metrics"].items():
         yield printable(f"{name} = {value:.6g}")
-    if found := workarounds.latest(db, workarounds.subject_of_cell(db, number)):
+    if found := answers.latest(db, answers.subject_of_cell(db, number))["workarounds"]:
         yield Text("\nWorkarounds, the best first", "bold")
         yield from workarounds_listing(found)
     for stage in cell["stages"]:

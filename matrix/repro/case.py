@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from matrix.db import read, tasks, workarounds
+from matrix.db import answers, read, tasks
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask
@@ -82,6 +82,12 @@ class Case:
     """One cell, or a finding's two in the order of its axis."""
     workarounds: tuple[Row, ...] = ()
     """What `matrix workaround` found for it, the best first."""
+    explanation: Row | None = None
+    """What `matrix explain` answered."""
+    blame: Row | None = None
+    """What `matrix blame` answered."""
+    answers_key: str = ""
+    """The subject under which those answers are stored."""
 
     @property
     def good(self) -> Side:
@@ -119,12 +125,19 @@ def load(db: Database, finding: int | None, cell: int | None) -> Case:
     """Read the case of a finding or of a cell. Exactly one id must be given."""
     if finding is not None and cell is None:
         row = read.finding(db, finding)
-        case, subject = _of_finding(db, row), workarounds.subject_of_finding(db, row)
+        case, subject = _of_finding(db, row), answers.subject_of_finding(db, row)
     elif cell is not None and finding is None:
-        case, subject = _of_cell(db, read.cell(db, cell)), workarounds.subject_of_cell(db, cell)
+        case, subject = _of_cell(db, read.cell(db, cell)), answers.subject_of_cell(db, cell)
     else:
         raise InputError("give a finding's id, or --cell ID. `matrix results` lists them.")
-    return replace(case, workarounds=tuple(workarounds.latest(db, subject) or ()))
+    found = answers.latest(db, subject)
+    return replace(
+        case,
+        answers_key=subject,
+        workarounds=tuple(found["workarounds"] or ()),
+        explanation=found["explanation"],
+        blame=found["blame"],
+    )
 
 
 def _of_cell(db: Database, cell: Row) -> Case:

@@ -9,7 +9,7 @@ from textwrap import fill
 
 from matrix.cache.directory import Cache
 from matrix.config.options import SandboxKind
-from matrix.db import workarounds
+from matrix.db import answers, workarounds
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.diagnosis.session import DiagnosisSession, open_diagnosis
@@ -126,12 +126,7 @@ def find_workarounds(db: Database, case: Case, options: WorkaroundOptions) -> Wo
         session.attempts.executed,
         len(session.attempts.history.reused),
     )
-    subject = (
-        workarounds.subject_of_finding(db, case.finding)
-        if case.finding
-        else workarounds.subject_of_cell(db, case.bad.cell["cell"])
-    )
-    workarounds.save(db, summary.run, subject, summary.found)
+    answers.save(db, summary.run, case.answers_key, summary.found, is_found=bool(summary.found))
     return summary
 
 
