@@ -17,7 +17,7 @@ def reduce(
     cell: CellId = None,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Ends in .onnx, or .pb for TensorFlow's frozen graph."),
+        typer.Option(metavar="FILE", help="Ends in .onnx, .tflite, or .pb for a frozen graph."),
     ] = None,
     anonymize: Annotated[
         bool, typer.Option("--anonymize", help="Replace weights, inputs, names and metadata.")

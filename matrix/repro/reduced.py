@@ -39,7 +39,7 @@ def reduced_case(db: Database, cache: Cache, case: Case, notice: Notice) -> Redu
         return None
     notice(f"It uses the reduced model, {stored.files[0]}.")
     small = replace(case, sides=probed)
-    if case.finding:
+    if case.finding and not case.finding["metric"]:
         # The original's errors may quote names that were anonymized.
         error = {name: small.bad.failures[0][name] for name in ("signature", "message")}
         notes = case.finding["notes"][: bool(case.finding["skipped"])]

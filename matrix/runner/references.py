@@ -58,8 +58,11 @@ class References:
             try:
                 judge = await self._judge(cell, task) if task.stage in self.judged else None
             except (Unresolvable, InfrastructureError) as error:
-                fault = untested_fault(f"its outputs cannot be judged: {error}")
-                return Chain(tuple(tasks), Blocker(task.stage, status_for(error), fault))
+                if isinstance(error, InfrastructureError) or self._must_be_judged(task.stage):
+                    fault = untested_fault(f"its outputs cannot be judged: {error}")
+                    return Chain(tuple(tasks), Blocker(task.stage, status_for(error), fault))
+                judge, note = None, f"If {task.stage} wrote outputs.npz, it was not judged: {error}"
+                self.notes += [note] * (note not in self.notes)
             tasks += filter(None, [task, judge])
         return Chain(tuple(tasks), chain.blocker)
 
@@ -84,6 +87,11 @@ class References:
     def judged(self) -> set[str]:
         """The names of the stages that get a judge."""
         return set(filter(self._is_judged, self.job.stages))
+
+    def _must_be_judged(self, name: str) -> bool:
+        """A command that nobody asked to have judged runs without, on an index with no NumPy."""
+        has_reference = any(map(gives_reference, self.job.chain(name)))
+        return runs_model(self.job.stages[name]) or self.job.judging.is_given or has_reference
 
     def _is_judged(self, name: str) -> bool:
         stage, rules, chain = self.job.stages[name], self.job.judging, self.job.chain(name)

@@ -69,6 +69,12 @@ def quantise(port: Port, tensor: Any) -> Any:
     return np.asarray(tensor, port.dtype)
 
 
+def dequantise(port: Port, tensor: Any) -> Any:
+    """The real numbers that a port's tensor stands for."""
+    is_quantised = _is_quantised(port)
+    return (tensor.astype("float32") - port.zero_point) * port.scale if is_quantised else tensor
+
+
 def batches(ports: Sequence[Port], feed: Mapping[str, Any]) -> List[Dict[str, Any]]:
     """The feed, cut into rows if the converter fixed the model's batch at 1."""
     sizes = {feed[port.name].shape[:1] for port in ports}
@@ -120,9 +126,7 @@ def save_outputs(model: _flatbuffer.Model, results: Sequence[Sequence[Sequence[A
     for outputs, calls in zip(written, results):
         for port, parts in zip(model.outputs, zip(*calls)):
             result = parts[0] if len(parts) == 1 else np.concatenate(np.atleast_1d(*parts))
-            if _is_quantised(port) and not raw:
-                result = (result.astype(np.float32) - port.zero_point) * port.scale
-            outputs[port.name] = result
+            outputs[port.name] = result = result if raw else dequantise(port, result)
             if _is_quantised(port) or result.dtype.kind == "f":
                 steps[port.name] = (1.0 if raw else port.scale) if _is_quantised(port) else 0.0
     _tensors.save_batches("outputs.npz", written)

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, List, Sequence, Union
 
 from . import _flatbuffer, _interpreter, _source
 from ._step import DATA, Option, Package, Step, fail, options, output, record_size
@@ -24,20 +24,26 @@ def main() -> None:
     model = _flatbuffer.read(target)
     record_size(target)
     _flatbuffer.record_versions(model)
-    if given.inputs:
-        names, ports = [port.name for port in model.inputs], model.inputs
-        # Rows are left together: the steps that run the model feed them one by one.
-        ranks = [[None] * len(port.shape) for port in ports]
-        batches = [
-            {port.name: _interpreter.quantise(port, batch[port.name]) for port in ports}
-            for file in _tensors.load_batches(given.inputs)
-            for batch in _tensors.split(_tensors.arrange(file, names), ranks)
-        ]
-    else:
-        batches = [{port.name: _seeded(port, seed) for seed, port in enumerate(model.inputs)}]
-    _tensors.save_batches("inputs.npz", batches)
+    _tensors.save_batches("inputs.npz", examples(model.inputs, given.inputs))
     if given.reference:
         _tensors.save_batches("reference.npz", _tensors.load_batches(given.reference))
+
+
+def examples(
+    ports: Sequence[_flatbuffer.Port], path: Union[str, Path, None]
+) -> List[Dict[str, Any]]:
+    """The user's batches under the model's names and in its types, or else one seeded batch."""
+    from . import _tensors
+
+    if not path:
+        return [{port.name: _seeded(port, seed) for seed, port in enumerate(ports)}]
+    # Rows are left together: the steps that run the model feed them one by one.
+    names, ranks = [port.name for port in ports], [[None] * len(port.shape) for port in ports]
+    return [
+        {port.name: _interpreter.quantise(port, batch[port.name]) for port in ports}
+        for file in _tensors.load_batches(path)
+        for batch in _tensors.split(_tensors.arrange(file, names), ranks)
+    ]
 
 
 def _seeded(port: _flatbuffer.Port, seed: int) -> Any:

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matrix.bisection.algorithms.delta_debugging import shrink
+from matrix.bisection.algorithms.delta_debugging import neighbourhoods, shorten, shrink
 from matrix.steps.reducing.anonymize import random_like
 from matrix.steps.reducing.graph import Graph, GraphNode
+from matrix.steps.reducing.resize import Resizer
 
 
 def graph_of(text, outputs):
@@ -90,6 +91,35 @@ def test_nodes_that_fail_only_together_are_found_however_far_apart():
         found, asked = shrunk(400, set(pair))
         assert found == set(pair)
         assert asked <= 40
+
+
+def test_the_part_with_most_of_a_difference_wins_over_an_earlier_one_with_a_little():
+    async def weigh(items):
+        return sum({3: 0.1, 201: 0.1, 202: 0.8}.get(item, 0) for item in items)
+
+    assert asyncio.run(shrink(range(400), weigh)) == [202]
+
+
+def test_the_search_from_a_named_node_takes_its_feeders_before_its_readers():
+    feeders = [[], [0], [], [1, 2], [3], [4], [5]]
+    assert list(map(sorted, neighbourhoods(3, feeders))) == [
+        *([3], [1, 2, 3], [1, 2, 3, 4], [0, 1, 2, 3, 4, 5], list(range(7)))
+    ]
+
+
+def test_each_length_is_halved_as_far_as_the_fault_allows():
+    async def matters(shorter):
+        return shorter.get(1000, 1000) >= 100 and 384 not in shorter
+
+    assert asyncio.run(shorten([56, 384, 1000], matters)) == {1000: 125, 56: 7}
+
+
+def test_weights_shapes_and_indices_follow_their_lengths():
+    resizer = Resizer([(1000, 7), (56, 14)])
+    assert resizer.constant(np.zeros((1000, 3, 56))).shape == (7, 3, 14)
+    assert list(resizer.constant(np.array([1, 56, -1]))) == [1, 14, -1]
+    tokens = resizer.inputs({"x": np.arange(900, 956)})["x"]
+    assert (tokens.shape, tokens.max()) == ((14,), 6)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

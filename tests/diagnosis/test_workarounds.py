@@ -120,8 +120,7 @@ def test_a_switch_goes_upstream_of_the_failure_but_never_bends_the_reference(mat
         "converter", ["import os; ERROR = 0", "import os; ERROR = 'PLAIN' not in os.environ"]
     )
     matrix.write("job.toml", CHAIN)
-    # Only running it tells what it writes, so the chain gets no judge, and needs no NumPy.
-    matrix.write("source.sh", "name=reference; printf ${BEND:-0} > $MATRIX_OUT/$name.npz")
+    matrix.write("source.sh", "printf ${BEND:-0} > $MATRIX_OUT/reference.npz")
     matrix.write(
         "convert.py", PATHS + "import converter\n(OUT / 'y').write_text(str(+converter.ERROR))"
     )

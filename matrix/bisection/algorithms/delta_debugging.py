@@ -1,7 +1,7 @@
 """Delta debugging: out of many changes, a few that matter and of which none can be dropped."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
@@ -9,6 +9,8 @@ T = TypeVar("T")
 Test = Callable[[frozenset[T]], Awaitable[bool]]
 WAYS = 4
 """Quarters cost as many tests as halves, in half the rounds, and each is half the size."""
+FARTHEST = 8
+SHORTEST = 4
 
 
 async def minimise(changes: Sequence[T], matters: Test[T]) -> list[T]:
@@ -65,16 +67,70 @@ async def isolate(
             return found
 
 
-async def shrink(items: Sequence[T], matters: Test[T]) -> list[T]:
+async def shrink(items: Sequence[T], weigh: Callable[[frozenset[T]], Awaitable[float]]) -> list[T]:
     """`minimise`, testing parts in parallel first. All the items together must matter.
 
+    `weigh` tells how much a set matters, with 0 for not at all, and the weightiest part is kept.
     What it asks depends on the answers alone, so a search that is begun again asks the same.
     """
-    while len(items) > WAYS:
-        edges = [len(items) * number // WAYS for number in range(WAYS + 1)]
+
+    async def matters(some: frozenset[T]) -> bool:
+        return await weigh(some) > 0
+
+    while (ways := min(WAYS, len(items))) > 1:
+        edges = [len(items) * number // ways for number in range(ways + 1)]
         parts = [items[start:stop] for start, stop in pairwise(edges)]
-        answers = await asyncio.gather(*(matters(frozenset(part)) for part in parts))
-        if not any(answers):
+        weights = await asyncio.gather(*(weigh(frozenset(part)) for part in parts))
+        if not any(weights):
             break
-        items = parts[answers.index(True)]
+        items = parts[weights.index(max(weights))]
     return await minimise(items, matters)
+
+
+def neighbourhoods(start: int, feeders: Sequence[Collection[int]]) -> Iterator[frozenset[int]]:
+    """Ever larger sets of a graph's nodes around one.
+
+    It comes alone, with its feeders, and then with all within 1, 2, 4 and 8 edges. A fault shows
+    at a fusion's last node, so feeders come first.
+    """
+    adjacent = [set(own) for own in feeders]
+    for node, own in enumerate(feeders):
+        for feeder in own:
+            adjacent[feeder].add(node)
+    near = frozenset([start])
+    found = [near, near.union(feeders[start])]
+    for edges in range(1, FARTHEST + 1):
+        near = near.union(*(adjacent[node] for node in near))
+        found += [near] * (edges.bit_count() == 1)
+    return iter(dict.fromkeys(found))
+
+
+async def shorten(
+    lengths: Collection[int], matters: Callable[[dict[int, int]], Awaitable[bool]]
+) -> dict[int, int]:
+    """For those of the lengths that allow it, a shorter one that still matters.
+
+    Each is halved as often as can be, down to `SHORTEST`. All at once is tried first.
+    """
+    halves = {
+        length: [
+            n for times in range(length.bit_length(), 0, -1) if (n := length >> times) >= SHORTEST
+        ]
+        for length in sorted(lengths, reverse=True)
+        if length >= 2 * SHORTEST
+    }
+    shortest = {length: options[0] for length, options in halves.items()}
+    if not shortest or await matters(shortest):
+        return shortest
+    chosen: dict[int, int] = {}
+    for length, options in halves.items():
+        low, high = 0, len(options)
+        while low < high:
+            middle = (low + high) // 2
+            if await matters(chosen | {length: options[middle]}):
+                high = middle
+            else:
+                low = middle + 1
+        if high < len(options):
+            chosen[length] = options[high]
+    return chosen

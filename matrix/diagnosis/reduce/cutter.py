@@ -1,4 +1,4 @@
-"""Makes the candidates of one model: the tasks that cut it down or anonymize it."""
+"""Makes the candidates of one model: the tasks that cut, resize or anonymize it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +24,10 @@ class ModelCutter:
     """The whole model, and the value of each of its tensors."""
     nodes: list[list[str]]
     """The operator and the name of each. A candidate is a set of indexes into this list."""
+    positions: list[int]
+    """Where each is in the model's file."""
+    feeders: list[list[int]]
+    """For each, the nodes whose outputs it reads."""
     outputs: list[str]
     objection: str
     """What the format's checker has against the whole model."""
@@ -42,7 +46,9 @@ class ModelCutter:
         outline = stages.task(source.format.module, "outline", specs[0], inputs, files, model=model)
         facts, recording = await stages.ask(outline, f"read {source}"), {"outline": outline}
         for spec in specs[1:]:
-            recording["values"] = stages.task("onnx_values", "record", spec, {"outline": outline})
+            recording["values"] = stages.task(
+                source.format.recorder, "record", spec, {"outline": outline}
+            )
             await stages.run(recording["values"], f"record the values inside {source}")
         return cls(stages, source, specs, recording, **facts)
 
@@ -68,14 +74,24 @@ class ModelCutter:
         """Return the cut with new names and weights, and a map back to the old names."""
         anonymizing = self._task("anonymize", {"cut": cut}, model=self.source.path.name, seed=seed)
         originals = (await self.stages.ask(anonymizing, "anonymize the model"))["originals"]
-        # Recorded anew, since the reference has changed with the weights.
-        model = f"model{self.source.format.suffix}"
-        other = await self.of(self.stages, self.source, self.specs, {"model": anonymizing}, model)
-        return other.cut(other.whole), originals
+        return await self._recorded(anonymizing), originals
+
+    async def resized(self, cut: Task, lengths: Mapping[int, int]) -> Task:
+        """Return the cut with other lengths. Raises `Irreducible` if it then cannot run."""
+        pairs = sorted(lengths.items())
+        resizing = self._task("resize", {"cut": cut}, model=self.source.path.name, lengths=pairs)
+        await self.stages.run(resizing, "resize the model")
+        return await self._recorded(resizing)
 
     def from_files(self, files: Sequence[File]) -> Task:
         """Return finished files as a candidate that needs nothing of the original."""
         return self._task("present", {}, files, name=self.source.path.name)
+
+    async def _recorded(self, changed: Task) -> Task:
+        """A changed model as a candidate: recorded anew, since its reference has changed too."""
+        model = f"model{self.source.format.suffix}"
+        other = await self.of(self.stages, self.source, self.specs, {"model": changed}, model)
+        return other.cut(other.whole)
 
     def _task(
         self, verb: str, inputs: Mapping[str, Task], files: Sequence[File] = (), **options: object

@@ -9,11 +9,12 @@ from matrix.cache.files import File
 from matrix.config import steps
 from matrix.executor import outside_paths
 from matrix.executor.task import Task
-from matrix.steps import onnx, onnxruntime
+from matrix.steps import onnx, onnxruntime, tflite_run
 from matrix.steps._step import BASELINE, TENSORFLOW
 from matrix.steps.judging.names import NOISE
 from matrix.steps.reducing.tool import INPUTS, REFERENCE
 
+USUAL_NAMES = ("model.onnx", "model.tflite")
 CANDIDATE = "_reduced"
 """The subfolder of MATRIX_IN from which a model is copied over one of a stage's own files."""
 SWAP = f'mkdir -p "$0" && cp -RL --no-preserve=mode "$MATRIX_IN/{CANDIDATE}/." "$0" && exec "$@"'
@@ -31,13 +32,28 @@ class ModelFormat:
     """What that module needs: any one of these."""
     runtimes: Sequence[str] = ()
     """What records the values of its tensors, if `outline` cannot."""
+    recorder: str = ""
+    """The module that does so."""
 
 
 ONNX = ModelFormat(
-    "ONNX", ".onnx", "onnx_model", onnx.STEP.packages[0].names, onnxruntime.STEP.packages[0].names
+    "ONNX",
+    ".onnx",
+    "onnx_model",
+    onnx.STEP.packages[0].names,
+    onnxruntime.STEP.packages[0].names,
+    "onnx_values",
 )
 FROZEN = ModelFormat("TensorFlow", ".pb", "frozen_graph", TENSORFLOW.names)
-FORMATS = {kind.suffix: kind for kind in (ONNX, FROZEN)}
+TFLITE = ModelFormat(
+    "TFLite",
+    ".tflite",
+    "tflite_graph",
+    ["ai-edge-litert"],
+    tflite_run.STEP.packages[0].names,
+    "tflite_values",
+)
+FORMATS = {kind.suffix: kind for kind in (ONNX, FROZEN, TFLITE)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +142,7 @@ def sources(last: Task, written: Mapping[str, Collection[str]]) -> Iterator[Mode
     earlier = route(last)[-2::-1]
     for writer in earlier:
         replaced = _replaced_with(writer, earlier, written)
-        for name in sorted(written[writer.stage], key=lambda name: name != "model.onnx"):
+        for name in sorted(written[writer.stage], key=lambda name: name not in USUAL_NAMES):
             if kind := _format_of(path := PurePosixPath(name)):
                 yield ModelSource(
                     format=kind,

@@ -1,13 +1,16 @@
 """Whether a candidate counts: it fails alike on the bad side, and passes on the good one."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
+from matrix.bisection.algorithms.ratios import MetricRatio
 from matrix.bisection.failure_search import FIRM_PASSES
 from matrix.db.read import Row
 from matrix.diagnosis.reduce.models import ModelSource, judge_on
-from matrix.diagnosis.reduce.stages import ReductionStages
+from matrix.diagnosis.reduce.stages import Irreducible, ReductionStages
 from matrix.diagnosis.session import require_result
 from matrix.executor.task import Chain, Task
 from matrix.failures.judge import fault_for
@@ -37,6 +40,17 @@ class ProbeSide:
         """The task whose outputs stood in for a missing reference."""
         return (self.judge or self.task).inputs.get(BASELINE)
 
+    def probe(
+        self, source: ModelSource, model: Task, size: str, baseline: Task | None, *, is_judged: bool
+    ) -> tuple[Cell, Chain]:
+        """The cell and the tasks in which this side reads a candidate."""
+        cell = Cell(self.task.stage, self.axes, candidate=f"{model.key} {self.name}")
+        label = f"{self.name} side, {size}"
+        tasks = source.chain(self.task, model, label, None if self.judge else baseline)
+        if self.judge and tasks and is_judged:
+            tasks.append(judge_on(self.judge, tasks[-1], baseline))
+        return cell, Chain((model, *tasks))
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -46,13 +60,28 @@ class Verdict:
     good: Result | None = None
     reason: str = ""
     """Why the candidate does not count."""
+    weight: float = 1
+    """How much of the fault it shows."""
+    metric: MetricRatio | None = None
 
     def __bool__(self) -> bool:
         return not self.reason
 
 
+class Oracle(Protocol):
+    """Tells whether the candidates of one model still show what is being reduced."""
+
+    async def check(self, whole: Task, empty: Task, size: str) -> None:
+        """Raise `Irreducible` unless the whole model shows it, and the empty one does not."""
+
+    async def judge(
+        self, model: Task, size: str, *, originals: Aliases = NO_ALIASES, confirm: bool = False
+    ) -> Verdict:
+        """Try a candidate. `originals` undoes anonymized names; `confirm` asks for repeats."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Oracle:
+class FailureOracle:
     """Runs candidates on both sides, and compares their failures with the original's."""
 
     stages: ReductionStages
@@ -66,10 +95,21 @@ class Oracle:
     outputs: list[str]
     """The names of the original model's outputs."""
 
+    async def check(self, whole: Task, empty: Task, size: str) -> None:
+        """Raise `Irreducible` unless the whole model fails alike, and the empty one does not."""
+        shown, needless = await asyncio.gather(
+            self.judge(whole, size), self.judge(empty, "0 nodes")
+        )
+        source = self.source
+        if needless:
+            raise Irreducible(f"{source} is not the cause: a model that does nothing fails alike.")
+        if not shown:
+            raise Irreducible(f"{source}, even when whole, does not show the fault: {shown.reason}")
+
     async def judge(
         self, model: Task, size: str, *, originals: Aliases = NO_ALIASES, confirm: bool = False
     ) -> Verdict:
-        """Try a candidate. `originals` undoes anonymized names; `confirm` asks for repeats."""
+        """A candidate counts if it fails alike on the bad side, and passes on the good one."""
         good, baseline = None, None
         if self.good and self._has_no_reference:
             good, reason = await self._passes(self.good, model, size, confirm)
@@ -116,12 +156,9 @@ class Oracle:
         return result, f"on the {self.bad.name} side, {self.stages.describe(result)}"
 
     def _probe(self, side: ProbeSide, model: Task, size: str, baseline: Task | None = None) -> Cell:
-        cell = Cell(side.task.stage, side.axes, candidate=f"{model.key} {side.name}")
-        label = f"{side.name} side, {size}"
-        tasks = self.source.chain(side.task, model, label, None if side.judge else baseline)
-        if side.judge and tasks and (baseline or not self._has_no_reference):
-            tasks.append(judge_on(side.judge, tasks[-1], baseline))
-        self.stages.chains[cell] = Chain((model, *tasks))
+        is_judged = bool(baseline or not self._has_no_reference)
+        cell, chain = side.probe(self.source, model, size, baseline, is_judged=is_judged)
+        self.stages.chains[cell] = chain
         return cell
 
     async def _run(self, cell: Cell, is_settled: Callable[[list[Trial]], bool]) -> list[Trial]:

@@ -1,14 +1,15 @@
 """The search of `matrix reduce`: choose the model that a failure depends on, and shrink it."""
 
-import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from matrix.bisection.algorithms.delta_debugging import shrink
+from matrix.bisection.algorithms.delta_debugging import neighbourhoods, shorten, shrink
 from matrix.cache.files import File
 from matrix.db.read import Row
 from matrix.diagnosis.reduce.cutter import ModelCutter
+from matrix.diagnosis.reduce.metric_oracle import MetricOracle
 from matrix.diagnosis.reduce.models import (
+    TFLITE,
     ModelFormat,
     ModelSource,
     has_users_reference,
@@ -16,7 +17,14 @@ from matrix.diagnosis.reduce.models import (
     route,
     sources,
 )
-from matrix.diagnosis.reduce.oracle import NO_ALIASES, Aliases, Oracle, ProbeSide, Verdict
+from matrix.diagnosis.reduce.oracle import (
+    NO_ALIASES,
+    Aliases,
+    FailureOracle,
+    Oracle,
+    ProbeSide,
+    Verdict,
+)
 from matrix.diagnosis.reduce.output import files_of
 from matrix.diagnosis.reduce.stages import Irreducible, ReductionStages
 from matrix.errors import InputError
@@ -39,6 +47,8 @@ class ReducedModel:
     nodes: list[list[str]]
     """The operator and the original name of each."""
     nodes_before: int
+    lengths: dict[int, int]
+    """The new length of each that was shortened."""
     is_private: bool
 
 
@@ -49,7 +59,11 @@ class Reduction:
     stages: ReductionStages
     bad: ProbeSide
     good: ProbeSide | None
-    failure: Row
+    failure: Row | None
+    metric: Row | None
+    """What is kept in place of a failure."""
+    suspects: Sequence[Row]
+    """What `matrix explain` named."""
     tries: int
     most_candidates: int
     notes: list[str] = field(default_factory=list)
@@ -64,10 +78,13 @@ class Reduction:
     async def run(self, wanted: ModelFormat | None, *, anonymize: bool) -> ReducedModel:
         """Choose a model, shrink it, anonymize it if asked, and confirm the finished files."""
         found = await _likely_models(self.stages, self.bad, self.good, wanted)
+        if self.metric and (self.bad.judge or (self.good and self.good.judge)):
+            found = [replace(source, has_reference=True) for source in found]
         cutter, oracle = await self._choose(found)
         nodes = await self._shrink(cutter, oracle)
         cut = await self._with_fewer_outputs(cutter, oracle, nodes)
         facts = await self.stages.ask(cut, "cut the model")
+        cut, lengths = await self._shorten(cutter, oracle, cut, nodes, facts["lengths"])
         is_private = (facts["has_weights"] or cutter.source.has_users_inputs) and not anonymize
         originals = NO_ALIASES
         if anonymize:
@@ -83,6 +100,7 @@ class Reduction:
             verdict=verdict,
             nodes=[cutter.nodes[index] for index in nodes],
             nodes_before=len(cutter.nodes),
+            lengths=lengths,
             is_private=is_private,
         )
 
@@ -98,45 +116,72 @@ class Reduction:
 
     async def _prepare(self, source: ModelSource) -> tuple[ModelCutter, Oracle]:
         cutter = await _cutter_of(self.stages, source, self.bad, self.good)
-        oracle = Oracle(
-            stages=self.stages,
-            bad=self.bad,
-            good=self.good,
-            failure=self.failure,
-            tries=self.tries,
-            source=source,
-            outputs=cutter.outputs,
-        )
-        whole, empty = await asyncio.gather(
-            self._judge(oracle, cutter.cut(cutter.whole), cutter.whole),
-            self._judge(oracle, cutter.cut(()), ()),
-        )
-        if empty:
-            raise Irreducible(f"{source} is not the cause: a model that does nothing fails alike.")
-        if not whole:
-            raise Irreducible(f"{source}, even when whole, does not show the fault: {whole.reason}")
+        oracle = self._oracle(cutter)
+        whole, empty = cutter.cut(cutter.whole), cutter.cut(())
+        self._tried |= {whole.key, empty.key}
+        await oracle.check(whole, empty, count(len(cutter.nodes), "node"))
         if cutter.objection:
             self.notes.append(
                 f"Validity was not checked: onnx refuses the original. {cutter.objection}"
             )
         return cutter, oracle
 
+    def _oracle(self, cutter: ModelCutter) -> Oracle:
+        stages, source, bad, good = self.stages, cutter.source, self.bad, self.good
+        if self.metric and good:
+            return MetricOracle(
+                stages=stages, bad=bad, good=good, metric=self.metric, source=source
+            )
+        assert self.failure, "what is no metric finding has failed"
+        return FailureOracle(
+            stages=stages,
+            bad=bad,
+            good=good,
+            failure=self.failure,
+            tries=self.tries,
+            source=source,
+            outputs=cutter.outputs,
+        )
+
     async def _shrink(self, cutter: ModelCutter, oracle: Oracle) -> list[int]:
         left = len(cutter.nodes)
-        limit = f"It stopped at --max-candidates {self.most_candidates}; more may make it smaller."
 
-        async def counts(nodes: frozenset[int]) -> bool:
+        async def weigh(nodes: frozenset[int]) -> float:
             nonlocal left
             cut = cutter.cut(nodes)
-            if cut.key not in self._tried and self.candidates >= self.most_candidates:
-                self.notes += [limit] * (limit not in self.notes)
-                return False
+            if cut.key not in self._tried and self._is_at_limit():
+                return 0
             with self.stages.attempts.progress.searching("nodes", f"{left:,} left"):
                 verdict = await self._judge(oracle, cut, nodes)
             left = min(left, len(nodes)) if verdict else left
-            return bool(verdict)
+            return verdict.weight if verdict else 0
 
-        return sorted(await shrink(cutter.whole, counts))
+        for start in _named_nodes(self.suspects, cutter):
+            for near in neighbourhoods(start, cutter.feeders):
+                if len(near) <= len(cutter.nodes) // 2 and await weigh(near):
+                    return sorted(await shrink(sorted(near), weigh))
+        return sorted(await shrink(cutter.whole, weigh))
+
+    async def _shorten(
+        self, cutter: ModelCutter, oracle: Oracle, cut: Task, nodes: list[int], lengths: list[int]
+    ) -> tuple[Task, dict[int, int]]:
+        async def counts(shorter: dict[int, int]) -> bool:
+            if self._is_at_limit():
+                return False
+            try:
+                return bool(await self._judge(oracle, await cutter.resized(cut, shorter), nodes))
+            except Irreducible:
+                return False
+
+        with self.stages.attempts.progress.searching("dimensions", f"{len(lengths)} long"):
+            chosen = await shorten(lengths, counts)
+        return await cutter.resized(cut, chosen) if chosen else cut, chosen
+
+    def _is_at_limit(self) -> bool:
+        limit = f"It stopped at --max-candidates {self.most_candidates}; more may make it smaller."
+        is_reached = self.candidates >= self.most_candidates
+        self.notes += [limit] * (is_reached and limit not in self.notes)
+        return is_reached
 
     async def _with_fewer_outputs(
         self, cutter: ModelCutter, oracle: Oracle, nodes: list[int]
@@ -171,6 +216,22 @@ class Reduction:
         return self._verdicts[model.key]
 
 
+def _named_nodes(suspects: Sequence[Row], cutter: ModelCutter) -> list[int]:
+    """The node that the likeliest suspect names, if this model has it."""
+    for suspect in suspects[:1]:
+        names = suspect.get("nodes", [])[:1] if suspect["kind"] == "operator" else [suspect["name"]]
+        places = zip(cutter.nodes, cutter.positions, strict=True)
+        return [
+            node
+            for node, ((operator, name), position) in enumerate(places)
+            if (name and name in names)
+            or (
+                not name and (operator, position) == (suspect.get("operator"), suspect.get("index"))
+            )
+        ][:1]
+    return []
+
+
 async def _likely_models(
     stages: ReductionStages, bad: ProbeSide, good: ProbeSide | None, wanted: ModelFormat | None
 ) -> list[ModelSource]:
@@ -184,8 +245,8 @@ async def _likely_models(
         found = [replace(source, has_reference=True) for source in found]
     if not found:
         raise InputError(
-            f"{last.stage} reads no ONNX or TensorFlow model that could be cut. It must be a file "
-            "of the stage or the output of an earlier one, and not built by the command."
+            f"{last.stage} reads no ONNX, TensorFlow or TFLite model that could be cut. It must "
+            "be a file of the stage or the output of an earlier one, and not built by the command."
         )
     if not (found := [source for source in found if not good or _sides_differ(source, bad, good)]):
         raise Irreducible(
@@ -205,7 +266,9 @@ async def _cutter_of(
     last, kind = bad.task, source.format
     inputs = {stage: last.inputs[stage] for stage in source.stages}
     passed = [*(route(good.task)[::-1] if good else ()), *route(last)[-2::-1]]
-    specs = [await stages.environment(kind.packages, [*inputs.values(), *passed, last], last)]
+    # An old schema would drop the settings of newer operators without a word.
+    among = [] if kind is TFLITE else [*inputs.values(), *passed, last]
+    specs = [await stages.environment(kind.packages, among, last)]
     if kind.runtimes:
         specs.append(await stages.environment(kind.runtimes, passed, last))
     return await ModelCutter.of(stages, source, specs, inputs, str(source.path), source.beside)

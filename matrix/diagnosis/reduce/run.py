@@ -21,6 +21,7 @@ from matrix.errors import InputError
 from matrix.failures.status import VARYING, Status
 from matrix.formatting import count, error_line, printable
 from matrix.progress import Progress
+from matrix.report.finding import metric_text
 from matrix.repro.case import Case, Side
 from matrix.repro.old_steps import with_runnable_steps
 
@@ -59,11 +60,19 @@ class ReductionSummary:
             "candidates": self.reduction.candidates,
             "nodes_before": smallest.nodes_before,
             "nodes": [{"operator": operator, "name": name} for operator, name in smallest.nodes],
+            "lengths": [{"before": old, "after": new} for old, new in smallest.lengths.items()],
             "signature": fault and fault.signature,
+            "metric": self._metric,
             "anonymized": self.anonymized,
             "files": list(map(str, self.files)),
             "notes": self.reduction.notes,
         }
+
+    @property
+    def _metric(self) -> Row | None:
+        stated, found = self.reduction.metric, self.smallest.verdict.metric
+        levels = found and {"before": found.baseline, "after": found.value, "ratio": found.ratio}
+        return stated | levels if stated and levels else None
 
     def lines(self) -> Iterator[str]:
         """Yield the lines for the terminal."""
@@ -76,8 +85,14 @@ class ReductionSummary:
             yield printable(f"  {operator}  {name}".rstrip())
         if len(nodes) > LISTED_NODES:
             yield f"  and {len(nodes) - LISTED_NODES:,} more"
+        if changes := [f"{old:,} to {new:,}" for old, new in self.smallest.lengths.items()]:
+            yield f"Dimensions were shortened: {', '.join(changes)}."
         cell = case.bad.cell["cell"]
-        if case.finding:
+        if facts["metric"] and self.reduction.metric:
+            yield printable(f"From {case.good.label} to {case.bad.label}:")
+            yield printable(f"  now {metric_text(facts['metric'])}")
+            yield printable(f"  in the original, {metric_text(self.reduction.metric)}")
+        elif case.finding:
             yield printable(f"It passes with {case.good.label}, and fails with {case.bad.label}:")
         else:
             yield f"It fails as cell {cell} does:"
@@ -98,6 +113,8 @@ class ReductionSummary:
 def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary:
     """Reduce a case's model in a run of its own, write the files, and record them for `repro`."""
     _check(case)
+    for side in case.sides:
+        side.task()
     cache = Cache.default()
     case = with_runnable_steps(case, cache, Progress().notice)
     default = f"reduced-{case.name}"
@@ -105,7 +122,12 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
         OutputFiles(cache, Path(path)).check()
     wanted = FORMATS.get(Path(request.output or "").suffix)
     with open_diagnosis(
-        db, case, "reduce", sandbox=request.sandbox, address=request.address
+        db,
+        case,
+        "reduce",
+        sandbox=request.sandbox,
+        address=request.address,
+        alone=bool(_metric_of(case)),
     ) as session:
         store = session.store
         stages = ReductionStages(
@@ -124,7 +146,7 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
     output = request.output or Path(default + smallest.source.format.suffix)
     files = OutputFiles(cache, output).write(smallest.files)
     bad, good = smallest.verdict.bad, smallest.verdict.good
-    assert bad, "a candidate that counts has failed"
+    assert bad, "a candidate that counts has run"
     reduced = reductions.StoredReduction(
         run=store.run,
         subject=case.subject,
@@ -137,12 +159,14 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
     return ReductionSummary(case, request.anonymize, reduction, smallest, files)
 
 
+def _metric_of(case: Case) -> Row | None:
+    return (case.finding or {}).get("metric")
+
+
 def _check(case: Case) -> None:
     finding, cell = case.finding or {}, case.bad.cell
-    if finding.get("kind") == "metric":
-        raise InputError(
-            f"finding {case.name} is a step in a metric. Only a failure can be reduced."
-        )
+    if _metric_of(case):
+        return
     if finding.get("kind") == "change":
         raise InputError(
             f"neither side of finding {case.name} passes. Reduce one of its failures alone: "
@@ -154,8 +178,6 @@ def _check(case: Case) -> None:
         raise InputError(f"cell {cell['cell']} passes. Only a failure can be reduced.")
     if not (case.bad.failures and Status(case.bad.failures[0]["status"]).is_failure):
         raise case.bad.untested()
-    for side in case.sides:
-        side.task()
 
 
 def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Reduction:
@@ -165,15 +187,17 @@ def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Red
             name, task, tuple(side.cell["axes"].items()), last if last.judged else None
         )
 
-    bad, failure = probe_side("bad", case.bad), case.bad.failures[0]
+    bad, failure = probe_side("bad", case.bad), next(iter(case.bad.failures), None)
     good = probe_side("good", case.good) if case.finding else None
-    if not good and failure["status"] == Status.MISMATCH and bad.baseline:
+    if not good and failure and failure["status"] == Status.MISMATCH and bad.baseline:
         good = ProbeSide("good", bad.baseline)
     return Reduction(
         stages=stages,
         bad=bad,
         good=good,
         failure=failure,
+        metric=_metric_of(case),
+        suspects=(case.explanation or {}).get("suspects", ()),
         tries=passes_needed((case.finding or {}).get("rate") or case.bad.cell["rate"]),
         most_candidates=most_candidates,
     )

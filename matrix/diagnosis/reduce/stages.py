@@ -14,7 +14,7 @@ from matrix.db import read
 from matrix.db.database import Database
 from matrix.diagnosis.session import require_result
 from matrix.envs.lock import Recipe
-from matrix.errors import MatrixError
+from matrix.errors import MatrixError, Unresolvable
 from matrix.executor.task import Chain, Task, TaskSpec
 from matrix.formatting import error_line
 from matrix.records import Cell, Result
@@ -27,6 +27,7 @@ from matrix.steps.reducing.tool import ANSWER
 
 PREFIX = "reduce-"
 """What the names of these stages begin with."""
+FALLBACK_PYTHON = "3.11"
 
 
 class Irreducible(MatrixError):
@@ -67,7 +68,11 @@ class ReductionStages:
                 return task.spec
         python, wanted = like.spec.lock.python, (packages[0],)
         recipe = Recipe(python=python, requirements=wanted, image="cpu", as_of=self.as_of)
-        return replace(like.spec, lock=await self.locks.lock(recipe), image="cpu")
+        try:
+            lock = await self.locks.lock(recipe)
+        except Unresolvable:  # LiteRT is younger than many a Python under test.
+            lock = await self.locks.lock(replace(recipe, python=FALLBACK_PYTHON))
+        return replace(like.spec, lock=lock, image="cpu")
 
     def task(
         self,

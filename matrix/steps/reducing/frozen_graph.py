@@ -1,4 +1,4 @@
-"""Outline, cut and anonymize a TensorFlow model, through its frozen graph."""
+"""Outline, cut, resize and anonymize a TensorFlow model, through its frozen graph."""
 
 import json
 from contextlib import suppress
@@ -14,6 +14,7 @@ from .._step import find, need, output, record, skip
 from .anonymize import is_structure
 from .frozen_anonymize import FrozenAnonymizer
 from .graph import Graph, GraphNode, Part
+from .resize import Resizer, long_lengths
 from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
 
 MODEL, WIRING = "model.pb", "wiring.json"
@@ -40,7 +41,7 @@ def outline(given: SimpleNamespace) -> None:
     graph = Graph(nodes, [*inputs.values()], [*outputs.values()])
     reference = locate(given.model, REFERENCE)
     answer(
-        nodes=[nodes[at][:2] for at in graph.order],
+        **graph.outline(),
         outputs=[*outputs, *(_tensors.load(reference) if reference else ())],
         objection="",
     )
@@ -72,7 +73,9 @@ def cut(given: SimpleNamespace) -> None:
             skip("the cut goes through a value that is no plain tensor")
     frozen = _of_part(whole, graph, part, known)
     fed, shown = _frozen.ends(frozen)
-    answer(outputs=list(shown), model=MODEL, has_weights=_has_weights(frozen))
+    shapes = [x.shape for x in (*map(known.__getitem__, part.inputs), *_constants(frozen))]
+    has_weights, lengths = _has_weights(frozen), long_lengths(shapes)
+    answer(outputs=list(shown), model=MODEL, has_weights=has_weights, lengths=lengths)
     record(nodes=len(part.nodes))
     results = {f"{name}:0": known[source] for name, source in _output_names(graph, part).items()}
     results.update((f"{_stand_in(name)}:0", known[name]) for name in part.inputs)
@@ -80,6 +83,23 @@ def cut(given: SimpleNamespace) -> None:
     if given.has_reference:
         _tensors.save(REFERENCE, {key: results[name] for key, name in shown.items()})
     _write(frozen, given.name)
+
+
+def resize(given: SimpleNamespace) -> None:
+    """Write the graph and its inputs with shorter dimensions."""
+    frozen, resizer = _frozen.read(need(MODEL)), Resizer(given.lengths)
+    for node in frozen.node:
+        if "_output_shapes" in node.attr:
+            del node.attr["_output_shapes"]
+        if node.op == "Const":
+            tensor = node.attr["value"].tensor
+            values = resizer.constant(tf.make_ndarray(tensor))
+            tensor.CopyFrom(tf.compat.v1.make_tensor_proto(values, tensor.dtype))
+        elif node.op == "Placeholder" and "shape" in node.attr:
+            for dimension in node.attr["shape"].shape.dim:
+                dimension.size = resizer.length(dimension.size)
+    output(MODEL).write_bytes(frozen.SerializeToString())
+    _tensors.save(INPUTS, resizer.inputs(_tensors.load(need(INPUTS))))
 
 
 def anonymize(given: SimpleNamespace) -> None:
@@ -146,11 +166,14 @@ def _of_part(whole: Any, graph: Graph, part: Part, values: Mapping[str, Any]) ->
     return frozen
 
 
+def _constants(frozen: Any) -> List[Any]:
+    return [
+        tf.make_ndarray(node.attr["value"].tensor) for node in frozen.node if node.op == "Const"
+    ]
+
+
 def _has_weights(frozen: Any) -> bool:
-    constants = (node.attr["value"].tensor for node in frozen.node if node.op == "Const")
-    return bool(frozen.library.function) or not all(
-        map(is_structure, map(tf.make_ndarray, constants))
-    )
+    return bool(frozen.library.function) or not all(map(is_structure, _constants(frozen)))
 
 
 def _output_names(graph: Graph, part: Part) -> Dict[str, str]:
@@ -184,4 +207,4 @@ def _write(frozen: Any, name: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(outline, cut, anonymize, present)
+    serve(outline, cut, resize, anonymize, present)

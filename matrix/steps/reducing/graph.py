@@ -2,7 +2,7 @@
 
 from typing import Container, Dict, Iterable, List, NamedTuple, Sequence, Set
 
-SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
+SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank", "SHAPE", "RANK")
 
 
 class GraphNode(NamedTuple):
@@ -39,6 +39,19 @@ class Graph:
                 self._readers.setdefault(name, set()).add(at)
         self.order = self._depth_first()
         """The nodes, each close behind those that feed it. A run of them is thus connected."""
+
+    def outline(self) -> Dict[str, object]:
+        """What the driver needs of each node, in `order`: by which it also refers to them."""
+        place = {at: number for number, at in enumerate(self.order)}
+        nodes = [self.nodes[at] for at in self.order]
+        return {
+            "nodes": [node[:2] for node in nodes],
+            "positions": self.order,
+            "feeders": [
+                [place[self._makers[name]] for name in node.inputs if name in self._makers]
+                for node in nodes
+            ],
+        }
 
     def part(
         self, spans: Iterable[Sequence[int]], recorded: Container[str], *, ends_only: bool = False

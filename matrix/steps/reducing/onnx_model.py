@@ -1,4 +1,4 @@
-"""Outline, cut and anonymize an ONNX model."""
+"""Outline, cut, resize and anonymize an ONNX model."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,12 +7,14 @@ from typing import Any, Iterator, List, Mapping
 import numpy as np
 import onnx
 import onnx.numpy_helper
+import onnx.shape_inference
 
 from .. import _onnx_graph, _tensors
 from .._step import fail, find, need, output, record, skip
 from . import onnx_anonymize
 from .anonymize import is_structure
 from .graph import Graph, GraphNode, Part
+from .resize import Resizer, long_lengths
 from .tool import INPUTS, REFERENCE, VALUES, answer, hand_on, locate, serve
 
 MODEL = "model.onnx"
@@ -24,7 +26,7 @@ def outline(given: SimpleNamespace) -> None:
     model = onnx.load(str(path))
     graph, reference = _graph(model), locate(given.model, REFERENCE)
     answer(
-        nodes=[graph.nodes[at][:2] for at in graph.order],
+        **graph.outline(),
         outputs=[*graph.outputs, *(_tensors.load(reference) if reference else ())],
         objection=_objection(path),
     )
@@ -50,6 +52,26 @@ def cut(given: SimpleNamespace) -> None:
             _write(_of_part(whole, part, known), known, given)
         else:
             skip("the cut goes through a value that is no plain tensor")
+
+
+def resize(given: SimpleNamespace) -> None:
+    """Write the model and its inputs with shorter dimensions."""
+    model, resizer = onnx.load(str(need(given.model))), Resizer(given.lengths)
+    graph = model.graph
+    for tensor in _constants(graph):
+        values = resizer.constant(onnx.numpy_helper.to_array(tensor))
+        tensor.CopyFrom(_constant(tensor.name, values))
+    for attribute in (each for node in graph.node for each in node.attribute):
+        if attribute.name in ("group", "hidden_size"):
+            attribute.i = resizer.length(attribute.i)
+    for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_value:
+            dim.dim_value = resizer.length(dim.dim_value)
+    for dim in (dim for value in graph.output for dim in value.type.tensor_type.shape.dim):
+        dim.ClearField("dim_value")
+    del graph.value_info[:]
+    _tensors.save(INPUTS, resizer.inputs(_tensors.load(need(INPUTS))))
+    _onnx_graph.save(onnx.shape_inference.infer_shapes(model), output(MODEL))
 
 
 def anonymize(given: SimpleNamespace) -> None:
@@ -92,6 +114,11 @@ def _read_by(node: Any) -> Iterator[str]:
 def _bodies(node: Any) -> List[Any]:
     single = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     return single + [body for attribute in node.attribute for body in attribute.graphs]
+
+
+def _constants(graph: Any) -> List[Any]:
+    held = (attribute for node in graph.node for attribute in node.attribute)
+    return [*graph.initializer, *(attribute.t for attribute in held if attribute.HasField("t"))]
 
 
 def _border(part: Part) -> List[str]:
@@ -179,9 +206,12 @@ def _write_trivial(whole: Any, given: SimpleNamespace) -> None:
 
 def _write(model: Any, values: Mapping[str, Any], given: SimpleNamespace) -> None:
     outputs = [value.name for value in model.graph.output]
-    answer(outputs=outputs, model=given.name, has_weights=_has_weights(model))
+    inputs = {value.name: values[value.name] for value in _onnx_graph.fed(model)}
+    shapes = [*(x.shape for x in inputs.values()), *(x.dims for x in _constants(model.graph))]
+    has_weights, lengths = _has_weights(model), long_lengths(shapes)
+    answer(outputs=outputs, model=given.name, has_weights=has_weights, lengths=lengths)
     record(nodes=len(model.graph.node))
-    _tensors.save(INPUTS, {value.name: values[value.name] for value in _onnx_graph.fed(model)})
+    _tensors.save(INPUTS, inputs)
     if given.has_reference:
         if not {*outputs} <= values.keys():
             skip("an output is no plain tensor, so there is no reference for it")
@@ -201,4 +231,4 @@ def _objection(path: Path) -> str:
 
 
 if __name__ == "__main__":
-    serve(outline, cut, anonymize, present)
+    serve(outline, cut, resize, anonymize, present)
