@@ -90,13 +90,19 @@ class AttemptRunner:
         return AttemptHistory(self.store, rerun=self.rerun)
 
     async def walk(
-        self, chain: Chain, *, fresh: Collection[str], taken: set[str], alone: bool
+        self,
+        chain: Chain,
+        *,
+        fresh: Collection[str],
+        taken: set[str],
+        alone: bool,
+        despite_budget: bool = False,
     ) -> None:
         """Go through the chain until a stage does not pass.
 
         A `fresh` stage gets an attempt that is not in `taken`, and adds it there.
         """
-        async with self.budget.turn() if self.budget else nullcontext():
+        async with self.budget.turn() if self.budget and not despite_budget else nullcontext():
             for _ in range(MAX_RESTARTS):
                 with suppress(InputsLost):
                     await self._walk(chain, fresh, taken, alone or self.alone)

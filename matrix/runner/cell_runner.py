@@ -62,8 +62,12 @@ class CellRunner:
         is_cut_short = known and known.status is Status.FLAKY and known.stage != cell.target
         if self._attempts.rerun or not known or is_cut_short:
             # What the run has already taken up stands, however late it is.
+            # If an outside change has outdated it, it must be made good, or it would be an error.
+            is_outdated = cell in self.results and not known
             with suppress(OutOfTime) if cell in self.results else nullcontext():
-                await self._attempts.walk(chain, fresh=(), taken=set(), alone=False)
+                await self._attempts.walk(
+                    chain, fresh=(), taken=set(), alone=False, despite_budget=is_outdated
+                )
         self._record(cell, swept=swept)
         if fresh is not None:
             limits = [t.attempt for t in self.trials(cell, fresh) if t.attempt.status.is_limit]

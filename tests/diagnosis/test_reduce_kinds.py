@@ -1,6 +1,5 @@
 """Reductions of a TFLite model, and of steps in a metric."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,9 +67,9 @@ def test_a_step_in_a_metric_comes_down_to_the_node_with_most_of_it(real):
 
 @pytest.mark.slow
 def test_a_real_slowdown_comes_down_to_the_max_of_float16(real):
-    shutil.copy(MODELS / "buried_max.py", real.folder / "model.py")
+    write_model(real.folder, "buried_max.py", "onnx==1.24.0")
     ends = ("--good", "onnxruntime==1.19.2", "--bad", "onnxruntime==1.32.0")
-    found = real("bisect", "model.py", *ends, "--metric", "latency_ms")
+    found = real("bisect", "net.onnx", *ends, "--metric", "latency_ms")
     assert found.findings, found.stderr
     result = real("reduce", found.findings[0]["id"])
     assert result.nodes_before == 200 and len(result.nodes) <= 3

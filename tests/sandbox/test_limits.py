@@ -55,7 +55,7 @@ def test_a_repros_script_counts_memory_alike(tmp_path, held, each, status):
     (tmp_path / "work").mkdir()
     command = [sys.executable, "-c", POOL, held, str(each)]
     stage = {"command": command, "masked": [], "timeout": 120, "memory": 256 << 20}
-    ending, _ = script.execute(stage, tmp_path, {})
+    ending, _ = script.execute(stage, tmp_path, {"MATRIX_IN": "in", "MATRIX_OUT": "out"})
     assert ending == {"pass": script.PASS, "oom": script.OUT_OF_MEMORY}[status]
 
 

@@ -1,6 +1,6 @@
-"""An ONNX model of 200 nodes, nearly all of them cheap, with one Max of large float16 tensors."""
+"""Writes `net.onnx`: 200 nodes, nearly all of them cheap, with one Max of large float16 tensors."""
 
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, save
 
 
 def build():
@@ -24,3 +24,6 @@ def build():
     ]
     graph = helper.make_graph(nodes, "net", inputs, outputs)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+save(build(), "net.onnx")
