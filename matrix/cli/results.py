@@ -1,4 +1,4 @@
-"""The commands on stored results: `results`, `query`, `forget` and `report`."""
+"""The commands on stored results: `results`, `query`, `merge`, `forget` and `report`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +17,9 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 def results(
     *,
     run: Annotated[
-        str, typer.Option(metavar="N|latest|all", help="Which run. all goes with --csv.")
-    ] = "latest",
+        str | None,
+        typer.Option(metavar="N|latest|all", help="Default: latest. all goes with --csv."),
+    ] = None,
     job: JobOption = None,
     since: Annotated[
         str | None, typer.Option(metavar="DATE", help="Among the runs from this day on.")
@@ -33,6 +34,10 @@ def results(
     compare: Annotated[
         str | None, typer.Option(metavar="N|previous", help="Only what changed since this run.")
     ] = None,
+    search: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The cells of any run with these words in their log."),
+    ] = None,
     json: JsonFlag = False,
     csv: Csv = False,
     db: DbOption = DEFAULT_DB,
@@ -43,19 +48,30 @@ def results(
 
     matrix results --job tf-onnx --compare previous
 
+    matrix results --search "undefined symbol"
+
     matrix results --run all --csv > cells.csv
     """
     from matrix.db import read
     from matrix.db.database import read_database
+    from matrix.db.filters import select
     from matrix.report import results
     from matrix.report.tables import OutputFormat
 
     form, where = OutputFormat.chosen(json=json, csv=csv), where or []
-    if run == "all" and (compare or not csv):
+    if search is not None and compare:
+        raise InputError("give --search or --compare, not both.")
+    if search is None and run == "all" and (compare or not csv):
         raise InputError("--run all goes with --csv, and without --compare. Or give one run.")
     with read_database(db) as database:
-        runs = read.require_runs(database, run, job, since)
-        if compare:
+        runs = read.require_runs(
+            database, run or ("latest" if search is None else "all"), job, since
+        )
+        if search is not None:
+            from matrix.db import search as texts  # sqlite-utils imports pandas.
+
+            results.print_matches(select(texts.search(database, runs, search), where), form)
+        elif compare:
             results.print_comparison(database, runs[0], compare, where, form)
         elif csv:
             results.print_csv(database, runs, where)
@@ -85,6 +101,39 @@ def query(
     form = OutputFormat.chosen(json=json, csv=csv)
     with read_database(db) as database:
         print(TextTable(*run_query(database, sql)).written(form))
+
+
+@commands.command()
+def merge(
+    other: Annotated[Path, typer.Argument(metavar="OTHER.db", help="It is only read.")],
+    *,
+    json: JsonFlag = False,
+    db: DbOption = DEFAULT_DB,
+) -> None:
+    """Take in the runs of another database. Merging twice gives the same as once.
+
+    matrix merge from-the-lab.db
+    """
+    from json import dumps
+
+    from matrix.db.merge import merge
+    from matrix.formatting import count
+
+    merged = merge(db, other)
+    if json:
+        print(
+            dumps(
+                {name: getattr(merged, name) for name in ("runs", "findings", "attempts", "known")}
+            )
+        )
+        return
+    counts = (count(len(merged.runs), "run"), count(len(merged.findings), "finding"))
+    known = f" {count(merged.known, 'run')} had been merged before." * bool(merged.known)
+    print(f"Took in {', '.join(counts)} and {count(merged.attempts, 'attempt')}.{known}")
+    for run in merged.runs[-1:]:
+        print(f"Its run {run['was']} is run {run['id']} here: matrix results --run {run['id']}")
+    for finding in merged.findings[-10:]:
+        print(f"Its finding {finding['was']} is finding {finding['id']} here.")
 
 
 @commands.command()

@@ -1,4 +1,4 @@
-"""Opens and migrates the SQLite database. sqlite-utils would import pandas for every run."""
+"""Opens and migrates the database. sqlite-utils imports pandas, which would slow every run."""
 
 import os
 import sqlite3

@@ -1,9 +1,10 @@
-"""The only writer of the database. What is new is written at once, so a killed run loses little.
+"""Writes a run to the database. What is new is written at once, so a killed run loses little.
 
 Only results that earlier runs' attempts give may wait, since running again gives them back.
 """
 
 import json
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
@@ -63,7 +64,7 @@ class Store:
         spec = redact(_json(serialize.job_json(job)))
         details = {"python": python, "spec": spec, "axes": axes, "files": files}
         with transaction(self.db):
-            self.run = self._insert("runs", row | details)
+            self.run = self._insert("runs", row | details | {"uid": secrets.token_hex(8)})
 
     def begin_diagnosis(self, of_run: int, *, verb: str, started: datetime, sandbox: str) -> None:
         """`begin` for a run of probes alone, under the job of an earlier run."""
@@ -75,7 +76,7 @@ class Store:
         row = {"verb": verb, "started_at": timestamp(started), "sandbox": sandbox, "axes": {}}
         row |= {name: earlier[name] for name in ("job", "python", "spec", "files")}
         with transaction(self.db):
-            self.run = self._insert("runs", row)
+            self.run = self._insert("runs", row | {"uid": secrets.token_hex(8)})
 
     def id_of(self, cell: Cell) -> int:
         """The id of a cell that has a result in this run."""

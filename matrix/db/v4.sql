@@ -58,3 +58,6 @@ CREATE TABLE answers (
     answer TEXT NOT NULL        -- JSON, as a finding's field has it
 );
 CREATE INDEX answers_by_subject ON answers (subject);
+
+-- By which `matrix merge` knows a run again. An older run has only its start, job and verb.
+ALTER TABLE runs ADD COLUMN uid TEXT;

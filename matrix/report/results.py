@@ -10,10 +10,10 @@ from matrix.db.database import Database
 from matrix.db.filters import select
 from matrix.db.order import axis_values
 from matrix.errors import InputError
-from matrix.formatting import count, tally
+from matrix.formatting import count, describe, tally
 from matrix.report import terminal
 from matrix.report.comparison import Comparison
-from matrix.report.documents import run_document
+from matrix.report.documents import CELL, run_document
 from matrix.report.figures import CellFigures
 from matrix.report.grid import grids
 from matrix.report.tables import OutputFormat, TextTable
@@ -31,6 +31,22 @@ def print_run(db: Database, run: int, where: Sequence[str], form: OutputFormat) 
         print(json.dumps(_document(db, run, where)))
     else:
         terminal.show(_selection(db, run, where) if where else terminal.run_report(db, run))
+
+
+def print_matches(cells: Sequence[read.Row], form: OutputFormat) -> None:
+    """Print the cells that `--search` has found."""
+    columns = ("run", "job", "cell", "axes", "status", "stage", "excerpt")
+    if form is OutputFormat.JSON:
+        names = ("run", "job", *CELL, "excerpt")
+        print(json.dumps({"cells": [{"id": c["cell"], **{n: c[n] for n in names}} for c in cells]}))
+    elif form is OutputFormat.CSV:
+        print(TextTable.flattened(cells, columns).csv())
+    elif cells:
+        rows = [[(c | {"axes": describe(c["axes"])})[name] for name in columns] for c in cells]
+        print(TextTable(columns, rows).written(form))
+        print(f"{count(len(cells), 'cell')}. More: matrix show --cell {cells[-1]['cell']}")
+    else:
+        print("No cell has all of these words in one log or message.")
 
 
 def print_comparison(

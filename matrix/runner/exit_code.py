@@ -82,7 +82,7 @@ def uncompared_passes(session: Session) -> list[str]:
     """Notes on what stood in for a reference, and on each swept pass that had none."""
     tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
     references = {task.inputs[BASELINE].key for task in tasks if BASELINE in task.inputs}
-    stands_in = ". Its outputs, right or wrong, are the others' reference; --reference gives yours."
+    stands_in = " The other cells were compared with them, right or wrong."
     notes = list(session.references.notes)
     for result in session.swept_results():
         verdict, last = result.verdicts.get(result.stage), result.chain.without_judges().tasks[-1:]
@@ -92,8 +92,9 @@ def uncompared_passes(session: Session) -> list[str]:
             verdict and WROTE in verdict.metrics
         )
         if has_outputs and not (verdict and "rtol" in verdict.metrics):
-            note = f"Compared with nothing, for want of a reference: {cell_name(result)}"
-            notes.append(note + stands_in * (last[0].key in references))
+            note = f"{cell_name(result)} ran without error, and has no reference for its outputs"
+            is_reference = last[0].key in references
+            notes.append(f"{note}.{stands_in * is_reference} --reference gives yours.")
     return notes
 
 

@@ -26,6 +26,7 @@ NOT_RUN = {
     r"^make ": "the tests run under make. That the target exists is checked",
     r"^pip install \.": "tests/cli installs the wheel, into an environment of its own",
     r"^matrix cluster |--address ": "it needs other machines. tests/executor makes some",
+    r"^matrix merge ": "it needs a second database. tests/db has some",
     r"^matrix gc ": "it would empty the cache that the tests share. tests/cache has its own",
     r"example\.com": "the host is made up. tests/bisection bisects a local repository",
 }

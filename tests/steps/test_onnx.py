@@ -44,7 +44,8 @@ def test_a_model_without_a_reference_is_compared_with_the_oldest_runtime(real, t
     metrics = result.cell(onnxruntime="1.20.1")["metrics"]
     assert metrics["infer.max_error"] == 0
     assert metrics["infer.latency_ms"] > 0
-    assert "onnxruntime=1.18.1. Its outputs, right or wrong, are" in result.notes[0]
+    assert "onnxruntime=1.18.1 ran without error" in result.notes[0]
+    assert "The other cells were compared with them" in result.notes[0]
 
 
 def test_the_users_reference_decides_within_the_users_tolerance(real, tmp_path):
