@@ -190,7 +190,8 @@ def _with_imports(path: Path, beside: Path | None) -> set[Path]:
         for name in _all_imported(module.read_bytes()):
             level = len(name) - len(name.lstrip("."))
             folder = module.parents[level - 1] if level else beside
-            if folder and (other := folder / f"{name[level:]}.py").is_file() and other not in found:
+            file = (name[level:].replace(".", "/") if level else name) + ".py"
+            if folder and (other := folder / file).is_file() and other not in found:
                 found.append(other)
     return set(found)
 

@@ -46,6 +46,12 @@ def latest(db: Database, subject: str) -> Row:
     return dict.fromkeys(FIELDS.values()) | stored
 
 
+def has_any(db: Database, verb: str) -> bool:
+    """Whether this command has ever found an answer."""
+    query = "SELECT 1 FROM answers a JOIN runs r ON r.id = a.run WHERE r.verb = ? AND a.is_found"
+    return db.execute(query, [verb]).fetchone() is not None
+
+
 def with_answers(db: Database, finding: Row) -> Row:
     """The finding with its `latest` answers, and with `has_switches`: whether any could apply."""
     query = """

@@ -64,6 +64,24 @@ class ReportContents:
             return f"{share} failed, and no boundary is named.{rest}"
         return f"Every {'tested ' * bool(untested)}cell passes.{rest}"
 
+    @cached_property
+    def cell_explanations(self) -> dict[int, read.Row]:
+        """The answers of `matrix explain --cell` about the run's swept cells, by their ids."""
+        if not answers.has_any(self.db, "explain"):
+            return {}
+        subjects = {c["cell"]: answers.subject_of_cell(self.db, c["cell"]) for c in self.swept}
+        found = {
+            n: answers.latest(self.db, subject)["explanation"] for n, subject in subjects.items()
+        }
+        return {cell: one for cell, one in found.items() if one and one["suspects"]}
+
+    @property
+    def explanations(self) -> dict[str, read.Row]:
+        """Every answer of `matrix explain` that has suspects, by the name of what it is about."""
+        found = {f"finding {finding['id']}": finding["explanation"] for finding in self.findings}
+        found |= {f"cell {cell}": one for cell, one in self.cell_explanations.items()}
+        return {subject: one for subject, one in found.items() if one and one["suspects"]}
+
     @property
     def newest_passing(self) -> list[read.Row]:
         """The newest passing cell of each target."""

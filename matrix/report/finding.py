@@ -10,6 +10,7 @@ from matrix.db.read import Row
 from matrix.executor.task import is_judge
 from matrix.formatting import error_of, printable, short
 from matrix.records import Difference
+from matrix.report.explanations import where_lines
 from matrix.report.workarounds import closing_lines
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
@@ -28,6 +29,7 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
         f"{finding['evidence']}{rate}; confidence {finding['confidence']:.1%}",
         *finding["notes"],
         f"cause: {_cause(finding)}",
+        *where_lines(finding),
         f"{works}: {', or '.join(finding['works']) or 'nothing that was tried'}",
         *closing_lines(finding),
     ]

@@ -7,6 +7,7 @@ from matrix.db.read import Row
 from matrix.formatting import clip, count, describe, error_of, printable, short
 from matrix.report.baseline import LEGEND
 from matrix.report.contents import ReportContents
+from matrix.report.explanations import explanation_lines
 from matrix.report.figures import CellFigures
 from matrix.report.finding import finding_text
 from matrix.report.grid import MOST_MARKS, MOST_ROWS, Grid, Marks, lay_out, mark, tally_marks
@@ -57,6 +58,9 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
         body = [_rows(rows), *[LEGEND] * bool(table.metric)]
         yield from _section(f"{_code(table.title)} against the baseline", body)
     yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))
+    for subject, explanation in contents.explanations.items():
+        text = "\n".join(explanation_lines(explanation))
+        yield from _section(f"Where the sides of {subject} part", [_block(text)])
     newest = [
         f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
         for cell in contents.newest_passing

@@ -15,6 +15,7 @@ from matrix.db.read import Row
 from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
+from matrix.report.explanations import explanation_lines
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
@@ -84,6 +85,7 @@ def finding_report(
             new = release_notes.dated(change.package, change.after)
             mark = "   the cause" * is_cause(change, finding)
             yield printable(f"  {change.package} {old} -> {new}{mark}")
+    yield from _explanation(finding["explanation"])
     if len(finding["workarounds"] or ()) > 1:
         yield Text("\nWorkarounds, the best first", "bold")
         yield from workarounds_listing(finding["workarounds"])
@@ -115,7 +117,9 @@ def cell_report(db: Database, number: int) -> Iterator[RenderableType]:
                 yield printable(verdict)
     for name, value in cell["metrics"].items():
         yield printable(f"{name} = {value:.6g}")
-    if found := answers.latest(db, answers.subject_of_cell(db, number))["workarounds"]:
+    stored = answers.latest(db, answers.subject_of_cell(db, number))
+    yield from _explanation(stored["explanation"])
+    if found := stored["workarounds"]:
         yield Text("\nWorkarounds, the best first", "bold")
         yield from workarounds_listing(found)
     for stage in cell["stages"]:
@@ -139,6 +143,12 @@ def _comparisons(compared: BaselineTable) -> Iterator[RenderableType]:
     yield from (Text(printable(compared.title), "bold"), table)
     yield from [Text(f"  {LEGEND}", "dim")] * bool(compared.metric)
     yield from ("", *map(printable, compared.verdicts()), "")
+
+
+def _explanation(explanation: Row | None) -> Iterator[RenderableType]:
+    if explanation and explanation["suspects"]:
+        yield Text("\nWhere the sides part", "bold")
+        yield from explanation_lines(explanation)
 
 
 def _log_end(cell: Row) -> str:

@@ -1,7 +1,6 @@
 """Gives a task the start-up hook of `steps/switches`, and the switches that it is to apply."""
 
 import json
-import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +8,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from matrix.cache.files import snapshot
+from matrix.diagnosis.hook_wheel import hook_wheel
 from matrix.diagnosis.workaround.candidates import Candidate
-from matrix.envs import sources
 from matrix.envs.lock import Lock, Recipe
 from matrix.executor.task import TaskSpec
 from matrix.runner.locks import LockResolver
@@ -19,11 +17,7 @@ from matrix.steps import switches
 from matrix.steps.switches import variables
 from matrix.steps.switches._switch import REQUEST
 
-DISTRIBUTION, PACKAGE = "matrix-switches", "_matrix_switches"
-START = (
-    f"import os; os.environ.get({REQUEST!r}) and "
-    f"__import__('{PACKAGE}._startup')._startup.start()\n"
-)
+DISTRIBUTION = "matrix-switches"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,30 +59,11 @@ class HookInstaller:
 
     @cached_property
     def _url(self) -> str:
-        cache = self.locks.installer.cache
-        with cache.scratch() as scratch:
-            wheel = _write_wheel(scratch)
-            return sources.keep_local(cache, snapshot(cache, {wheel.name: wheel}))
-
-
-def _write_wheel(folder: Path) -> Path:
-    """The same bytes every time, since attempts' keys cover them."""
-    stem = f"{DISTRIBUTION.replace('-', '_')}-1"
-    modules = sorted(Path(switches.__file__).parent.glob("*.py"))
-    files = {f"{PACKAGE}/{path.name}": path.read_bytes() for path in modules}
-    texts = {
-        f"{PACKAGE}.pth": START,
-        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: 1\n",
-        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-    }
-    record = f"{stem}.dist-info/RECORD"
-    texts[record] = "".join(f"{name},,\n" for name in [*files, *texts, record])
-    wheel = folder / f"{stem}-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for name, content in (
-            files | {name: text.encode() for name, text in texts.items()}
-        ).items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, content)
-    return wheel
+        modules = sorted(Path(switches.__file__).parent.glob("*.py"))
+        return hook_wheel(
+            self.locks.installer.cache,
+            DISTRIBUTION,
+            {path.name: path for path in modules},
+            start="_startup",
+            request=REQUEST,
+        )

@@ -19,6 +19,7 @@ from matrix.failures.status import Status
 from matrix.formatting import clip, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable
 from matrix.report.contents import ReportContents
+from matrix.report.explanations import chart_of, is_explicable, kernels_text, suspect_text
 from matrix.report.figures import median_interval
 from matrix.report.finding import by_change, metric_text
 from matrix.report.grid import Marks
@@ -84,6 +85,8 @@ def _environment() -> Environment:
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"counted": formatting.count, "by_change": partial(by_change, arrow="→")}
     environment.filters["evidence_text"] = evidence_text
+    explaining = (chart_of, is_explicable, kernels_text, suspect_text)
+    environment.filters |= {helper.__name__: helper for helper in explaining}
     return environment
 
 

@@ -28,16 +28,16 @@ class Switch(NamedTuple):
 
 
 class Tool(NamedTuple):
-    """The declaration of a tool's switches."""
+    """How the start-up hook patches a tool, for its switches or for an instrument."""
 
     name: str
     packages: Sequence[str]
     """The switches can apply in an environment that has any of these."""
-    snippet: Callable[[Sequence[Switch]], str]
-    """What a user would write to get these switches of the tool."""
     after_import: Mapping[str, Callable[[Any], None]]
     """For the name of a module, the function that is given it as soon as it has been imported."""
     before_import: Mapping[str, Callable[[Any], None]] = {}
+    snippet: Callable[[Sequence[Switch]], str] = lambda _: ""
+    """What a user would write to get these switches of the tool."""
 
 
 def is_discovering() -> bool:

@@ -1,0 +1,205 @@
+"""Time or memory by Python function, from cProfile with a clock that reads either."""
+
+import cProfile
+import os
+import re
+import resource
+import sys
+import threading
+import time
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from types import CodeType
+from typing import Any, Callable, DefaultDict, Dict, List, Optional, Set, Tuple
+
+from ..switches._switch import record
+from .exits import at_exit
+from .names import CPU, HELD, PEAK, WAITING, WALL
+
+WAITS = re.compile(r"'(acquire|poll)' of|posix\.(wait\w*|read)>|select\.select|_queue\.")
+STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
+OURS = str(Path(__file__).parents[1]) + os.sep
+MOST_FUNCTIONS, MOST_HOPS = 400, 200
+Shares = Dict[Any, float]
+
+
+class FunctionProfiler:
+    """Profiles every thread of this process and of its forks, and records that at their exit."""
+
+    def __init__(self, clock: str) -> None:
+        self._clock = clock
+        self._profiles: List[cProfile.Profile] = []
+
+    def start(self) -> None:
+        """Begin in this thread."""
+        self._begin()
+        # From 3.12 one profiler sees all threads, and a second is refused.
+        if sys.version_info < (3, 12) and self._clock == WALL:
+            threading.setprofile(lambda *_: self._add_thread())
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin)
+        at_exit("cProfile", self._report)
+
+    def _begin(self) -> None:
+        for profile in self._profiles:
+            profile.disable()
+        self._pid, self._profiles = os.getpid(), []
+        self._add_thread()
+
+    def _add_thread(self) -> None:
+        profile = cProfile.Profile(*_timer(self._clock))
+        self._profiles.append(profile)
+        profile.enable()
+
+    def _report(self) -> None:
+        if self._pid != os.getpid():
+            return
+        profiles, self._profiles = self._profiles, []
+        for profile in profiles:
+            profile.disable()
+        for profile in profiles:
+            summary = summarise(profile.getstats(), has_waits=self._clock == WALL)
+            record("functions", once=False, **summary)
+
+
+def _timer(clock: str) -> Tuple[Any, ...]:
+    """cProfile's `timer` and `timeunit`, for seconds or for MB."""
+    timers: Dict[str, Callable[[], Tuple[Any, ...]]] = {
+        WALL: tuple,
+        CPU: lambda: (time.process_time,),
+        PEAK: lambda: (lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 2.0**-10),
+        HELD: lambda: (_resident_pages(), resource.getpagesize() * 2.0**-20),
+    }
+    return timers[clock]()
+
+
+def _resident_pages() -> Callable[[], int]:
+    descriptor, pages = os.open("/proc/self/statm", os.O_RDONLY), 0
+
+    def read() -> int:
+        nonlocal pages
+        try:
+            pages = int(os.pread(descriptor, 64, 0).split()[1])
+        except (OSError, IndexError, ValueError):  # The script has closed every descriptor.
+            return pages
+        return pages
+
+    return read
+
+
+def summarise(entries: List[Any], *, has_waits: bool) -> Dict[str, Any]:
+    """Each function's own cost and a checksum of its code, and the cost of each kind of call.
+
+    What built-ins and the standard library spend counts as their caller's own.
+    """
+    modules = _modules_by_file()
+    names = {e.code: _name(e.code, modules) for e in entries if _is_named(e.code)}
+    callers: DefaultDict[Any, List[Tuple[Any, Any]]] = defaultdict(list)
+    for entry in entries:
+        for call in entry.calls or ():
+            callers[call.code].append((entry.code, call))
+    own: DefaultDict[str, float] = defaultdict(float)
+    spent: List[DefaultDict[Any, float]] = [defaultdict(float), defaultdict(float)]
+    for entry in entries:
+        if entry.code in names:
+            own[names[entry.code]] += entry.inlinetime
+            continue
+        is_wait = has_waits and isinstance(entry.code, str) and bool(WAITS.search(entry.code))
+        for caller, call in callers[entry.code]:
+            spent[is_wait][caller] += call.inlinetime
+    for suffix, costs in zip(("", WAITING), spent):
+        for code, cost in _handed_up(costs, callers, names).items():
+            own[names[code] + suffix] += cost
+    totals = {entry.code: abs(entry.totaltime) for entry in entries}
+    kept = set(sorted(names, key=totals.__getitem__)[-MOST_FUNCTIONS:])
+    largest = sorted(own, key=lambda name: abs(own[name]))[-MOST_FUNCTIONS:]
+    return {
+        "own": {name: round(own[name], 6) for name in largest},
+        "imported": sorted(_imported(names, callers).intersection(largest)),
+        "code": {names[code]: _checksum(code) for code in sorted(kept, key=_line)},
+        "calls": [
+            [names[caller], names[code], call.callcount, round(call.totaltime, 6)]
+            for code in kept
+            for caller, call in callers[code]
+            if caller in kept and caller is not code
+        ],
+    }
+
+
+def _handed_up(costs: Shares, callers: Dict[Any, Any], names: Dict[Any, str]) -> Shares:
+    """Pass each cost up to named functions, split among callers by what their calls took."""
+    arrived: DefaultDict[Any, float] = defaultdict(float)
+    for _ in range(MOST_HOPS):
+        moving: DefaultDict[Any, float] = defaultdict(float)
+        for code, cost in costs.items():
+            if code in names:
+                arrived[code] += cost
+            elif abs(cost) > 1e-7:
+                weights = [(c, abs(call.totaltime)) for c, call in callers[code] if c is not code]
+                whole = sum(weight for _, weight in weights)
+                for caller, weight in weights if whole else ():
+                    moving[caller] += cost * weight / whole
+        costs = moving
+    return arrived
+
+
+def _imported(names: Dict[Any, str], callers: Dict[Any, Any]) -> Set[str]:
+    """The functions that ran only while a module was being imported."""
+    callees: DefaultDict[Any, List[Any]] = defaultdict(list)
+    for code, calls in list(callers.items()):
+        for caller, _ in calls:
+            callees[caller].append(code)
+    reached = [code for code in callees if not callers[code]]
+    reached += [code for code in names if code.co_filename in ("<string>", *sys.argv[:1])]
+    seen = set(reached)
+    for code in reached:
+        for callee in callees[code]:
+            if callee not in seen and getattr(callee, "co_name", "") != "<module>":
+                seen.add(callee)
+                reached.append(callee)
+    return set(names.values()) - {names[code] for code in seen if code in names}
+
+
+def _is_named(code: Any) -> bool:
+    """Whether it is a function of a package or of the user's, and more than a comprehension."""
+    if isinstance(code, str) or re.fullmatch(r"<(\w+comp|genexpr)>", code.co_name):
+        return False
+    file = code.co_filename
+    is_standard = file.startswith(STANDARD_LIBRARY) and "-packages" + os.sep not in file
+    return not (is_standard or file.startswith(("<frozen", OURS)))
+
+
+def _modules_by_file() -> Dict[str, str]:
+    """Without `getattr`, which would wake lazy modules."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), type(sys)):
+            facts = object.__getattribute__(module, "__dict__")
+            if name not in ("__main__", "__mp_main__") and isinstance(facts.get("__file__"), str):
+                found[facts["__file__"]] = str(facts.get("__name__", name))
+    return found
+
+
+def _name(code: CodeType, modules: Dict[str, str]) -> str:
+    """`module.function`. A script's module is its file's name."""
+    file = code.co_filename
+    module: Optional[str] = "__main__" if file == "<string>" else modules.get(file)
+    return f"{module or Path(file).stem}.{code.co_name}"
+
+
+def _line(code: CodeType) -> int:
+    return code.co_firstlineno
+
+
+def _checksum(code: CodeType) -> int:
+    """Equal for one source in one Python, wherever in its file it stands."""
+    constants = [
+        _checksum(c)
+        if isinstance(c, CodeType)
+        else sorted(map(repr, c))
+        if isinstance(c, frozenset)
+        else c
+        for c in code.co_consts
+    ]
+    return zlib.crc32(code.co_code + ascii((constants, code.co_names)).encode())

@@ -1,0 +1,11 @@
+"""The names on which the driver and the instruments agree."""
+
+REQUEST = "MATRIX_INSTRUMENT"
+"""The variable that names the instrument: one of those below."""
+OPERATORS, CAPTURE = "operators", "capture"
+WALL, CPU, HELD, PEAK = "wall", "cpu", "held", "peak"
+"""What the profiler of functions counts: two kinds of time, and two of resident memory."""
+SETTINGS = "settings.json"
+"""Beside a captured model: how its session was opened."""
+WAITING = "<waiting>"
+"""Ends the name under which a function's time in locks and in waits for children is counted."""
