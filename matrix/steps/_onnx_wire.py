@@ -48,6 +48,8 @@ class _Message:
             else:
                 size, at = self._varint(at) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], at)
                 value, at = self.data[at : at + size], at + size
+            if at > len(self.data):
+                raise ValueError("a field is cut short")
             self.fields.append((tag >> 3, value, self.data[start:at]))
 
     def values(self, field: int) -> List[Any]:

@@ -33,7 +33,7 @@ class Profile:
     """How many kernels ran, by operator and provider."""
     calls: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """The whole cost of the calls from one function to another."""
-    counts: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    counts: Mapping[tuple[str, str], float] = field(default_factory=dict)
     code: Mapping[str, int] = field(default_factory=dict)
     """A checksum of each function."""
 
@@ -58,7 +58,7 @@ class Profile:
     def of_functions(cls, threads: Sequence[Row], *, with_imports: bool) -> Self:
         """From what cProfile recorded in each thread and process."""
         costs, calls = defaultdict[str, float](float), defaultdict[tuple[str, str], float](float)
-        counts = Counter[tuple[str, str]]()
+        counts = defaultdict[tuple[str, str], float](float)
         for thread in threads:
             for name, cost in thread["own"].items():
                 if with_imports or name not in thread["imported"]:
@@ -207,7 +207,7 @@ class CostComparison:
         """
         counts = self._medians(lambda profile: profile.counts)
         path, found = [name], name
-        while not self._has_changed(name):
+        while self._is_unchanged(name):
             calls = {key[0]: pair for key, pair in self._calls.items() if key[1] == name}
             growth = {caller: sign * (b - a) for caller, (a, b) in calls.items()}
             caller = max(growth, key=growth.__getitem__, default=name)
@@ -217,14 +217,14 @@ class CostComparison:
             was, now = ({c: pair[::sign][side] for c, pair in calls.items()} for side in (0, 1))
             others = [sum(costs.values()) - costs[caller] for costs in (was, now)]
             is_singled_out = 0 < others[1] * was[caller] * 2 < others[0] * now[caller]
-            if more >= 1.5 * fewer or is_singled_out or self._has_changed(caller):
+            if more >= 1.5 * fewer or is_singled_out or not self._is_unchanged(caller):
                 found = caller
             path.append(name := caller)
         return found
 
-    def _has_changed(self, name: str) -> bool:
+    def _is_unchanged(self, name: str) -> bool:
         first, second = (profile.code.get(name) for profile in self.rounds[0])
-        return first != second and None not in (first, second)
+        return first == second
 
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> MetricRatio:

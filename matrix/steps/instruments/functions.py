@@ -1,6 +1,7 @@
 """Time or memory by Python function, from cProfile with a clock that reads either."""
 
 import cProfile
+import gc
 import os
 import re
 import resource
@@ -10,8 +11,8 @@ import time
 import zlib
 from collections import defaultdict
 from pathlib import Path
-from types import CodeType
-from typing import Any, Callable, DefaultDict, Dict, List, Optional, Set, Tuple
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, Callable, DefaultDict, Dict, List, Set, Tuple
 
 from ..switches._switch import record
 from .exits import at_exit
@@ -20,7 +21,7 @@ from .names import CPU, HELD, PEAK, WAITING, WALL
 WAITS = re.compile(r"'(acquire|poll)' of|posix\.(wait\w*|read)>|select\.select|_queue\.")
 STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
 OURS = str(Path(__file__).parents[1]) + os.sep
-MOST_FUNCTIONS, MOST_HOPS = 400, 200
+MOST_FUNCTIONS, MOST_FILES, MOST_HOPS = 400, 20, 200
 Shares = Dict[Any, float]
 
 
@@ -93,8 +94,8 @@ def summarise(entries: List[Any], *, has_waits: bool) -> Dict[str, Any]:
 
     What built-ins and the standard library spend counts as their caller's own.
     """
-    modules = _modules_by_file()
-    names = {e.code: _name(e.code, modules) for e in entries if _is_named(e.code)}
+    naming = FunctionNames()
+    names = {e.code: naming.of(e.code) for e in entries if _is_named(e.code)}
     callers: DefaultDict[Any, List[Tuple[Any, Any]]] = defaultdict(list)
     for entry in entries:
         for call in entry.calls or ():
@@ -109,25 +110,33 @@ def summarise(entries: List[Any], *, has_waits: bool) -> Dict[str, Any]:
         for caller, call in callers[entry.code]:
             spent[is_wait][caller] += call.inlinetime
     for suffix, costs in zip(("", WAITING), spent):
-        for code, cost in _handed_up(costs, callers, names).items():
+        for code, cost in _handed_up(costs, callers, names, 1e-7).items():
             own[names[code] + suffix] += cost
     totals = {entry.code: abs(entry.totaltime) for entry in entries}
-    kept = set(sorted(names, key=totals.__getitem__)[-MOST_FUNCTIONS:])
+    kept = sorted(names, key=totals.__getitem__)[-MOST_FUNCTIONS:]
     largest = sorted(own, key=lambda name: abs(own[name]))[-MOST_FUNCTIONS:]
+    # With the idle neighbours of the costliest, which the other side may call.
+    files = {code.co_filename for code in kept if names[code] in largest[-MOST_FILES:]}
+    checksums: DefaultDict[str, int] = defaultdict(int)
+    for code in {*kept, *(c for c in naming.qualified if c.co_filename in files)}:
+        checksums[naming.of(code)] += _checksum(code)
     return {
         "own": {name: round(own[name], 6) for name in largest},
         "imported": sorted(_imported(names, callers).intersection(largest)),
-        "code": {names[code]: _checksum(code) for code in sorted(kept, key=_line)},
+        "code": checksums,
         "calls": [
-            [names[caller], names[code], call.callcount, round(call.totaltime, 6)]
+            [names[caller], names[code], part * call.callcount, round(part * call.totaltime, 6)]
             for code in kept
-            for caller, call in callers[code]
-            if caller in kept and caller is not code
+            for direct, call in callers[code] * (code.co_name != "<module>")
+            for caller, part in _handed_up({direct: 1}, callers, names, 0.01).items()
+            if caller is not code
         ],
     }
 
 
-def _handed_up(costs: Shares, callers: Dict[Any, Any], names: Dict[Any, str]) -> Shares:
+def _handed_up(
+    costs: Shares, callers: Dict[Any, Any], names: Dict[Any, str], least: float
+) -> Shares:
     """Pass each cost up to named functions, split among callers by what their calls took."""
     arrived: DefaultDict[Any, float] = defaultdict(float)
     for _ in range(MOST_HOPS):
@@ -135,10 +144,12 @@ def _handed_up(costs: Shares, callers: Dict[Any, Any], names: Dict[Any, str]) ->
         for code, cost in costs.items():
             if code in names:
                 arrived[code] += cost
-            elif abs(cost) > 1e-7:
-                weights = [(c, abs(call.totaltime)) for c, call in callers[code] if c is not code]
+            elif abs(cost) > least:
+                weights = [
+                    (c, abs(call.totaltime) + 1e-9) for c, call in callers[code] if c is not code
+                ]
                 whole = sum(weight for _, weight in weights)
-                for caller, weight in weights if whole else ():
+                for caller, weight in weights:
                     moving[caller] += cost * weight / whole
         costs = moving
     return arrived
@@ -170,26 +181,27 @@ def _is_named(code: Any) -> bool:
     return not (is_standard or file.startswith(("<frozen", OURS)))
 
 
-def _modules_by_file() -> Dict[str, str]:
-    """Without `getattr`, which would wake lazy modules."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), type(sys)):
-            facts = object.__getattribute__(module, "__dict__")
-            if name not in ("__main__", "__mp_main__") and isinstance(facts.get("__file__"), str):
-                found[facts["__file__"]] = str(facts.get("__name__", name))
-    return found
+class FunctionNames:
+    """Gives code the same name in every Python: `module.function`, or `module.Class.method`."""
 
+    def __init__(self) -> None:
+        self._modules: Dict[str, str] = {}
+        # Without `getattr` and `isinstance`, which would wake lazy modules and proxies.
+        for name, module in list(sys.modules.items()):
+            if issubclass(type(module), ModuleType):
+                facts = object.__getattribute__(module, "__dict__")
+                if not name.endswith("main__") and isinstance(facts.get("__file__"), str):
+                    self._modules[facts["__file__"]] = str(facts.get("__name__", name))
+        functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+        self.qualified = {function.__code__: function.__qualname__ for function in functions}
+        """The name of each function that is alive."""
 
-def _name(code: CodeType, modules: Dict[str, str]) -> str:
-    """`module.function`. A script's module is its file's name."""
-    file = code.co_filename
-    module: Optional[str] = "__main__" if file == "<string>" else modules.get(file)
-    return f"{module or Path(file).stem}.{code.co_name}"
-
-
-def _line(code: CodeType) -> int:
-    return code.co_firstlineno
+    def of(self, code: CodeType) -> str:
+        """A script's module is the name of its file."""
+        file, name = code.co_filename, self.qualified.get(code, "")
+        module = "__main__" if file == "<string>" else self._modules.get(file, Path(file).stem)
+        is_method = name.endswith("." + code.co_name) and "<locals>" not in name
+        return f"{module}.{name if is_method else code.co_name}"
 
 
 def _checksum(code: CodeType) -> int:
