@@ -127,6 +127,13 @@ def is_explicable(finding: Row) -> bool:
     return is_check and bool(finding.get("has_switches"))
 
 
+def differs(comparison: Row) -> bool:
+    """Whether a cell of `matrix compare` has other outputs than its baseline, or another metric."""
+    verdict = comparison["metrics"].get(comparison["metric"], {}).get("verdict")
+    verdicts = {verdict, *(output["verdict"] for output in comparison["outputs"])}
+    return not verdicts.isdisjoint(("lower", "higher", "different"))
+
+
 def _bar_lines(chart: BarChart) -> list[str]:
     names = [clip(pair.name, NAME_WIDTH) for pair in chart.pairs]
     width = max(map(len, names))

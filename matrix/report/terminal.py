@@ -15,7 +15,7 @@ from matrix.db.read import Row
 from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
-from matrix.report.explanations import explanation_lines
+from matrix.report.explanations import differs, explanation_lines
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
@@ -142,7 +142,16 @@ def _comparisons(compared: BaselineTable) -> Iterator[RenderableType]:
         table.add_row(*(Text(printable(text)) for text in row))
     yield from (Text(printable(compared.title), "bold"), table)
     yield from [Text(f"  {LEGEND}", "dim")] * bool(compared.metric)
-    yield from ("", *map(printable, compared.verdicts()), "")
+    yield from ("", *map(printable, compared.verdicts()))
+    for comparison in filter(differs, compared.comparisons):
+        cell = comparison["cell"]
+        yield Text(
+            printable(
+                f"Where {describe(cell['axes'])} differs: matrix explain --cell {cell['cell']}"
+            ),
+            "dim",
+        )
+    yield ""
 
 
 def _explanation(explanation: Row | None) -> Iterator[RenderableType]:

@@ -31,12 +31,6 @@ def explain(matrix, *arguments):
     return matrix.plain("explain", *arguments, "--json")
 
 
-def compared(matrix, metric, *command):
-    """The id of the cell of release 1.1. Two rounds tell which way the metric went."""
-    axis = ("--axis", "mylib=1.0,1.1", "--metric", metric, "--budget", "1s")
-    return matrix("compare", *axis, "--", "python", *command).cell(mylib="1.1")["id"]
-
-
 def test_a_slow_function_in_a_thread_of_a_child_is_first_stored_and_drawn(matrix, index):
     index.history("mylib", [library(), library(step_31="spin(500); time.sleep(0.4)")])
     matrix.write("parent.py", IN_A_CHILD)
@@ -74,14 +68,16 @@ def test_the_function_that_keeps_memory_is_named_and_not_the_one_at_the_peak(mat
     peak = {"step_40": "len(b'x' * (60 << 20))"}
     leak = {"step_7": "KEPT.append(b'x' * (50 << 20))"}
     index.history("mylib", [library(**peak), library(**peak, **leak)])
-    cell = compared(matrix, "peak_mb", "-c", "import mylib; mylib.work()")
+    axis = ("--axis", "mylib=1.0,1.1", "--metric", "peak_mb", "--budget", "1s")
+    compared = matrix("compare", *axis, "--", "python", "-c", "import mylib; mylib.work()")
+    first, cell = (compared.cell(mylib=release)["id"] for release in ("1.0", "1.1"))
 
     found = explain(matrix, "--cell", cell)
     assert [suspect["name"] for suspect in found.suspects] == ["mylib.step_7"], found.stderr
     assert found.unit == "MB" and 45 < found.suspects[0]["after"] < 55
     assert "mylib.step_7" in matrix.plain("show", "--cell", cell).stdout
 
-    baseline = explain(matrix, "--cell", 1)
+    baseline = explain(matrix, "--cell", first)
     assert baseline.code == 2 and "nothing to explain" in baseline.stderr
     assert explain(matrix, "--cell", cell, "--timeout", 0).code == 2
 

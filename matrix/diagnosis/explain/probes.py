@@ -23,11 +23,13 @@ from matrix.runner.cell_runner import CellRunner
 from matrix.sandbox import images
 from matrix.sandbox.launch import LOG_LIMIT
 from matrix.steps.instruments.names import REQUEST
+from matrix.steps.instruments.startup import TOOLS
 from matrix.steps.reducing.tool import ANSWER
 
 DISTRIBUTION = "matrix-instruments"
 HOOK_MODULES = (
     "__init__.py",
+    "_iree.py",
     "_onnx_wire.py",
     "_step.py",
     "_tensors.py",
@@ -155,3 +157,8 @@ class ExplainProbes:
             start="instruments.startup",
             request=REQUEST,
         )
+
+
+def has_tool(task: Task, instrument: str) -> bool:
+    """Whether a task's environment has a runtime that the instrument can get into."""
+    return any(task.spec.lock.packages.keys() & set(tool.packages) for tool in TOOLS[instrument])

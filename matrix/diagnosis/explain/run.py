@@ -12,10 +12,10 @@ from matrix.db import answers
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.diagnosis.explain.named import named_by_error
-from matrix.diagnosis.explain.probes import ExplainProbes
+from matrix.diagnosis.explain.probes import ExplainProbes, has_tool
 from matrix.diagnosis.explain.profiling import Profiling
 from matrix.diagnosis.explain.question import Explanation, NoExplanation, Question
-from matrix.diagnosis.explain.wrong_numbers import WrongNumbers, has_runtime
+from matrix.diagnosis.explain.wrong_numbers import RUNNING_STEPS, WrongNumbers
 from matrix.diagnosis.session import open_diagnosis
 from matrix.errors import InputError
 from matrix.failures.status import Status
@@ -24,12 +24,12 @@ from matrix.progress import Progress
 from matrix.report.explanations import explanation_lines
 from matrix.repro.case import Case
 from matrix.repro.old_steps import with_runnable_steps
-from matrix.steps.instruments.names import HELD, PEAK
+from matrix.steps.instruments.names import HELD, OPERATORS, PEAK
 from matrix.steps.judging.names import METRICS
 
 Method = Callable[[], Awaitable[Explanation]]
 """One way of looking. It raises `NoExplanation` if it has no answer."""
-UNPROFILED_STEPS = ("iree-run", "tflite-run", "edgetpu-run")
+UNPROFILED_STEPS = ("tflite-run", "edgetpu-run")
 BUILD_TIMES = ("compile_seconds", "import_seconds")
 
 
@@ -144,10 +144,16 @@ def _profiling(profiling: Profiling) -> Iterator[Method]:
         return
     if metric == "latency_ms" and step in UNPROFILED_STEPS:
         raise NoExplanation(f"the runtime of {step} gives Python no time by operator.")
-    runs_model = step in ("onnxruntime", "tvm") or not steps.is_built_in(step)
-    if runs_model and metric not in BUILD_TIMES and has_runtime(profiling.sides[-1].tasks[-1]):
+    runs_model = step in RUNNING_STEPS or not steps.is_built_in(step)
+    if (
+        runs_model
+        and metric not in BUILD_TIMES
+        and has_tool(profiling.sides[-1].tasks[-1], OPERATORS)
+    ):
         yield profiling.operators
-    yield profiling.time
+    # A step's own functions only call its runtime, as often as fits into a second.
+    if not (metric == "latency_ms" and step in RUNNING_STEPS):
+        yield profiling.time
 
 
 def _ran_out_of_time(question: Question) -> bool:

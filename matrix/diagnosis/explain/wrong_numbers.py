@@ -9,7 +9,7 @@ from functools import partial
 from matrix.config import steps
 from matrix.db.read import Row
 from matrix.diagnosis.explain.nodes import JUMP, Errors, NodeSearch, Variant, largest
-from matrix.diagnosis.explain.probes import ExplainProbes, ProbeFailed
+from matrix.diagnosis.explain.probes import ExplainProbes, ProbeFailed, has_tool
 from matrix.diagnosis.explain.question import Explanation, NoExplanation, Question
 from matrix.diagnosis.workaround.probes import StoredChain
 from matrix.executor.task import Task
@@ -147,7 +147,7 @@ class WrongNumbers:
             step = self.question.steps[task.stage]
             if step in RUNNING_STEPS:
                 yield StageModel(task=task)
-            elif not steps.is_built_in(step) and has_runtime(task):
+            elif not steps.is_built_in(step) and has_tool(task, CAPTURE):
                 attempt = await self.probes.run(self._capturing(task, chain), chain)
                 events = self.probes.events(attempt, "captured")
                 if len(events) > MOST_MODELS:
@@ -236,13 +236,6 @@ class WrongNumbers:
 
 class SameOutputs(NoExplanation):
     """One comparison shows no difference to look into. Another may."""
-
-
-def has_runtime(task: Task) -> bool:
-    """Whether a task's environment has a runtime for which there are instruments."""
-    return not task.spec.lock.packages.keys().isdisjoint(
-        [*onnxruntime.TOOL.packages, *tvm.TOOL.packages]
-    )
 
 
 def _needs(task: Task) -> list[str]:

@@ -15,8 +15,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, Callable, DefaultDict, Dict, List, Set, Tuple
 
 from ..switches._switch import record
-from .exits import at_exit
 from .names import CPU, HELD, PEAK, WAITING, WALL
+from .patching import at_exit
 
 WAITS = re.compile(r"'(acquire|poll)' of|posix\.(wait\w*|read)>|select\.select|_queue\.")
 STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep

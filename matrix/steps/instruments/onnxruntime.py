@@ -1,6 +1,5 @@
 """ONNX Runtime's instruments: its own profiler, and a recorder of each session's runs."""
 
-import functools
 import inspect
 import json
 import os
@@ -17,7 +16,7 @@ from .._onnx_wire import OnnxGraph, OnnxNode
 from ..switches._switch import Tool, record, unless_unsupported
 from ..switches.onnxruntime import ATTRIBUTES, NAME, OPTIMIZATION, OPTIMIZERS, TOOL
 from .capture import CapturedModel
-from .exits import at_exit
+from .patching import at_exit, wrap
 
 RUNS = ("run", "run_with_iobinding", "run_with_ort_values")
 SUFFIX = "_kernel_time"
@@ -101,13 +100,6 @@ def _model_of(call: inspect.BoundArguments) -> Tuple[bytes, Optional[Path]]:
     return Path(model).read_bytes(), Path(model).absolute().parent
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a method by a function that is given the method first."""
-    method = getattr(owner, name, None)
-    if method:
-        setattr(owner, name, functools.wraps(method)(lambda *a, **k: wrapper(method, *a, **k)))
-
-
 def _profile(module: Any) -> None:
     sessions = module.InferenceSession
     signature, end_profiling = inspect.signature(sessions.__init__), sessions.end_profiling
@@ -141,10 +133,10 @@ def _profile(module: Any) -> None:
                 profile.end(end_profiling)
                 profile.report()
 
-    _wrap(sessions, "__init__", create)
-    _wrap(sessions, "end_profiling", lambda method, session: session._matrix_profile.end(method))
+    wrap(sessions, "__init__", create)
+    wrap(sessions, "end_profiling", lambda method, session: session._matrix_profile.end(method))
     for name in RUNS:
-        _wrap(sessions, name, run)
+        wrap(sessions, name, run)
     at_exit(NAME, report)
 
 
@@ -181,9 +173,9 @@ def _capture(module: Any) -> None:
                 session._matrix_model.add(feed)
         return method(session, output_names, input_feed, *a, **k)
 
-    _wrap(module.SessionOptions, "add_session_config_entry", add_entry)
-    _wrap(sessions, "__init__", create)
-    _wrap(sessions, "run", run)
+    wrap(module.SessionOptions, "add_session_config_entry", add_entry)
+    wrap(sessions, "__init__", create)
+    wrap(sessions, "run", run)
 
 
 PROFILER = Tool(name=NAME, packages=TOOL.packages, after_import={NAME: _profile})

@@ -4,11 +4,11 @@ import os
 
 from ..switches._startup import watch
 from ..switches._switch import record
-from . import functions, onnxruntime, tvm
+from . import functions, iree, onnxruntime, tvm
 from .names import CAPTURE, OPERATORS, REQUEST
 
 TOOLS = {
-    OPERATORS: (onnxruntime.PROFILER, tvm.PROFILER),
+    OPERATORS: (onnxruntime.PROFILER, tvm.PROFILER, iree.PROFILER),
     CAPTURE: (onnxruntime.RECORDER, tvm.RECORDER),
 }
 

@@ -1,6 +1,5 @@
 """TVM's instruments, for Relax: time by kernel, and a recorder of imported ONNX models."""
 
-import functools
 import re
 import time
 from collections import defaultdict
@@ -10,7 +9,7 @@ from typing import Any, Callable, DefaultDict, List, Sequence
 from ..switches._switch import Tool, record, unless_unsupported
 from ..switches.tvm import NAME, TOOL
 from .capture import CapturedModel
-from .exits import at_exit
+from .patching import at_exit, wrap
 
 MACHINES = ("tvm.runtime.vm", "tvm.runtime.relax_vm")
 _imported: List[CapturedModel] = []
@@ -49,10 +48,9 @@ class KernelTimer:
 
 def _before_calls(machines: Any, notice: Callable[[Any, Sequence[Any]], None]) -> None:
     """Give `notice` the machine and the arguments of each call of a model's function."""
-    get = machines.__getitem__
 
-    def __getitem__(machine: Any, name: str) -> Any:
-        function = get(machine, name)
+    def find(method: Any, machine: Any, name: str) -> Any:
+        function = method(machine, name)
 
         def call(*args: Any) -> Any:
             with unless_unsupported(NAME):
@@ -61,16 +59,14 @@ def _before_calls(machines: Any, notice: Callable[[Any, Sequence[Any]], None]) -
 
         return call
 
-    machines.__getitem__ = __getitem__
+    wrap(machines, "__getitem__", find)
 
 
 def _profile(module: Any) -> None:
     machines = module.VirtualMachine
-    create = machines.__init__
 
-    @functools.wraps(create)
-    def __init__(self: Any, rt_mod: Any, device: Any, *args: Any, **kwargs: Any) -> None:
-        create(self, rt_mod, device, *args, **kwargs)
+    def create(method: Any, self: Any, rt_mod: Any, device: Any, *args: Any, **kwargs: Any) -> None:
+        method(self, rt_mod, device, *args, **kwargs)
         with unless_unsupported(NAME):
             timer = KernelTimer(device if isinstance(device, (list, tuple)) else [device])
             self.set_instrument(timer)
@@ -80,20 +76,17 @@ def _profile(module: Any) -> None:
     def count(machine: Any, _: Sequence[Any]) -> None:
         machine._matrix_timer.runs += 1
 
-    machines.__init__ = __init__
+    wrap(machines, "__init__", create)
     _before_calls(machines, count)
 
 
 def _capture_imports(module: Any) -> None:
-    convert = module.from_onnx
-
-    @functools.wraps(convert)
-    def from_onnx(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_onnx(convert: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         with unless_unsupported(NAME):
             _imported[:] = [CapturedModel(NAME, model.SerializeToString(), None, {})]
         return convert(model, *args, **kwargs)
 
-    module.from_onnx = from_onnx
+    wrap(module, "from_onnx", from_onnx)
 
 
 def _capture_calls(module: Any) -> None:

@@ -9,11 +9,13 @@ WEIGHTS = {
     "gain": np.float32(2.1),
     "pads": np.int64([0, 0, 1, 1, 0, 0, 1, 1]),
     "wide": np.random.RandomState(0).uniform(-1, 1, [64, 4, 64, 64]).astype(np.float16),
+    "repeats": np.int64([64, 1, 1, 1]),
     "first": np.int64([0]),
     "second": np.int64([1]),
 }
 MAX = [
     ("Cast", [], {"to": TensorProto.FLOAT16}),
+    ("Tile", ["repeats"], {}),
     ("Max", ["wide"], {}),
     ("Slice", ["first", "second"], {}),
     ("Cast", [], {"to": TensorProto.FLOAT}),
