@@ -44,10 +44,10 @@ SELECT c.run, r.job, c.id AS cell, c.target, c.axes, c.origin, c.status, m.key A
         WHERE s.cell = c.id AND s.stage = substr(m.key, 1, instr(m.key, '.') - 1)) AS measured_at
 FROM cells c JOIN runs r ON r.id = c.run, json_each(c.metrics) m;
 
--- What the start-up hook of `matrix workaround` wrote in an attempt.
+-- What the start-up hook of `matrix workaround` or `explain` wrote in an attempt.
 CREATE TABLE switch_records (
     attempt TEXT PRIMARY KEY REFERENCES attempts,
-    text TEXT NOT NULL       -- JSON lines: the switches that were offered, and those that applied
+    text TEXT NOT NULL       -- JSON lines: the switches that were offered or applied, or profiles
 );
 
 -- What `matrix workaround`, `explain` or `blame` answered.

@@ -67,7 +67,7 @@ class Ending:
     cpu_seconds: float = 0
     peak_mb: float = 0
     switch_record: str = ""
-    """What the start-up hook of `matrix workaround` wrote, if the command had it."""
+    """What the start-up hook of `matrix workaround` or `explain` wrote, if the command had it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,7 +75,7 @@ class Ticks(list):
         exec(compile(source, "/lib/site-packages/mylib.py", "exec"), scope)
         profiler = cProfile.Profile(self.__len__, 1.0)
         profiler.runcall(scope["main"])
-        summary = summarise(profiler.getstats(), has_waits=True)
+        summary = summarise(profiler.getstats())
         return Profile.of_functions([summary], with_imports=True)
 
 

@@ -1,12 +1,12 @@
 """`matrix explain` on faults of real releases, and on real runtimes with a planted difference."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
 FLAGS = ("--python", "3.11", "--sandbox", "process")
-MODEL = "import long_chain\n\ndef build():\n    return long_chain.chain(long_chain.{}, named={})\n"
+CHAINS = (Path(__file__).with_name("models") / "long_chain.py").read_text()
+BUILD = "\ndef build():\n    return chain({})\n"
 JOB = """
 python = "3.11"
 axes.onnxruntime = ["{}", "{}"]
@@ -17,7 +17,6 @@ stages = [
 """
 SCRIPT = """
 import numpy as np, onnx, onnxruntime
-from onnx.reference import ReferenceEvaluator
 import long_chain
 
 feed = {"t0": np.random.uniform(1, 2, long_chain.SHAPE).astype(np.float32)}
@@ -25,11 +24,10 @@ for middle in (long_chain.POOL, []):
     model = long_chain.chain(middle, named=False)
     apart = {"size_threshold": 0, "location": f"weights-{len(middle)}"}
     onnx.save(model, "m.onnx", save_as_external_data=True, **apart)
-    got = onnxruntime.InferenceSession("m.onnx").run(None, feed)
+    (got,) = onnxruntime.InferenceSession("m.onnx").run(None, feed)
     if middle:
-        want = ReferenceEvaluator(onnx.load("m.onnx")).run(None, feed)
-        is_right = np.allclose(got, want, atol=1e-2)
-assert is_right
+        has_padding = abs(got[:, :, -1].mean() - got[:, :, :-1].mean()) > 1
+assert has_padding
 """
 TIMED_SCRIPT = """
 import numpy as np, onnxruntime, long_chain
@@ -73,7 +71,7 @@ def build():
 """
 SIZED_JOB = """
 python = "3.11"
-axes.size = ["64", "512"]
+axes.size.values = ["64", "512"]
 
 [[stages]]
 name = "model"
@@ -89,7 +87,7 @@ RUNTIMES = {
 
 @pytest.fixture
 def chains(real):
-    shutil.copy(Path(__file__).with_name("models") / "long_chain.py", real.folder)
+    real.write("long_chain.py", CHAINS)
     return real
 
 
@@ -126,7 +124,7 @@ def test_a_pool_is_named_in_the_first_of_two_models_of_a_script_with_random_inpu
 def test_a_wrong_node_of_a_model_is_named_even_if_exposure_hides_it(
     chains, middle, releases, nodes
 ):
-    chains.write("model.py", MODEL.format(middle, True))
+    chains.write("model.py", CHAINS + BUILD.format(middle))
     chains.write("job.toml", JOB.format(*releases))
     swept = chains("run", "job.toml")
     found, first = suspects(chains, 1)
@@ -140,7 +138,7 @@ def test_a_wrong_node_of_a_model_is_named_even_if_exposure_hides_it(
 
 @pytest.mark.slow
 def test_a_slow_max_among_200_nodes_is_named_in_a_model_and_in_a_script(chains):
-    chains.write("model.py", MODEL.format("MAX", True))
+    chains.write("model.py", CHAINS + BUILD.format("MAX"))
     chains.write("job.toml", JOB.format("1.19.2", "1.32.0"))
     assert chains("run", "job.toml", "--metric", "latency_ms").findings
     _, first = suspects(chains, 1)

@@ -56,7 +56,7 @@ class Profile:
 
     @classmethod
     def of_functions(cls, threads: Sequence[Row], *, with_imports: bool) -> Self:
-        """From what cProfile recorded in each thread and process."""
+        """From what the profiler of functions recorded in each thread and process."""
         costs, calls = defaultdict[str, float](float), defaultdict[tuple[str, str], float](float)
         counts = defaultdict[tuple[str, str], float](float)
         for thread in threads:

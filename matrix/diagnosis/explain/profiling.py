@@ -67,7 +67,7 @@ class Profiling:
         return self._answer(compared, compared.functions, "s")
 
     async def memory(self, clock: str) -> Explanation:
-        """By cProfile with a clock that reads resident memory, in MB."""
+        """By the changes of resident memory during each function, in MB."""
         gap = abs(self.question.gap) * (self.question.metric == "peak_mb")
         read = partial(Profile.of_functions, with_imports=True)
         compared = await self._compare(clock, "functions", read, OF_THE_GAP * gap)

@@ -1,10 +1,9 @@
-"""Time or memory by Python function, from cProfile with a clock that reads either."""
+"""Time or memory by Python function: runs a profiler, and sums up what it has counted."""
 
 import cProfile
 import gc
 import os
 import re
-import resource
 import sys
 import threading
 import time
@@ -12,9 +11,10 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Callable, DefaultDict, Dict, List, Set, Tuple
+from typing import Any, DefaultDict, Dict, List, Set, Tuple
 
 from ..switches._switch import record
+from .memory import MemoryProfile
 from .names import CPU, HELD, PEAK, WAITING, WALL
 from .patching import at_exit
 
@@ -30,17 +30,17 @@ class FunctionProfiler:
 
     def __init__(self, clock: str) -> None:
         self._clock = clock
-        self._profiles: List[cProfile.Profile] = []
+        self._profiles: List[Any] = []
 
     def start(self) -> None:
         """Begin in this thread."""
         self._begin()
         # From 3.12 one profiler sees all threads, and a second is refused.
-        if sys.version_info < (3, 12) and self._clock == WALL:
+        if sys.version_info < (3, 12) and self._clock in (WALL, CPU):
             threading.setprofile(lambda *_: self._add_thread())
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
-        at_exit("cProfile", self._report)
+        at_exit("Python", self._report)
 
     def _begin(self) -> None:
         for profile in self._profiles:
@@ -49,7 +49,13 @@ class FunctionProfiler:
         self._add_thread()
 
     def _add_thread(self) -> None:
-        profile = cProfile.Profile(*_timer(self._clock))
+        profile: Any
+        if self._clock in (HELD, PEAK):
+            profile = MemoryProfile(is_peak=self._clock == PEAK)
+        else:
+            profile = (
+                cProfile.Profile(time.process_time) if self._clock == CPU else cProfile.Profile()
+            )
         self._profiles.append(profile)
         profile.enable()
 
@@ -60,36 +66,11 @@ class FunctionProfiler:
         for profile in profiles:
             profile.disable()
         for profile in profiles:
-            summary = summarise(profile.getstats(), has_waits=self._clock == WALL)
+            summary = summarise(profile.getstats())
             record("functions", once=False, **summary)
 
 
-def _timer(clock: str) -> Tuple[Any, ...]:
-    """cProfile's `timer` and `timeunit`, for seconds or for MB."""
-    timers: Dict[str, Callable[[], Tuple[Any, ...]]] = {
-        WALL: tuple,
-        CPU: lambda: (time.process_time,),
-        PEAK: lambda: (lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 2.0**-10),
-        HELD: lambda: (_resident_pages(), resource.getpagesize() * 2.0**-20),
-    }
-    return timers[clock]()
-
-
-def _resident_pages() -> Callable[[], int]:
-    descriptor, pages = os.open("/proc/self/statm", os.O_RDONLY), 0
-
-    def read() -> int:
-        nonlocal pages
-        try:
-            pages = int(os.pread(descriptor, 64, 0).split()[1])
-        except (OSError, IndexError, ValueError):  # The script has closed every descriptor.
-            return pages
-        return pages
-
-    return read
-
-
-def summarise(entries: List[Any], *, has_waits: bool) -> Dict[str, Any]:
+def summarise(entries: List[Any]) -> Dict[str, Any]:
     """Each function's own cost and a checksum of its code, and the cost of each kind of call.
 
     What built-ins and the standard library spend counts as their caller's own.
@@ -106,7 +87,7 @@ def summarise(entries: List[Any], *, has_waits: bool) -> Dict[str, Any]:
         if entry.code in names:
             own[names[entry.code]] += entry.inlinetime
             continue
-        is_wait = has_waits and isinstance(entry.code, str) and bool(WAITS.search(entry.code))
+        is_wait = isinstance(entry.code, str) and bool(WAITS.search(entry.code))
         for caller, call in callers[entry.code]:
             spent[is_wait][caller] += call.inlinetime
     for suffix, costs in zip(("", WAITING), spent):
