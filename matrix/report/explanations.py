@@ -37,7 +37,7 @@ def chart_of(explanation: Row) -> BarChart | None:
         return None
     kind, (earlier, later) = rows[0]["kind"], explanation["sides"]
     if kind == "node":
-        title, legend = f"Relative error of {later} against {earlier}", ("before", "after")
+        title, legend = f"Relative error of {later} against {earlier}", ("inputs", "outputs")
     else:
         what = "Memory" if unit == "MB" else "Time for one run" if unit == "ms" else "Time"
         title = f"{what} by {kind}, medians of {count(explanation['rounds'], 'round')}"
@@ -147,7 +147,7 @@ def _bar_lines(chart: BarChart) -> list[str]:
 
 
 def _titled(row: Row) -> str:
-    is_plain = not row.get("operator") or row["kind"] == "operator"
+    is_plain = (row.get("operator") or "").lower() in row["name"].lower()
     return str(row["name"]) if is_plain else f"{row['name']} ({row['operator']})"
 
 
