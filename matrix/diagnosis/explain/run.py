@@ -16,7 +16,7 @@ from matrix.diagnosis.explain.probes import ExplainProbes, has_tool
 from matrix.diagnosis.explain.profiling import Profiling
 from matrix.diagnosis.explain.question import Explanation, NoExplanation, Question
 from matrix.diagnosis.explain.wrong_numbers import RUNNING_STEPS, WrongNumbers
-from matrix.diagnosis.session import open_diagnosis
+from matrix.diagnosis.session import DiagnosisSession, open_diagnosis
 from matrix.errors import InputError
 from matrix.failures.status import Status
 from matrix.formatting import count, printable
@@ -75,6 +75,13 @@ def explain(db: Database, case: Case, options: ExplainOptions) -> Row:
     return document
 
 
+async def suspects_of(db: Database, case: Case, session: DiagnosisSession) -> list[Row]:
+    """What `explain` would name, found within another diagnosis's run, and not stored."""
+    probes = ExplainProbes(session=session, timeout=None)
+    answer, _ = await _first_answer(_methods(Question.of(db, case), probes))
+    return answer.suspects
+
+
 def summary_lines(case: Case, document: Row) -> Iterator[str]:
     """What `explain` returned, for people."""
     if document["suspects"]:
@@ -84,7 +91,8 @@ def summary_lines(case: Case, document: Row) -> Iterator[str]:
         yield from [f"Tried: {'; '.join(document['tried'])}."] * bool(document["tried"])
         yield from map(printable, document["notes"])
     number = case.finding["id"] if case.finding else f"--cell {case.bad.cell['cell']}"
-    if case.bad.failures:
+    has_operators = any(suspect["kind"] == "operator" for suspect in document["suspects"])
+    if case.bad.failures or (case.finding and has_operators):
         yield f"Next: matrix reduce {number}" + f", matrix blame {number}" * bool(case.finding)
     elif case.finding:
         yield f"Next: matrix workaround {number}, matrix blame {number}"

@@ -1,6 +1,6 @@
 """The search of `matrix reduce`: choose the model that a failure depends on, and shrink it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.delta_debugging import neighbourhoods, shorten, shrink
@@ -62,8 +62,8 @@ class Reduction:
     failure: Row | None
     metric: Row | None
     """What is kept in place of a failure."""
-    suspects: Sequence[Row]
-    """What `matrix explain` named."""
+    suspects: Callable[[], Awaitable[Sequence[Row]]]
+    """Gives what `matrix explain` names."""
     tries: int
     most_candidates: int
     notes: list[str] = field(default_factory=list)
@@ -156,7 +156,7 @@ class Reduction:
             left = min(left, len(nodes)) if verdict else left
             return verdict.weight if verdict else 0
 
-        for start in _named_nodes(self.suspects, cutter):
+        for start in _named_nodes(await self.suspects(), cutter):
             for near in neighbourhoods(start, cutter.feeders):
                 if len(near) <= len(cutter.nodes) // 2 and await weigh(near):
                     return sorted(await shrink(sorted(near), weigh))

@@ -11,12 +11,13 @@ from matrix.config.options import SandboxKind
 from matrix.db import reductions
 from matrix.db.database import Database
 from matrix.db.read import Row
+from matrix.diagnosis.explain.run import suspects_of
 from matrix.diagnosis.reduce.models import FORMATS
 from matrix.diagnosis.reduce.oracle import ProbeSide
 from matrix.diagnosis.reduce.output import OutputFiles
 from matrix.diagnosis.reduce.reduction import ReducedModel, Reduction
 from matrix.diagnosis.reduce.stages import ReductionStages
-from matrix.diagnosis.session import open_diagnosis
+from matrix.diagnosis.session import DiagnosisSession, open_diagnosis
 from matrix.errors import InputError
 from matrix.failures.status import VARYING, Status
 from matrix.formatting import count, error_line, printable
@@ -137,7 +138,7 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
             loader=session.loader,
             as_of=session.as_of,
         )
-        reduction = _reduction(stages, case, request.most_candidates)
+        reduction = _reduction(stages, case, session, request.most_candidates)
         try:
             with session.progress.live():
                 smallest = asyncio.run(reduction.run(wanted, anonymize=request.anonymize))
@@ -180,7 +181,16 @@ def _check(case: Case) -> None:
         raise case.bad.untested()
 
 
-def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Reduction:
+def _reduction(
+    stages: ReductionStages, case: Case, session: DiagnosisSession, most_candidates: int
+) -> Reduction:
+    async def suspects() -> list[Row]:
+        """Any cut through a quantised model may differ, so wrong numbers are first explained."""
+        if case.explanation:
+            return list(case.explanation["suspects"])
+        is_mismatch = not _metric_of(case) and failure and failure["status"] == Status.MISMATCH
+        return await suspects_of(stages.db, case, session) if is_mismatch else []
+
     def probe_side(name: str, side: Side) -> ProbeSide:
         task, last = map(stages.loader.of, (side.task(), case.last_task(side)))
         return ProbeSide(
@@ -197,7 +207,7 @@ def _reduction(stages: ReductionStages, case: Case, most_candidates: int) -> Red
         good=good,
         failure=failure,
         metric=_metric_of(case),
-        suspects=(case.explanation or {}).get("suspects", ()),
+        suspects=suspects,
         tries=passes_needed((case.finding or {}).get("rate") or case.bad.cell["rate"]),
         most_candidates=most_candidates,
     )
