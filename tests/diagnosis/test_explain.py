@@ -93,6 +93,6 @@ def test_a_failure_is_placed_only_where_its_error_is_in_the_package_that_caused_
     assert [(s["name"], s["share"]) for s in named.suspects] == [("mylib.step_3", None)]
 
     none = explain(matrix, ids["break"])
-    assert (none.code, none.suspects, none.tried) == (1, [], ["the stored error"])
+    assert (none.code, none.suspects, none.tried[0]) == (1, [], "the stored error")
     assert "names no node" in none.reason and f"matrix blame {ids['break']}" in none.stderr
     assert "where: nothing stands out" in matrix.plain("show", ids["break"]).stdout

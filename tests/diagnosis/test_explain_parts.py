@@ -111,7 +111,7 @@ def error(relative):
     return {"relative": relative, "absolute": relative, "problem": "", "is_reshaped": False}
 
 
-def search(own, *, gains=None, fused=(), unrunnable=(), length=200):
+def search(own, *, gains=None, fused=(), unrunnable=(), length=200, **facts):
     """A chain in which nodes add an error of their own, or multiply the one that they are given."""
     nodes = [OnnxNode(n, "Op", f"n{n}", [f"t{n}"], [f"t{n + 1}"]) for n in range(length)]
     asked = []
@@ -132,7 +132,9 @@ def search(own, *, gains=None, fused=(), unrunnable=(), length=200):
             return errors(0, length, {f"t{n}" for n in range(length)})
         return None if variant.end in unrunnable else errors(0, variant.end, variant.also)
 
-    found = NodeSearch(nodes=nodes, whole=errors(0, length, ()), rounding=1e-4, measure=measure)
+    found = NodeSearch(
+        nodes=nodes, whole=errors(0, length, ()), rounding=1e-4, measure=measure, **facts
+    )
     return asyncio.run(found.run()), asked
 
 
@@ -150,8 +152,12 @@ def test_the_first_node_is_named_with_the_error_on_either_side_of_it():
 def test_a_node_that_only_enlarges_an_error_takes_no_blame_from_the_one_that_made_it():
     assert [s["name"] for s in search({50: 1e-3}, gains={150: 900})[0]] == ["n50"]
     assert [s["name"] for s in search({50: 1e-3, 150: 0.9})[0]] == ["n150", "n50"]
-    (found,), _ = search({50: 1e-6}, gains={150: 1e5})
-    assert (found["name"], found["on_equal_inputs"]) == ("n150", False)
+
+
+@pytest.mark.parametrize("fused", [(), [50]])
+def test_where_rounding_is_only_enlarged_the_first_node_that_differs_at_all_is_named(fused):
+    found, _ = search({50: 1e-6}, gains={150: 1e5}, fused=fused)
+    assert [(s["name"], s["on_equal_inputs"]) for s in found] == [("n50", True), ("n150", False)]
 
 
 @pytest.mark.parametrize("place", [1, 77, 100, 199])
@@ -160,9 +166,9 @@ def test_a_fault_that_exposure_hides_is_found_by_cutting(place):
     assert found["nodes"] == [f"n{place - 1}", f"n{place}"] and len(asked) <= 12
 
 
-def test_no_node_is_named_for_a_gradual_error_or_between_cuts_that_do_not_run():
+def test_no_node_is_named_for_a_gradual_error_in_noise_or_between_cuts_that_do_not_run():
     with pytest.raises(NoExplanation, match="little by little"):
-        search({0: 1e-6}, gains=dict.fromkeys(range(200), 1.06))
+        search({0: 1e-6}, gains=dict.fromkeys(range(200), 1.06), is_repeatable=False)
     with pytest.raises(NoExplanation, match="from n76 to n78"):
         search({77: 0.3}, fused=[77], unrunnable={77, 78})
 

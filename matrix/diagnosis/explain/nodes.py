@@ -57,71 +57,78 @@ class NodeSearch:
     """None for a variant that does not run."""
     is_one_model: bool = True
     """Otherwise each side has its own conversion, and only the tensors' names connect them."""
+    is_repeatable: bool = True
+    """Whether two runs of one side give the very same outputs."""
     notes: list[str] = field(default_factory=list)
 
     async def run(self) -> list[Row]:
-        """The suspects, the likeliest first. Raises `NoExplanation` if no node stands out."""
+        """The suspects, the likeliest first. Raises `NoExplanation` if there is none."""
         exposed, error = await self.measure(Variant()), largest(self.whole)
-        if exposed and largest(exposed, self.whole) >= STILL_SHOWS * error:
-            jumps = self._jumps(exposed)
-        elif not self.is_one_model:
-            raise NoExplanation("the two models do not show it with their inner tensors exposed.")
-        else:
+        if not (exposed and largest(exposed, self.whole) >= STILL_SHOWS * error):
+            if not self.is_one_model:
+                raise NoExplanation("the two models do not show it with their tensors exposed.")
             how = "the fault does not show" if exposed else "the model does not run"
             self.notes.append(f"With every tensor exposed {how}, so the model was cut instead.")
-            jumps = await self._jumps_by_cutting()
-        if not jumps:
+            exposed = None
+        jumps = self._jumps(exposed, self.rounding) if exposed else await self._jumps_by_cutting()
+        strongest = sorted(jumps, key=lambda jump: -jump.after["relative"])
+        some = [*jumps[: MOST_CHECKED // 2], *strongest[: MOST_CHECKED // 2]]
+        checked = [await self._checked(jump) for jump in jumps if jump in some]
+        if kept := [jump for jump in checked if jump.is_own is not False]:
+            least = max(jump.after["relative"] for jump in kept) / MINOR
+            kept.sort(key=lambda jump: jump.after["relative"] < least)
+        elif self.is_one_model and self.is_repeatable:
+            kept = await self._first_at_all(exposed) + checked[:1]
+            self.notes.append(
+                "No node errs by more than rounding may. This is the first whose output differs "
+                "at all, and the model enlarges such differences."
+            )
+        if not kept:
             raise NoExplanation(
                 f"the outputs differ by {error:.2g} of their size, but the error grows little by "
                 f"little: no node makes it {JUMP} times larger."
             )
-        strongest = sorted(jumps, key=lambda jump: -jump.after["relative"])
-        some = {*range(MOST_CHECKED // 2)} | {*map(jumps.index, strongest[: MOST_CHECKED // 2])}
-        checked = [await self._checked(jump) for at, jump in enumerate(jumps) if at in some]
-        if not (kept := [jump for jump in checked if jump.is_own is not False]):
-            kept = checked[:1]
-        least = max(jump.after["relative"] for jump in kept) / MINOR
-        kept.sort(key=lambda jump: jump.after["relative"] < least)
         return [self._row(jump) for jump in kept[:MOST_SUSPECTS]]
 
-    def _jumps(self, errors: Errors) -> list[Jump]:
+    async def _first_at_all(self, exposed: Errors | None) -> list[Jump]:
+        if exposed:
+            return [replace(jump, is_own=True) for jump in self._jumps(exposed, 0)[:1]]
+        first = await self._cut_that_exceeds(0, len(self.nodes))
+        return [replace(await self._with_fusion(first), is_own=True)]
+
+    def _jumps(self, errors: Errors, rounding: float) -> list[Jump]:
         """In graph order, those from which the error reaches an output that differs."""
         if not self.is_one_model:  # One converter may keep a tensor in another layout.
             errors = {n: e for n, e in errors.items() if n in self.whole or not e["is_reshaped"]}
         level = {name: error["relative"] for name, error in errors.items()}
-        reaches = {name for name in self.whole if level.get(name, 1) > self.rounding}
+        reaches = {name for name in self.whole if level.get(name, 1) > rounding}
         for node in reversed(self.nodes):
             if reaches.intersection(node.outputs):
-                reaches.update(n for n in node.inputs if level.get(n, 1) > self.rounding / JUMP)
+                reaches.update(n for n in node.inputs if level.get(n, 1) > rounding / JUMP)
         jumps = []
         for place, node in enumerate(self.nodes):
             before = max((level.get(name, 0) for name in node.inputs), default=0)
             level.update((name, before) for name in node.outputs if name not in errors)
             own = [errors[name] for name in node.outputs if name in errors and name in reaches]
             after = max(own, key=lambda error: error["relative"], default=None)
-            if after and self._is_jump(before, after):
+            if after and _is_jump(before, after, rounding):
                 jumps.append(Jump(place=place, before=before, after=after))
         return jumps
 
     async def _jumps_by_cutting(self) -> list[Jump]:
         """Bisect for the shortest cut with a large error, and then for smaller errors before it."""
-        cuts: dict[int, Errors | None] = {0: {}, len(self.nodes): self.whole}
         jumps: list[Jump] = []
-        end = len(self.nodes)
-        while largest(cuts[end] or {}) > self.rounding:
-            limit = max(self.rounding, largest(cuts[end] or {}) / JUMP)
-            end = await self._last_cut_within(limit, end, cuts)
-            before, errors = largest(cuts[end] or {}), (cuts[end + 1] or {}).values()
-            if self._is_jump(before, after := max(errors, key=lambda error: error["relative"])):
-                jumps.insert(
-                    0, await self._with_fusion(Jump(place=end, before=before, after=after))
-                )
+        end, error = len(self.nodes), largest(self.whole)
+        while error > self.rounding:
+            found = await self._cut_that_exceeds(max(self.rounding, error / JUMP), end)
+            end, error = found.place, found.before
+            if _is_jump(found.before, found.after, self.rounding):
+                jumps.insert(0, await self._with_fusion(found))
         return jumps
 
-    async def _last_cut_within(
-        self, limit: float, high: int, cuts: dict[int, Errors | None]
-    ) -> int:
-        """A cut whose error is within the limit, while that of the next is not."""
+    async def _cut_that_exceeds(self, limit: float, high: int) -> Jump:
+        """A node before which a cut's error is within the limit, and after which it is not."""
+        cuts = self._cuts
         low = 0
         while open_ := [end for end in range(low + 1, high) if cuts.get(end, {}) is not None]:
             if sum(errors is None for errors in cuts.values()) >= MOST_UNRUNNABLE:
@@ -136,7 +143,8 @@ class NodeSearch:
             raise NoExplanation(
                 f"the error begins from {first} to {last}, and the cuts between them do not run."
             )
-        return low
+        after = max((cuts[high] or {}).values(), key=lambda error: error["relative"])
+        return Jump(place=low, before=largest(cuts[low] or {}), after=after)
 
     async def _with_fusion(self, jump: Jump) -> Jump:
         partners: list[OnnxNode] = []
@@ -158,8 +166,9 @@ class NodeSearch:
         is_own = largest(errors) * JUMP >= jump.after["relative"] if errors else None
         return replace(jump, is_own=is_own)
 
-    def _is_jump(self, before: float, after: Row) -> bool:
-        return bool(after["relative"] > max(self.rounding, JUMP * before))
+    @cached_property
+    def _cuts(self) -> dict[int, Errors | None]:
+        return {0: {}, len(self.nodes): self.whole}
 
     @cached_property
     def _makers(self) -> dict[str, OnnxNode]:
@@ -187,3 +196,7 @@ def largest(errors: Errors, names: Iterable[str] | None = None) -> float:
     """The largest relative error, of all tensors or of these."""
     chosen = errors if names is None else filter(errors.__contains__, names)
     return float(max((errors[name]["relative"] for name in chosen), default=0))
+
+
+def _is_jump(before: float, after: Row, rounding: float) -> bool:
+    return bool(after["relative"] > max(rounding, JUMP * before))

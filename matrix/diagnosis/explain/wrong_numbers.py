@@ -64,6 +64,7 @@ class WrongNumbers:
     async def nodes(self) -> Explanation:
         """The nodes at which the outputs part, in the last model that the stage runs wrongly."""
         reasons = []
+        self.probes.tried.append("finding the model that it runs")
         async for model in self._models(self.bad):
             ours = self._side(self.bad, model)
             try:
@@ -76,7 +77,7 @@ class WrongNumbers:
                 reasons.append(str(why))
         raise NoExplanation(
             " ".join([*dict.fromkeys(reasons)][:3])
-            or f"{self.question.stage} gets as far as running no ONNX model that can be followed."
+            or f"no ONNX model was seen to run in {self.question.stage}, so no node can be named."
         )
 
     async def _search(self, like: Task, ours: ModelSide, theirs: ModelSide) -> Explanation:
@@ -99,6 +100,7 @@ class WrongNumbers:
             whole=found["errors"],
             rounding=max(rounding, noise * JUMP),
             measure=partial(self._measure, like, (ours, theirs), found["batch"]),
+            is_repeatable=not noise,
             is_one_model=ours.source is theirs.source,
         )
         with probes.session.progress.searching(like.stage, "the first node that differs"):
