@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from matrix.diagnosis.explain.costs import CostComparison, Profile
+from matrix.diagnosis.explain.named import node_named_in
 from matrix.diagnosis.explain.nodes import NodeSearch
 from matrix.diagnosis.explain.profiling import MOST_ROUNDS
 from matrix.diagnosis.explain.question import NoExplanation
@@ -186,3 +187,19 @@ def test_an_error_is_neither_hidden_by_a_mask_nor_blown_up_near_zero():
 def test_bytes_that_are_no_model_are_refused(data):
     with pytest.raises(ValueError, match="not in ONNX's format"):
         OnnxGraph(data)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Non-zero status code returned while running Add node. Name:'/a/n_1' Status Message: no",
+        "FAIL : Node (/a/n_1) Op (Add) [ShapeInferenceError] Incompatible dimensions",
+        "Could not find an implementation for Add(13) node with name '/a/n_1'",
+        "==> Context: Bad node spec for node. Name: /a/n_1 OpType: Add",
+        "Inference error(s): (op_type:Add, node name: /a/n_1): [ShapeInferenceError]",
+        'This is an invalid model. In Node, ("/a/n_1", Add, "", -1) : ("x": tensor(float),)',
+    ],
+)
+def test_the_node_that_an_error_names_is_read(message):
+    assert node_named_in(message) == ("/a/n_1", "Add")
+    assert node_named_in(message.replace("/a/n_1", "")) == ("", "Add")

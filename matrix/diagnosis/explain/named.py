@@ -24,13 +24,10 @@ WRAPPERS = ("onnxruntime.capi.", "onnxruntime_inference_collection")
 def named_by_error(question: Question) -> Explanation:
     """The node or function that the stored error names. Nothing is run."""
     failure = question.case.bad.failures[0]
-    for pattern in NODES:
-        if found := re.search(pattern, failure["message"] or ""):
-            name, operator = found["name"], found["operator"] or None
-            facts = {"operator": operator, "index": None, "nodes": [name] * bool(name)}
-            return _answer(
-                question, "node" if name else "operator", name or found["operator"], facts
-            )
+    if node := node_named_in(failure["message"] or ""):
+        name, operator = node
+        facts = {"operator": operator or None, "index": None, "nodes": [name] * bool(name)}
+        return _answer(question, "node" if name else "operator", name or operator, facts)
     tracebacks = [t for t in tracebacks_in(failure["log"].splitlines()) if not t.is_aside]
     for frame in tracebacks[-1].frames[-1:] if tracebacks else ():
         module = _module_of(frame)
@@ -38,6 +35,12 @@ def named_by_error(question: Question) -> Explanation:
         if is_place and _is_suspected(module, question):
             return _answer(question, "function", f"{module}.{frame.function}", {"nodes": []})
     raise NoExplanation("its error names no node, nor a function of a package that is the cause.")
+
+
+def node_named_in(message: str) -> tuple[str, str] | None:
+    """The name and the operator of the node that an error is about. One of them may be empty."""
+    found = next(filter(None, (re.search(pattern, message) for pattern in NODES)), None)
+    return found and (found["name"], found["operator"])
 
 
 def _answer(question: Question, kind: str, name: str, facts: Row) -> Explanation:

@@ -4,6 +4,7 @@ import cProfile
 import gc
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -39,7 +40,7 @@ class FunctionProfiler:
         if sys.version_info < (3, 12) and self._clock in (WALL, CPU):
             threading.setprofile(lambda *_: self._add_thread())
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._begin)
+            os.register_at_fork(after_in_child=self._begin_in_fork)
         at_exit("Python", self._report)
 
     def _begin(self) -> None:
@@ -47,6 +48,20 @@ class FunctionProfiler:
             profile.disable()
         self._pid, self._profiles = os.getpid(), []
         self._add_thread()
+
+    def _begin_in_fork(self) -> None:
+        """A pool of `multiprocessing` ends its workers with SIGTERM."""
+        self._begin()
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminate)
+
+    def _terminate(self, number: int, _: Any) -> None:
+        if self._profiles:  # Otherwise it is already reporting, on its way out.
+            try:
+                self._report()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
 
     def _add_thread(self) -> None:
         profile: Any
