@@ -53,19 +53,24 @@ class _Message:
             self.fields.append((tag >> 3, value, self.data[start:at]))
 
     def values(self, field: int) -> List[Any]:
+        """Each value of a field: a number, or else its bytes."""
         return [value for number, value, _ in self.fields if number == field]
 
     def texts(self, field: int) -> List[str]:
+        """A repeated string field."""
         return [bytes(value).decode(errors="surrogateescape") for value in self.values(field)]
 
     def text(self, field: int) -> str:
+        """A string field, or an empty string."""
         return "".join(self.texts(field)[-1:])
 
     def messages(self, *path: int) -> List["_Message"]:
+        """The messages that are reached through these fields, one within the other."""
         found = [_Message(value) for value in self.values(path[0])]
         return [inner for one in found for inner in one.messages(*path[1:])] if path[1:] else found
 
     def without(self, *numbers: int) -> List[Any]:
+        """The encodings of all other fields."""
         return [whole for number, _, whole in self.fields if number not in numbers]
 
     def _varint(self, at: int) -> Tuple[int, int]:
