@@ -126,7 +126,7 @@ def test_a_wrong_node_of_a_model_is_named_even_if_exposure_hides_it(
 ):
     chains.write("model.py", CHAINS + BUILD.format(middle))
     chains.write("job.toml", JOB.format(*releases))
-    swept = chains("run", "job.toml")
+    swept = chains("run", *FLAGS, "job.toml")
     found, first = suspects(chains, 1)
     assert (first["name"], first["nodes"]) == (nodes[-1], nodes)
     assert ("cut instead" in " ".join(found.notes)) == (middle == "PAD")
@@ -140,7 +140,7 @@ def test_a_wrong_node_of_a_model_is_named_even_if_exposure_hides_it(
 def test_a_slow_max_among_200_nodes_is_named_in_a_model_and_in_a_script(chains):
     chains.write("model.py", CHAINS + BUILD.format("MAX"))
     chains.write("job.toml", JOB.format("1.19.2", "1.32.0"))
-    assert chains("run", "job.toml", "--metric", "latency_ms").findings
+    assert chains("run", *FLAGS, "job.toml", "--metric", "latency_ms").findings
     _, first = suspects(chains, 1)
     assert (first["kind"], first["name"], first["nodes"]) == ("operator", "Max", ["max_122"])
 
