@@ -166,3 +166,28 @@ def test_the_kernel_that_grows_with_the_input_is_named(real, runtime):
     real.write("job.toml", SIZED_JOB + RUNTIMES[runtime])
     _, first = suspects(real, "--cell", timed_cell(real, "job.toml"))
     assert (first["kind"], first["name"]) == ("operator", "matmul")
+
+
+TWO_WAYS = """
+import sys, numpy as np, onnx.parser, onnxruntime
+
+alpha, start = {"good": (0.1, -1), "model": (0.3, -1), "inputs": (0.1, -3)}[sys.argv[1]]
+model = onnx.parser.parse_model(f'''
+    <ir_version: 8, opset_import: ["" : 17]>
+    g (float[1] x) => (float[1] y) {{ b = LeakyRelu <alpha = {alpha}> (x)  y = Neg (b) }}
+''')
+(y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": np.float32([start])})
+assert np.allclose(y, 0.1)
+"""
+
+
+@pytest.mark.slow
+def test_a_node_is_named_if_the_sides_make_other_models_but_not_for_other_inputs(real):
+    real.write("check.py", TWO_WAYS)
+    given = ("--with", "onnxruntime==1.21.0", "--with", "onnx==1.16.1")
+    command = ("--param", "way=model,good,inputs", "--", "python", "check.py", "{way}")
+    findings = real("run", *FLAGS, *given, *command).findings
+    ids = {f["after"] if f["before"] == "good" else f["before"]: f["id"] for f in findings}
+    assert suspects(real, ids["model"])[1]["operator"] == "LeakyRelu"
+    none = real("explain", ids["inputs"])
+    assert none.code == 1 and "other inputs" in none.reason

@@ -15,6 +15,7 @@ from matrix.diagnosis.workaround.probes import StoredChain
 from matrix.executor.task import Task
 from matrix.steps._onnx_wire import OnnxNode
 from matrix.steps.instruments.names import CAPTURE
+from matrix.steps.reducing.tool import INPUTS
 from matrix.steps.switches import onnxruntime, tvm
 
 RUNNING_STEPS = ("onnxruntime", "tvm", "iree-run")
@@ -84,6 +85,10 @@ class WrongNumbers:
         probes, what = self.probes, f"the model's outputs against {theirs.name}"
         probes.tried += [what] * (what not in probes.tried)
         outline = await probes.ask(ours.source)
+        if ours.source is not theirs.source:
+            given = await self._compare(like, ours.source, theirs.source, INPUTS, in_order=True)
+            if largest(given["errors"]):
+                raise SameOutputs("Each side gives it other inputs, so they part before it runs.")
         baseline = theirs.running(theirs.source)
         found = await self._compare(like, ours.running(ours.source), baseline, in_order=True)
         error, rounding = largest(found["errors"]), ROUNDING[outline["precision"]]
@@ -136,12 +141,16 @@ class WrongNumbers:
             return dict((await self._compare(like, *runs, in_order=False))["errors"])
         return None
 
-    async def _compare(self, like: Task, ours: Task, theirs: Task, *, in_order: bool) -> Row:
+    async def _compare(
+        self, like: Task, ours: Task, theirs: Task, file: str = "outputs.npz", *, in_order: bool
+    ) -> Row:
         ran = await asyncio.gather(*map(self.probes.run, (ours, theirs)), return_exceptions=True)
         for failure in (one for one in ran if isinstance(one, BaseException)):
             raise failure
         inputs = {"ours": ours, "theirs": theirs}
-        return await self.probes.ask(self.probes.helper("compare", like, inputs, in_order=in_order))
+        return await self.probes.ask(
+            self.probes.helper("compare", like, inputs, file=file, in_order=in_order)
+        )
 
     async def _models(self, chain: StoredChain) -> AsyncIterator[StageModel]:
         """Those that the stage runs, the last first, and then those of the stages before it."""

@@ -61,8 +61,8 @@ def vary(given: SimpleNamespace) -> None:
 
 
 def compare(given: SimpleNamespace) -> None:
-    """Answer with the error of each tensor that both sides wrote, in the worst batch."""
-    sides = (_tensors.load_batches(_folder(name) / "outputs.npz") for name in ("ours", "theirs"))
+    """Answer with the error of each tensor in a file of both sides, in the worst batch."""
+    sides = (_tensors.load_batches(_folder(name) / given.file) for name in ("ours", "theirs"))
     batches = []
     for ours, theirs in zip(*sides):
         if given.in_order and len(ours) == len(theirs):
