@@ -40,6 +40,12 @@ class InputsLost(InfrastructureError):
     is_retryable = False
 
 
+class BuildTimeout(InfrastructureError):
+    """A package's build ran into its time limit."""
+
+    is_retryable = False
+
+
 class Unresolvable(MatrixError):
     """An environment cannot be resolved or built. If `lasting`, a later run would find the same."""
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from matrix.errors import InfrastructureError
@@ -16,6 +17,7 @@ VARIABLES = dict(os.environ)
 """The variables as the user set them. Starting Ray changes `os.environ`."""
 DIE_WITH_PARENT = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
 """Before a command, this makes it die with us, so that it cannot write under a later run."""
+VECTOR_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_fp16", "amx_tile")
 _calls: set[subprocess.Popen[str]] = set()
 
 
@@ -46,6 +48,16 @@ def end_calls() -> None:
     """End the programs that an interrupted run was still waiting for."""
     for process in list(_calls):
         process.kill()
+
+
+@cache
+def cpu_model() -> str:
+    """The processor's name, with the vector extensions by which runtimes choose their kernels."""
+    with Path("/proc/cpuinfo").open(errors="replace") as file:
+        facts = dict(re.findall(r"^(model name|flags)\s*: (.*)", file.read(1 << 14), re.M))
+    extensions = [flag for flag in VECTOR_FLAGS if flag in facts.get("flags", "").split()]
+    name = " ".join(facts.get("model name", os.uname().machine).split())
+    return name + f" ({', '.join(extensions)})" * bool(extensions)
 
 
 def shipped(folder: str) -> Path:

@@ -1,10 +1,12 @@
 """Mirrors of git repositories, and the commits in them."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
@@ -14,6 +16,9 @@ from matrix.digest import digest
 from matrix.errors import InfrastructureError, InputError
 
 GIT_URL = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]*)(@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
+REFS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/default")
+NO_REPOSITORY = re.compile(r"not found|does not appear to be a git repository|not valid: ")
+BLOBS_AT_ONCE = 2000
 _fetched: dict[tuple[Cache, str], "Repository"] = {}
 
 
@@ -23,6 +28,42 @@ class Repository:
 
     url: str
     mirror: Path
+    """Or a repository on this machine itself, if `open_history` gave it."""
+    is_blobless: bool = False
+    """Whether the contents of files are fetched only when they are read."""
+
+    def git(self, *arguments: str) -> str:
+        """What a git command prints here. The URL, which may hold a login, is never saved."""
+        origin = ("-c", f"remote.origin.url={self.url}") * self.is_blobless
+        return _git(self.mirror, *origin, *arguments)
+
+    def fetch_blobs(self, blobs: Collection[str]) -> None:
+        """Get the contents of these files in few requests, where git would make one for each."""
+        wanted = sorted(blobs) if self.is_blobless else []
+        fetch = ("-c", "fetch.negotiationAlgorithm=noop", "fetch", "--quiet", "--no-tags")
+        for at in range(0, len(wanted), BLOBS_AT_ONCE):
+            self.git(*fetch, "--no-write-fetch-head", "origin", *wanted[at : at + BLOBS_AT_ONCE])
+
+    def absent_files(self, commit: str) -> dict[str, str]:
+        """The hash of each file of a commit whose contents cannot be had, by its path."""
+
+        def missing() -> set[str]:
+            listed = self.git("rev-list", "--objects", "--no-walk", "--missing=print", commit)
+            return set(re.findall(r"^\?(\w+)$", listed, re.M))
+
+        self.fetch_blobs(blobs := missing())
+        if blobs and not self.is_blobless:
+            # A user's partial clone fetches from its own remote what a diff needs.
+            nothing = self.git("hash-object", "-t", "tree", "/dev/null").strip()
+            with suppress(InfrastructureError):
+                self.git("diff-tree", "-r", "--shortstat", nothing, commit)
+        blobs = blobs and missing()
+        return {path: blob for path, blob in self.files(commit).items() if blob in blobs}
+
+    def files(self, commit: str) -> dict[str, str]:
+        """The hash of each file of a commit, by its path."""
+        listed = self.git("ls-tree", "-r", "-z", "--full-tree", commit)
+        return {path: blob for blob, path in re.findall(r"\d+ blob (\w+)\t([^\0]+)\0", listed)}
 
     def commit(self, revision: str) -> str:
         """The full hash of a tag, branch or commit."""
@@ -53,8 +94,15 @@ class Repository:
 
     def check_out(self, commit: str, folder: Path) -> None:
         """Check a commit out into a whole clone, since a build may ask git for its version."""
+        absent = self.absent_files(commit)
         _git(self.mirror, "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", str(folder))
-        _git(folder, "checkout", "--quiet", "--detach", commit)
+        if absent:
+            _git(folder, "update-ref", "--no-deref", "HEAD", commit)
+            _git(folder, "read-tree", commit)
+            _git(folder, "update-index", "--skip-worktree", "--", *absent)
+            _git(folder, "checkout-index", "--all", "--index")
+        else:
+            _git(folder, "checkout", "--quiet", "--detach", commit)
         if (folder / ".gitmodules").exists():
             origin = f"remote.origin.url={self.url}"
             _git(folder, "-c", origin, "submodule", "update", "--init", "--recursive", "--quiet")
@@ -100,24 +148,45 @@ def repository(cache: Cache, url: str) -> Repository:
     return _fetched[key]
 
 
-def _fetch(cache: Cache, url: str) -> Repository:
+def open_history(cache: Cache, url: str) -> Repository:
+    """Like `repository`, for one that may be huge. The rest of the run then uses this one.
+
+    One on this machine is read where it is. Any other is fetched without the contents of its
+    files, if its server allows that.
+    """
+    if url.startswith("file://"):
+        folder = Path(unquote(urlsplit(url).path))
+        try:
+            _git(folder, "rev-parse", "--git-dir")
+        except InfrastructureError as error:
+            raise InputError(f"{folder} cannot be read as a git repository. {error}") from error
+        opened = Repository(url, folder)
+    else:
+        opened = _fetch(cache, url, is_blobless=True)
+    _fetched[cache, host.redact(url)] = opened
+    return opened
+
+
+def _fetch(cache: Cache, url: str, *, is_blobless: bool = False) -> Repository:
     cache.lease()
-    mirror = cache.folder("git") / digest(host.redact(url))
+    mirror = cache.folder("git") / (digest(host.redact(url)) + "-blobless" * is_blobless)
+    fetched = Repository(url, mirror, is_blobless)
+    source = ("--filter=blob:none", "origin") if is_blobless else ("--", url)
     with FileLock(f"{mirror}.lock"):
         _git(mirror.parent, "init", "--quiet", "--bare", mirror.name)
-        refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/default")
         try:
-            _git(mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *refs)
+            fetched.git("fetch", "--quiet", "--prune", "--no-write-fetch-head", *source, *REFS)
         except InfrastructureError as error:
-            if re.search(r"not found|does not appear to be a git repository", str(error)):
+            if NO_REPOSITORY.search(str(error)):
                 raise InputError(f"{host.redact(url)} is no git repository.") from error
             raise
         _git(mirror, "update-ref", "--no-deref", "HEAD", "refs/default")
-    return Repository(url, mirror)
+    return fetched
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    variables = host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    patience = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
+    variables = patience | host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
     done = host.call(["git", "-C", folder, *arguments], variables=variables)
     if done.returncode:
         raise InfrastructureError(f"git failed: {host.redact(done.stderr.strip())}")

@@ -14,6 +14,7 @@ from matrix.cache.files import File, lay_out
 from matrix.digest import digest
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter
+from matrix.envs.uv import BUILD_SECONDS
 from matrix.errors import Unresolvable
 
 logger = logging.getLogger(__name__)
@@ -50,23 +51,36 @@ def date(cache: Cache, url: str) -> datetime | None:
     return git.repository(cache, match["url"]).date(match["revision"]) if match else None
 
 
-def wheel(installer: Installer, url: str, python: Interpreter, image: str) -> Path:
-    """The cached wheel of a source, built in the sandbox if it is missing."""
+def wheel(
+    installer: Installer,
+    url: str,
+    python: Interpreter,
+    image: str,
+    *,
+    build_image: str | None = None,
+    seconds: float = BUILD_SECONDS,
+) -> Path:
+    """The cached wheel of a source, built in the sandbox if it is missing.
+
+    `build_image` is one on top of `image`, with tools that only the build needs.
+    """
     name = digest(url, python.identity, installer.sandbox.identify(image))
-    built = installer.cache.once("wheels", name, partial(_build, installer, url, python, image))
-    return next(built.glob("*.whl"))
+    build = partial(_build, installer, url, python, build_image or image, seconds)
+    return next(installer.cache.once("wheels", name, build).glob("*.whl"))
 
 
-def _build(installer: Installer, url: str, python: Interpreter, image: str, target: Path) -> None:
+def _build(
+    installer: Installer, url: str, python: Interpreter, image: str, seconds: float, target: Path
+) -> None:
     logger.info("building a wheel of %s", url)
     with installer.cache.scratch() as scratch:
         project = _fetch(installer.cache, url, scratch / "work")
         built = project if [p.suffix for p in project.iterdir()] == [".whl"] else scratch / "dist"
-        uv = installer.uv
+        uv = partial(installer.uv.in_sandbox, scratch=scratch, python=python, image=image)
 
         def build(*options: str) -> None:
             command = ("build", "--wheel", "--python", python.executable, "--out-dir", built)
-            uv.in_sandbox(*command, *options, project, scratch=scratch, python=python, image=image)
+            uv(*command, *options, project, seconds=seconds)
 
         # The build tools of its own day are the likeliest to work.
         if when := date(installer.cache, url):

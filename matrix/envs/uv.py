@@ -14,7 +14,7 @@ from matrix import host
 from matrix.cache.directory import Cache
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.interpreters import Interpreter
-from matrix.errors import InfrastructureError, Unresolvable
+from matrix.errors import BuildTimeout, InfrastructureError, Unresolvable
 from matrix.sandbox.launch import Launch, Sandbox
 
 if TYPE_CHECKING:
@@ -79,6 +79,7 @@ class Uv:
         image: str,
         readable: Sequence[Path] = (),
         session: "ProxySession | None" = None,
+        seconds: float = BUILD_SECONDS,
     ) -> None:
         """Run uv where it may build. It has a cache of its own, since a `setup.py` can write it."""
         self.sandbox.provide(image)
@@ -99,12 +100,14 @@ class Uv:
                 readable=tuple(path for path in shown if path.exists()),
                 writable=(builds,),
                 network=True,
-                timeout=BUILD_SECONDS,
+                timeout=seconds,
                 memory=BUILD_MEMORY,
             )
             ending = self.sandbox.run(launch)
         if ending.disk_full:
             raise InfrastructureError("the disk is full.")
+        if ending.timed_out:
+            raise BuildTimeout(f"the build took longer than {seconds:g} s.")
         self._check(ending.exit_code, ending.log)
 
     @contextmanager

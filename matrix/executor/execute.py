@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from matrix import host
 from matrix.cache import artefacts, manifests
 from matrix.cache.directory import Cache, CacheDamaged
 from matrix.cache.files import copy_linked_data, large_file_states, lay_out
@@ -85,7 +86,8 @@ def execute(
         if is_sound and (dropped := artefacts.keep(installer.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
     log = "".join(f"[matrix {remark}]\n" for remark in remarks) + ending.log
-    return Execution(replace(ending, log=log), metrics, started, datetime.now(UTC))
+    ending = replace(ending, log=log, cpu=host.cpu_model())
+    return Execution(ending, metrics, started, datetime.now(UTC))
 
 
 def launch_for(

@@ -68,6 +68,8 @@ class Ending:
     peak_mb: float = 0
     switch_record: str = ""
     """What the start-up hook of `matrix workaround` wrote, if the command had it."""
+    cpu: str = ""
+    """The model of the node's processor."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -132,6 +132,7 @@ def reduce(db: Database, case: Case, request: ReduceOptions) -> ReductionSummary
         good_cell=store.id_of(good.cell) if good else None,
         files=[str(file.resolve()) for file in files],
         is_private=smallest.is_private,
+        operators=[operator for operator, _ in smallest.nodes],
     )
     reductions.save(db, reduced)
     return ReductionSummary(case, request.anonymize, reduction, smallest, files)
