@@ -22,11 +22,11 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
 
-def wheel(name, version, code="", requires=(), tag="py3-none-any"):
+def wheel(name, version, code="", requires=(), tag="py3-none-any", fields=""):
     """The file name and bytes of a wheel whose module has `VERSION`, and then runs `code`."""
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
-    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{fields}"
     files = {
         f"{module}.py": f"VERSION = {version!r}\n{code}\n",
         f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {r}\n" for r in requires),

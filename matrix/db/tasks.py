@@ -1,7 +1,7 @@
 """The task behind each key, stored whole, so that a stage can be replayed without its job."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -161,6 +161,14 @@ def attempts_like(db: Database, uid: str) -> list[Row]:
         WHERE one.uid = ? ORDER BY a.uid != one.uid, a.number DESC LIMIT 5
     """
     return list(db.query(query, [uid]))
+
+
+def hardware_of(db: Database, attempts: Iterable[str]) -> tuple[str, ...]:
+    """The models of the devices and CPUs that these attempts had."""
+    rows = [db.row("attempts", uid=uid) for uid in attempts]
+    return tuple(
+        dict.fromkeys(row[part] for part in ("device", "cpu") for row in rows if row[part])
+    )
 
 
 def attempt_of_finding(db: Database, finding: int) -> str | None:

@@ -12,6 +12,7 @@ CELL = (
 FINDING = (
     *("id", "kind", "axis", "before", "after", "stage", "skipped", "requires", "cause"),
     *("signature", "message", "confidence", "rate", "metric", "works", "notes", "workarounds"),
+    "blame",
 )
 
 

@@ -10,6 +10,7 @@ from matrix.db.read import Row
 from matrix.executor.task import is_judge
 from matrix.formatting import error_of, printable, short
 from matrix.records import Difference
+from matrix.report.blame import blame_lines
 from matrix.report.workarounds import closing_lines
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}
@@ -29,6 +30,7 @@ def finding_text(finding: Row, *, more: bool = True) -> Text:
         *finding["notes"],
         f"cause: {_cause(finding)}",
         f"{works}: {', or '.join(finding['works']) or 'nothing that was tried'}",
+        *blame_lines(finding),
         *closing_lines(finding),
     ]
     return Text.assemble(

@@ -15,6 +15,7 @@ from matrix.db.read import Row
 from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
+from matrix.report.blame import blame_listing
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
@@ -87,6 +88,9 @@ def finding_report(
     if len(finding["workarounds"] or ()) > 1:
         yield Text("\nWorkarounds, the best first", "bold")
         yield from workarounds_listing(finding["workarounds"])
+    if finding["blame"]:
+        yield Text("\nCommits", "bold")
+        yield from blame_listing(finding["blame"])
     for package, link in release_notes.notes.items():
         yield f"Release notes of {package}: {link}"
     for cell in sides:
@@ -95,6 +99,7 @@ def finding_report(
             yield _log_end(cell)
             yield Text(f"The whole log: matrix show --cell {cell['cell']}", "dim")
     others = [f"matrix show {number} --markdown", f"matrix shell {number}"]
+    others += [f"matrix blame {number}"] * (not finding["blame"])
     has_model = any(name.endswith(".size_bytes") for cell in sides for name in cell["metrics"])
     if has_model and finding["kind"] in ("break", "fix"):
         others.append(f"matrix reduce {number}")

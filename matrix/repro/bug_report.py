@@ -1,27 +1,37 @@
 """A bug report, and a repro's README. Whatever came from a user or a stage is set as code."""
 
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from matrix.cache.directory import Cache
+from matrix.config.steps import PACKAGE
 from matrix.credentials import is_secret_name
+from matrix.db.database import Database
 from matrix.db.read import Row
+from matrix.db.tasks import lineage_of
 from matrix.envs.lock import pin
 from matrix.errors import InputError
-from matrix.formatting import short
+from matrix.formatting import clip, count, short, tally
 from matrix.report import markdown
+from matrix.report.blame import commit_text
 from matrix.report.finding import ReleaseNotes, differences, is_cause, metric_text
 from matrix.report.terminal import log_end
 from matrix.report.workarounds import evidence_text
 from matrix.repro.case import Case, Side
 from matrix.repro.packing import Packer, models_of, named_files
 from matrix.repro.privacy import Privacy
+from matrix.repro.reduced import ReducedCase
+from matrix.repro.script_data import ScriptData
+from matrix.repro.tool_scripts import ToolScripts, file_name
 from matrix.repro.user_files import UserFiles
 
 SHORT_SCRIPT = 6000
+OWN_FRAME = re.compile(rf'^  File "[^"\n]*({PACKAGE}/|runpy)[^"\n]*".*\n(    .*\n)*', re.M)
+"""A frame of a built-in step in a traceback, which means nothing to a tool's maintainer."""
 
 
 def title(case: Case) -> str:
@@ -33,16 +43,35 @@ def title(case: Case) -> str:
     return f"{finding['kind']}: {finding['axis']} {before} -> {after}, at {finding['stage']}"
 
 
-def bug_report(case: Case, cache: Cache, release_notes: ReleaseNotes) -> str:
+def bug_report(
+    db: Database, case: Case, small: ReducedCase | None, cache: Cache, release_notes: ReleaseNotes
+) -> str:
     """Return the Markdown of `matrix show --markdown`, without secrets or local paths."""
-    privacy = Privacy.of(case, cache)
+    privacy, case = Privacy.of(case, cache), small.case if small else case
+    lineage = {k: u for uid in case.bad.attempts.values() for k, u in lineage_of(db, uid).items()}
+    data = ScriptData(side=case.bad, small=small, cache=cache, lineage=lineage)
+    writer = ToolScripts(case=case, data=data)
+    written = writer.all()
     scripts = dict(_scripts(case, UserFiles(cache, case.job), privacy))
-    return _render("report.md.j2", case, privacy, release_notes=release_notes, scripts=scripts)
+    return _render(
+        "report.md.j2",
+        case,
+        privacy,
+        release_notes=release_notes,
+        small=small,
+        commands=_commands(case.bad, written),
+        scripts=scripts | {file_name(stage): text for stage, text in written.items()},
+        data=data,
+        unscripted=[t.stage for t in writer.stages if t.is_step and t.stage not in written],
+        is_judged=case.bad.was_refused and case.bad.stage not in written,
+    )
 
 
-def readme(case: Case, packer: Packer, plan: Row, dockerfiles: list[str]) -> str:
+def readme(
+    case: Case, small: ReducedCase | None, packer: Packer, plan: Row, dockerfiles: list[str]
+) -> str:
     """Return the README of a repro's folder."""
-    more = {"packer": packer, "plan": plan, "dockerfiles": dockerfiles}
+    more = {"small": small, "packer": packer, "plan": plan, "dockerfiles": dockerfiles}
     return _render("readme.md.j2", case, packer.privacy, release_notes=ReleaseNotes(), **more)
 
 
@@ -76,7 +105,8 @@ def _template(name: str) -> Template:
         keep_trailing_newline=True,
     )
     templates.globals |= {"is_cause": is_cause, "metric_text": metric_text}
-    templates.filters |= {"pins": _pins, "commands": _commands, "log": _log}
+    templates.filters |= {"pins": _pins, "log": _log, "tally": tally, "count": count}
+    templates.filters |= {"commit_text": commit_text, "suspect_text": _suspect_text}
     templates.filters["evidence_text"] = evidence_text
     return templates.get_template(name)
 
@@ -85,24 +115,45 @@ def _pins(stage: Row) -> str:
     return "\n".join(pin(*item) for item in stage["packages"].items())
 
 
-def _commands(side: Side) -> str:
-    """Each stage as a line of shell, with the variables that the job set."""
+def _suspect_text(suspect: Row, is_anonymized: bool) -> str:
+    """One suspect of `matrix explain`, with its figures on both sides."""
+    kind, name, nodes = suspect["kind"], suspect["name"], suspect.get("nodes")
+    before, after, share = map(suspect.get, ("before", "after", "share"))
+    is_node = kind == "node"
+    if is_node:
+        name = " ".join(filter(None, ["" if is_anonymized else name, suspect.get("operator")]))
+    elif nodes and not is_anonymized:
+        name += f" in {clip(', '.join(nodes), 80)}"
+    parts = [f"{'first node that differs:' if is_node else kind} {name}"]
+    if isinstance(before, int | float) and isinstance(after, int | float):
+        parts.append(f"{'error ' * is_node}{before:.3g} before, {after:.3g} after")
+    if share and not is_node:
+        parts.append(f"{share:.0%} of the difference")
+    return "; ".join(parts)
+
+
+def _commands(side: Side, scripted: Collection[str]) -> str:
+    """The user's commands and the steps' scripts as lines of shell, with the job's variables."""
     lines = []
     for stage, task in side.tasks.items():
+        if task.is_step and stage not in scripted:
+            continue
+        command = ("python", file_name(stage)) if task.is_step else task.spec.command
         variables = [
             f"{name}={shlex.quote(value)}"
             for name, value in task.spec.variables.items()
             if not (name.startswith("MATRIX_") or is_secret_name(name))
         ]
         comment = f"  # {stage}" * (len(side.tasks) > 1)
-        lines.append(" ".join([*variables, shlex.join(task.spec.command)]) + comment)
+        lines.append(" ".join([*variables, shlex.join(command)]) + comment)
     return "\n".join(lines)
 
 
 def _log(side: Side) -> str:
     """The end of a failing side's log, unless it was given host variables, which it may print."""
     task = side.tasks.get(side.stage)
-    return log_end(side.failures[0]["log"]) if side.failures and not (task and task.passed) else ""
+    log = side.failures[0]["log"] if side.failures and not (task and task.passed) else ""
+    return log_end(OWN_FRAME.sub("", log))
 
 
 def _scripts(case: Case, user_files: UserFiles, privacy: Privacy) -> Iterator[tuple[str, str]]:

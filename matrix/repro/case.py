@@ -32,6 +32,8 @@ class Side:
     """The stage at which it shows what is claimed."""
     failures: list[Row]
     """Attempts of that stage that ended alike; none if the claim is that it passes."""
+    hardware: tuple[str, ...] = ()
+    """The models of the CPUs and devices on which its attempts ran, as far as they are stored."""
 
     def task(self, stage: str | None = None) -> StoredTask:
         """Return a stage's task, by default that of `self.stage`, or raise with why it has none."""
@@ -151,6 +153,7 @@ def _of_cell(db: Database, cell: Row) -> Case:
         attempts=attempts,
         stage=cell["stage"],
         failures=tasks.attempts_like(db, failed) if failed else [],
+        hardware=tasks.hardware_of(db, attempts.values()),
     )
     job = tasks.job_of_run(db, cell["run"])
     return Case(name=f"cell-{cell['cell']}", job=job, finding=None, sides=(side,))
@@ -191,4 +194,5 @@ def _side(db: Database, finding: Row, end: str, name: str) -> Side:
         attempts=attempts,
         stage=stage,
         failures=tasks.attempts_like(db, failed) if failed else [],
+        hardware=tasks.hardware_of(db, attempts.values()),
     )

@@ -72,7 +72,8 @@ def write_repro(
                 file.content in shareable or (with_model and file.content not in replaced)
             ),
         )
-        Repro(with_runnable_steps(small.case if small else case, cache, notice), packer).write()
+        runnable = with_runnable_steps(small.case if small else case, cache, notice)
+        Repro(runnable, small, packer).write()
     return packer
 
 
@@ -81,6 +82,7 @@ class Repro:
     """Turns a case into the files of a repro, of which `repro.json` tells the script what to do."""
 
     case: Case
+    small: ReducedCase | None
     packer: Packer
 
     def write(self) -> None:
@@ -92,7 +94,7 @@ class Repro:
         dockerfiles = self._dockerfiles()
         for name, text in dockerfiles.items():
             (folder / name).write_text(text)
-        readme = bug_report.readme(self.case, self.packer, plan, list(dockerfiles))
+        readme = bug_report.readme(self.case, self.small, self.packer, plan, list(dockerfiles))
         (folder / "README.md").write_text(readme, encoding="utf-8")
 
     @cached_property

@@ -20,6 +20,9 @@ class ReducedCase:
     """The contents of the model and its data, unless they hold something of the user's."""
     replaced: set[str]
     """Those of the original model and of the scripts that made it, which are no longer needed."""
+    files: list[str]
+    """Where the model and its data were written, the model first."""
+    operators: list[str]
 
 
 def reduced_case(db: Database, cache: Cache, case: Case, notice: Notice) -> ReducedCase | None:
@@ -45,7 +48,9 @@ def reduced_case(db: Database, cache: Cache, case: Case, notice: Notice) -> Redu
         notes = case.finding["notes"][: bool(case.finding["skipped"])]
         small = replace(small, finding=case.finding | error | {"notes": notes})
     replaced = _named(case) - _named(small) - contents
-    return ReducedCase(small, set() if stored.is_private else contents, replaced)
+    return ReducedCase(
+        small, set() if stored.is_private else contents, replaced, stored.files, stored.operators
+    )
 
 
 def _named(case: Case) -> set[str]:

@@ -46,6 +46,7 @@ class Frame:
     path: str
     function: str = ""
     line: str = ""
+    source: str = "of the traceback"
 
     def is_in(self, path: str) -> bool:
         """Whether a path of the repository or a wheel is this frame's file."""
@@ -155,7 +156,10 @@ def _profiled(case: Case) -> Iterator[Frame]:
         *modules, function = suspect["name"].split(".")
         for end in range(len(modules), 0, -1) if suspect["kind"] == "function" else ():
             stem = "/".join(modules[:end])
-            yield from (Frame(stem + file, function) for file in (".py", "/__init__.py"))
+            yield from (
+                Frame(stem + file, function, source="from explain")
+                for file in (".py", "/__init__.py")
+            )
 
 
 def _switches(case: Case) -> Iterator[Term]:

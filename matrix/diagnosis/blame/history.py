@@ -32,7 +32,6 @@ class Commit:
 
     sha: str
     parents: tuple[str, ...]
-    committed: int
     authored: int
     message: str
 
@@ -70,13 +69,13 @@ class History:
 
     def commits(self, *selection: str) -> list[Commit]:
         """The commits that these arguments of `git rev-list` select, each before its parents."""
-        form = ("--topo-order", "--encoding=UTF-8", "--format=%P%x00%ct%x00%at%x00%B%x00")
+        form = ("--topo-order", "--encoding=UTF-8", "--format=%P%x00%at%x00%B%x00")
         fields = self.repository.git("rev-list", *form, *selection, "--").split("\0")
         found = []
-        for head, committed, authored, message in zip(*[iter(fields)] * 4, strict=False):
+        for head, authored, message in zip(*[iter(fields)] * 3, strict=False):
             _, sha, *parents = head.split()
             text = message.encode(errors="surrogateescape").decode(errors="replace")
-            found.append(Commit(sha, tuple(parents), int(committed), int(authored), text))
+            found.append(Commit(sha, tuple(parents), int(authored), text))
         return found
 
     def commit(self, sha: str) -> Commit:

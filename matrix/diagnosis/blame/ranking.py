@@ -154,9 +154,9 @@ class Ranking:
                     why = f"changes the line `{clip(frame.line, 60)}` of the traceback"
                     yield Match(frame.line, FRAME_LINE * nearness, why)
                 if frame.function and diff.changes(frame.function):
-                    why = f"changes {frame.function} in {path}, where the fault shows"
+                    why = f"changes {frame.function} in {path}, {frame.source}"
                     yield Match((path, frame.function), FRAME_FUNCTION * nearness * in_diff, why)
-                why = f"changes {path}, where the fault shows"
+                why = f"changes {path}, {frame.source}"
                 yield Match(path, FRAME_FILE * nearness * in_paths, why)
         yield from self._error_texts(diffs)
         headers = [header for diff in diffs.values() for header in diff.headers]

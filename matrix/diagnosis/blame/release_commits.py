@@ -55,9 +55,8 @@ def tagged_versions(tags: Iterable[str], package: str) -> list[tuple[Version, st
                 with suppress(InvalidVersion):
                     version = Version(re.sub(r"(?<=\d)_(?=\d)", ".", tag[start.start() :]))
                     is_python = bool(prefix & LANGUAGE_WORDS)
-                    ranked.append(
-                        ((not is_own, not others, not is_python, -len(tag)), version, tag)
-                    )
+                    rank = (not is_own, bool(others), not is_python, -len(tag))
+                    ranked.append((rank, version, tag))
     return [(version, tag) for _, version, tag in sorted(ranked)]
 
 

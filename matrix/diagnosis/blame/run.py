@@ -253,20 +253,14 @@ class BlameRun:
                 if self.problem.metric
                 else min(max(usable_cores() // 2, 1), MAX_BUILDS_AT_ONCE),
             )
-            found = await search.between(commits.before.sha, commits.after.sha, commits.base)
-            named = None
-            while found.is_adjacent:
-                named = found
-                if not (inner := await search.inside(found)):
-                    break
-                found = inner
+            named, found = await search.run(commits.before.sha, commits.after.sha, commits.base)
         finally:
             self.summary.tried = [
                 {"sha": sha, "result": _result(builder, tester, sha)} for sha in builder.tried
             ]
         if named:
             self._name(commits, named)
-        if not found.is_adjacent:
+        if found:
             self._rank(commits, found.old, found.new)
             reason = (
                 f"it is after {short(found.old)} and up to {short(found.new)}, and the commits "

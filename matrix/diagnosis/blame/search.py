@@ -35,7 +35,21 @@ class CommitSearch:
     width: int
     """How many commits to build and run at once."""
 
-    async def between(self, before: str, after: str, base: str) -> CommitBoundary:
+    async def run(
+        self, before: str, after: str, base: str
+    ) -> tuple[CommitBoundary | None, CommitBoundary | None]:
+        """The commit with its parent; and a range, where it could go no further. One may be None.
+
+        With both, the commit is a merge, and the range lies within what it brought in.
+        """
+        named, found = None, await self._between(before, after, base)
+        while found.is_adjacent:
+            if not (inner := await self._inside(named := found)):
+                return named, None
+            found = inner
+        return named, found
+
+    async def _between(self, before: str, after: str, base: str) -> CommitBoundary:
         """The boundary on the way from one release down to their merge base, and up to the other.
 
         So a difference that lies on the branch of either release is found.
@@ -47,7 +61,7 @@ class CommitSearch:
             return found
         raise NoCommit("the commits do not pass or fail steadily enough to tell where it changes.")
 
-    async def inside(self, merge: CommitBoundary) -> CommitBoundary | None:
+    async def _inside(self, merge: CommitBoundary) -> CommitBoundary | None:
         """The boundary within what a merge brought in; None if only the merge shows it."""
         for other in self.history.commit(merge.new).parents:
             base = other != merge.old and self.history.merge_base(merge.old, other)

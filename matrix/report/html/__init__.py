@@ -18,6 +18,7 @@ from matrix.db.read import Row
 from matrix.failures.status import Status
 from matrix.formatting import clip, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable
+from matrix.report.blame import commit_text
 from matrix.report.contents import ReportContents
 from matrix.report.figures import median_interval
 from matrix.report.finding import by_change, metric_text
@@ -83,6 +84,7 @@ def _environment() -> Environment:
     helpers = (formatting.short, formatting.describe, formatting.clip, metric_text)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"counted": formatting.count, "by_change": partial(by_change, arrow="→")}
+    environment.filters["commit_text"] = commit_text
     environment.filters["evidence_text"] = evidence_text
     return environment
 
