@@ -154,17 +154,27 @@ def open_history(cache: Cache, url: str) -> Repository:
     One on this machine is read where it is. Any other is fetched without the contents of its
     files, if its server allows that.
     """
-    if url.startswith("file://"):
-        folder = Path(unquote(urlsplit(url).path))
+    # The user's `url.<base>.insteadOf` may lead to a clone on this machine.
+    place = _git(cache.folder("git"), "ls-remote", "--get-url", "--", url).removesuffix("\n")
+    if place.startswith(("file://", "/")):
+        folder = Path(place if place.startswith("/") else unquote(urlsplit(place).path))
+        folder = next(filter(Path.is_dir, [folder, Path(f"{folder}.git")]), folder)
         try:
             _git(folder, "rev-parse", "--git-dir")
         except InfrastructureError as error:
             raise InputError(f"{folder} cannot be read as a git repository. {error}") from error
         opened = Repository(url, folder)
     else:
-        opened = _fetch(cache, url, is_blobless=True)
+        opened = _fetch(cache, url, is_blobless=_offers_filters(url))
     _fetched[cache, host.redact(url)] = opened
     return opened
+
+
+def _offers_filters(url: str) -> bool:
+    """Whether the server can leave out blobs. Asking a dumb one to makes git recurse for ever."""
+    variables = _variables() | {"GIT_TRACE_PACKET": "2"}
+    trace = host.call(["git", "ls-remote", "--", url, "HEAD"], variables=variables).stderr
+    return bool(re.search(r"< fetch=.*\bfilter\b", trace))
 
 
 def _fetch(cache: Cache, url: str, *, is_blobless: bool = False) -> Repository:
@@ -184,10 +194,13 @@ def _fetch(cache: Cache, url: str, *, is_blobless: bool = False) -> Repository:
     return fetched
 
 
-def _git(folder: Path, *arguments: str) -> str:
+def _variables() -> dict[str, str]:
     patience = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
-    variables = patience | host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
-    done = host.call(["git", "-C", folder, *arguments], variables=variables)
+    return patience | host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    done = host.call(["git", "-C", folder, *arguments], variables=_variables())
     if done.returncode:
         raise InfrastructureError(f"git failed: {host.redact(done.stderr.strip())}")
     return done.stdout

@@ -83,10 +83,14 @@ class PlantedRepository:
 class GitServer:
     """Serves the repositories of a folder as a forge does, without blobs if asked."""
 
-    def __init__(self, root):
+    def __init__(self, root, way="filtered"):
+        """A `whole` one knows no filters, and a `dumb` one only hands out files."""
+        allows = f"uploadpack.allowFilter={way == 'filtered'}"
+
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 path, _, query = self.path.partition("?")
+                query = "" if way == "dumb" else query
                 variables = {
                     **{"GIT_PROJECT_ROOT": str(root), "GIT_HTTP_EXPORT_ALL": "1"},
                     **{"REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query},
@@ -95,7 +99,7 @@ class GitServer:
                     "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
                 }
                 done = subprocess.run(
-                    ["git", "-c", "uploadpack.allowFilter=true", "http-backend"],
+                    ["git", "-c", allows, "http-backend"],
                     input=self.rfile.read(int(self.headers.get("Content-Length", 0))),
                     env=os.environ | variables,
                     capture_output=True,

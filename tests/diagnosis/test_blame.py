@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from matrix import host
 from matrix.digest import digest
@@ -187,3 +189,73 @@ def test_a_flaky_failure_is_blamed_on_its_commit(matrix, index, repository):
     matrix("bisect", *ENDS, *CHECK)
     assert blame(matrix, "--repo", repository.folder).commit["sha"] == commits[3]
     assert blame(matrix, "--repo", repository.folder).executed == 0
+
+
+NATIVE = {
+    "pyproject.toml": """
+[build-system]
+requires = ["setuptools>=64", "setuptools-scm>=8"]
+build-backend = "setuptools.build_meta"
+
+[project]
+name = "planted-native"
+dynamic = ["version"]
+
+[tool.setuptools_scm]
+""",
+    "setup.py": "from setuptools import Extension, setup\n"
+    "setup(packages=[], ext_modules=[Extension('native', ['native.c'])])",
+    ".gitignore": "build\n*.egg-info\n",
+}
+MODULE = """
+#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native"};
+PyMODINIT_FUNC PyInit_native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddIntConstant(module, "ANSWER", %s);
+    return module;
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_c_extension_with_setuptools_scm_is_built_in_the_sandbox(real, repository):
+    def release(tag):
+        repository.git("tag", tag)
+        build = [
+            "build",
+            "--wheel",
+            "--python",
+            sys.executable,
+            "--out-dir",
+            real.folder / "wheels",
+        ]
+        subprocess.run([find_uv_bin(), *build], cwd=repository.folder, check=True)
+
+    repository.commit("Start", NATIVE | {"native.c": MODULE % "42"})
+    release("v1.0")
+    repository.commit("Begin a sum", {"native.c": MODULE % "40 +"})
+    repository.commit("End the sum", {"native.c": MODULE % "40 + 2"})
+    culprit = repository.commit("Tune", {"native.c": MODULE % "40 + 3"})
+    repository.commit("Write the notes")
+    release("v1.1")
+    real(
+        *("bisect", "--good", "planted-native==1.0", "--bad", "planted-native==1.1"),
+        *("--python", "{}.{}".format(*sys.version_info), "--find-links", "wheels"),
+        *("--", "python", "-c", "import native; assert native.ANSWER == 42"),
+    )
+    named = blame(real, "--repo", repository.folder)
+    assert named.commit and named.commit["sha"] == culprit, named.stderr
+
+
+@pytest.mark.slow
+def test_a_finding_between_commits_is_followed_into_its_merge(matrix, repository):
+    repository.commit("Start", project() | {"lib.py": GOOD}, tag="v1.0")
+    repository.branch("side")
+    culprit = repository.commit("Check", {"lib.py": BAD})
+    repository.commit("Write the notes")
+    merge = repository.merge("side", "Merge pull request #3 from team/side")
+    good, bad = (f"lib @ git+{repository.folder.as_uri()}@{end}" for end in ("v1.0", "main"))
+    assert matrix("bisect", "--good", good, "--bad", bad, *CHECK).findings[0]["after"] == merge
+    named = blame(matrix)
+    assert (named.commit["sha"], named.commit["pull_request"]) == (culprit, 3)

@@ -2,17 +2,19 @@
 
 import asyncio
 import random
+from contextlib import closing
 from email import message_from_string
 from types import SimpleNamespace
 
 import pytest
 
+from matrix import host
 from matrix.bisection.algorithms.commits import MAX_UNTESTABLE, last_change, next_commits
 from matrix.bisection.algorithms.observations import Observation
 from matrix.cache import git
 from matrix.cache.directory import Cache
 from matrix.diagnosis.blame.clues import Clues, Frame, Term, frames_in
-from matrix.diagnosis.blame.history import Commit
+from matrix.diagnosis.blame.history import Commit, History
 from matrix.diagnosis.blame.package import NoCommit
 from matrix.diagnosis.blame.ranking import Ranking
 from matrix.diagnosis.blame.release_commits import ReleaseFinder, tagged_versions
@@ -20,7 +22,7 @@ from matrix.diagnosis.blame.search import CommitSearch
 from matrix.diagnosis.blame.testers import BAD
 from matrix.diagnosis.blame.urls import given_url, urls_in, web_url
 from matrix.progress import Progress
-from tests.diagnosis.repositories import PYPROJECT, PlantedRepository
+from tests.diagnosis.repositories import PYPROJECT, GitServer, PlantedRepository
 
 
 @pytest.fixture
@@ -126,6 +128,31 @@ def test_a_commit_is_checked_out_without_a_file_that_the_repository_lacks(reposi
     assert git.Repository("", tmp_path / "work").git("describe", "--dirty") == "v1.0\n"
 
 
+@pytest.mark.parametrize("way", ["filtered", "whole", "dumb", "insteadOf"])
+def test_a_history_is_read_and_checked_out_from_any_server(tmp_path, monkeypatch, way):
+    repository = PlantedRepository(tmp_path / "served/lib")
+    old = repository.commit("Start", {"lib.py": "A = 1"})
+    new = repository.commit("Go on", {"lib.py": "A = 2", "b.py": "B = 1"})
+    repository.git("update-server-info")
+    with closing(GitServer(tmp_path / "served", way)) as server:
+        url = f"{server.url}/lib/.git"
+        if way == "insteadOf":
+            rule = {
+                "COUNT": "1",
+                "KEY_0": f"url.{tmp_path}/served.insteadOf",
+                "VALUE_0": server.url,
+            }
+            for name, value in rule.items():
+                monkeypatch.setitem(host.VARIABLES, f"GIT_CONFIG_{name}", value)
+        opened = git.open_history(Cache(tmp_path / "cache"), url)
+        assert (opened.mirror == repository.folder / ".git") == (way == "insteadOf")
+        assert opened.is_blobless == (way == "filtered")
+        opened.fetch_blobs([change.after for change in History(opened).changes(new)[new]])
+        assert "-A = 1" in History(opened).diff(new, ["lib.py"])
+        opened.check_out(old, tmp_path / "work")
+    assert (tmp_path / "work/lib.py").read_text() == "A = 1"
+
+
 @pytest.mark.parametrize(
     ("message", "number"),
     [
@@ -217,7 +244,10 @@ def test_a_fix_that_only_the_earlier_release_branch_got_is_found_there(repositor
     fix = repository.commit("Fix")
     before = repository.commit("Release")
     repository.git("checkout", "--quiet", "main")
-    assert searched(repository, before, repository.commit("Go on")) == (fix, None)
+    assert searched(repository, before, repository.commit("Go on", {"a": ""})) == (fix, None)
+    repository.git("cherry-pick", fix)
+    undoing = repository.commit("Rewrite", {"bad": ""})
+    assert searched(repository, before, repository.commit("Go further")) == (undoing, None)
 
 
 def bisected(size, first_bad, untestable):

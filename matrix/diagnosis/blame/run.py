@@ -22,7 +22,7 @@ from matrix.diagnosis.blame.clues import Clues
 from matrix.diagnosis.blame.functions import changed_functions
 from matrix.diagnosis.blame.history import Commit, History
 from matrix.diagnosis.blame.package import BlamedPackage, InstalledRelease, NoCommit
-from matrix.diagnosis.blame.ranking import Ranking
+from matrix.diagnosis.blame.ranking import NOT_SHIPPED, Ranking
 from matrix.diagnosis.blame.release_commits import ReleaseCommit, ReleaseFinder
 from matrix.diagnosis.blame.search import CommitBoundary, CommitSearch
 from matrix.diagnosis.blame.testers import CommitTester, FailureTester, MetricTester
@@ -331,6 +331,11 @@ class BlameRun:
     def _name(self, commits: CommitRange, found: CommitBoundary) -> None:
         history, summary = commits.history, self.summary
         old, new = (history.repository.absent_files(sha) for sha in (found.old, found.new))
+        if lost := [path for path in {*old} ^ {*new} if not NOT_SHIPPED.search(path)]:
+            raise NoCommit(
+                f"it changes at {short(found.new)}, but that may be because the repository lacks "
+                f"the contents of {min(lost)} on one side. Give a whole clone with --repo."
+            )
         if absent := ", ".join(sorted({*old, *new})[:5]):
             summary.notes.append(f"The builds lacked what the repository does not hold: {absent}.")
         commit = history.commit(found.new)
@@ -343,8 +348,10 @@ class BlameRun:
         if len(commit.parents) > 1:
             summary.notes.append("It is a merge, and no single commit in it was shown to do this.")
         if history.merge_base(commit.sha, commits.after.sha) != commit.sha:
-            only = f"It is in {commits.before.label} and not in {commits.after.label}"
-            summary.notes.append(f"{only}, which differs because it lacks the commit.")
+            summary.notes.append(
+                f"It is on the branch of {commits.before.label} only. {commits.after.label} lacks "
+                "it, and behaves as the commit at which the two branches part."
+            )
 
     def _rank(self, commits: CommitRange, old: str, new: str) -> None:
         summary, folder = self.summary, commits.folder or ""

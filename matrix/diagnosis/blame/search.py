@@ -42,12 +42,26 @@ class CommitSearch:
 
         With both, the commit is a merge, and the range lies within what it brought in.
         """
-        named, found = None, await self._between(before, after, base)
-        while found.is_adjacent:
-            if not (inner := await self._inside(named := found)):
-                return named, None
-            found = inner
+        named: CommitBoundary | None = None
+        found: CommitBoundary | None = await self._between(before, after, base)
+        while found and found.is_adjacent:
+            named, found = found, await self._inside(found)
+        if named and (original := await self._original(named, after)):
+            return await self.run(original, after, original)
         return named, found
+
+    async def _original(self, found: CommitBoundary, after: str) -> str | None:
+        """If the commit is a backport, its original, provided that the later release undid that."""
+        if self.history.merge_base(found.new, after) == found.new:
+            return None
+        backport = self.history.commit(found.new)
+        for commit in self.history.commits("--no-merges", f"{found.new}..{after}"):
+            if commit.subject == backport.subject:
+                await self._visit_once(commit.sha)
+                seen = self.tester.observation(commit.sha)
+                if seen and seen.outcomes and any(seen.outcomes) == found.is_new_bad:
+                    return commit.sha
+        return None
 
     async def _between(self, before: str, after: str, base: str) -> CommitBoundary:
         """The boundary on the way from one release down to their merge base, and up to the other.
