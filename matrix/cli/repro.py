@@ -52,19 +52,15 @@ def show(
     from matrix.repro.bug_report import bug_report
     from matrix.repro.case import load
     from matrix.repro.output import new_file
-    from matrix.repro.reduced import reduced_case
     from matrix.repro.release_notes import release_notes_of
 
     with open_database(db) as database:
         case, cache = load(database, finding, cell), Cache.default()
         release_notes = release_notes_of(case, cache, _notice)
-        if output or markdown:
-            small = reduced_case(database, cache, case, _notice)
-            report = bug_report(database, case, small, cache, release_notes)
-            if output:
-                new_file(cache, output, report)
-            else:
-                print(report, end="")
+        if output:
+            new_file(cache, output, bug_report(database, case, release_notes, cache, _notice))
+        elif markdown:
+            print(bug_report(database, case, release_notes, cache, _notice), end="")
         elif finding is not None:
             terminal.show(terminal.finding_report(database, finding, release_notes))
         elif cell is not None:

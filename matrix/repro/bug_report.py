@@ -12,7 +12,6 @@ from matrix.config.steps import PACKAGE
 from matrix.credentials import is_secret_name
 from matrix.db.database import Database
 from matrix.db.read import Row
-from matrix.db.tasks import lineage_of
 from matrix.envs.lock import pin
 from matrix.errors import InputError
 from matrix.formatting import clip, count, short, tally
@@ -21,10 +20,11 @@ from matrix.report.blame import commit_text
 from matrix.report.finding import ReleaseNotes, differences, is_cause, metric_text
 from matrix.report.terminal import log_end
 from matrix.report.workarounds import evidence_text
-from matrix.repro.case import Case, Side
+from matrix.repro.case import Case, Notice, Side
 from matrix.repro.packing import Packer, models_of, named_files
 from matrix.repro.privacy import Privacy
-from matrix.repro.reduced import ReducedCase
+from matrix.repro.reduced import ReducedCase, reduced_case
+from matrix.repro.replay import Replay
 from matrix.repro.script_data import ScriptData
 from matrix.repro.tool_scripts import ToolScripts, file_name
 from matrix.repro.user_files import UserFiles
@@ -43,13 +43,12 @@ def title(case: Case) -> str:
     return f"{finding['kind']}: {finding['axis']} {before} -> {after}, at {finding['stage']}"
 
 
-def bug_report(
-    db: Database, case: Case, small: ReducedCase | None, cache: Cache, release_notes: ReleaseNotes
-) -> str:
+def bug_report(db: Database, case: Case, notes: ReleaseNotes, cache: Cache, notice: Notice) -> str:
     """Return the Markdown of `matrix show --markdown`, without secrets or local paths."""
-    privacy, case = Privacy.of(case, cache), small.case if small else case
-    lineage = {k: u for uid in case.bad.attempts.values() for k, u in lineage_of(db, uid).items()}
-    data = ScriptData(side=case.bad, small=small, cache=cache, lineage=lineage)
+    privacy, small = Privacy.of(case, cache), reduced_case(db, cache, case, notice)
+    case = small.case if small else case
+    replay = Replay(db=db, cache=cache, case=case, sandbox=None, notice=notice)
+    data = ScriptData(replay=replay, small=small)
     writer = ToolScripts(case=case, data=data)
     written = writer.all()
     scripts = dict(_scripts(case, UserFiles(cache, case.job), privacy))
@@ -57,7 +56,7 @@ def bug_report(
         "report.md.j2",
         case,
         privacy,
-        release_notes=release_notes,
+        release_notes=notes,
         small=small,
         commands=_commands(case.bad, written),
         scripts=scripts | {file_name(stage): text for stage, text in written.items()},

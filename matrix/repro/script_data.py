@@ -1,27 +1,29 @@
 """The model, inputs and expected outputs of a bug report's script, as Python expressions.
 
-They come from the cached outputs of the failing cell. Nothing is executed.
+They come from the outputs of the failing cell's stages.
 """
 
 import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from matrix.cache import artefacts
 from matrix.cache.directory import Cache
 from matrix.config.steps import PACKAGE
 from matrix.db.tasks import StoredTask
+from matrix.errors import MatrixError
 from matrix.repro.case import Side
 from matrix.repro.reduced import ReducedCase
+from matrix.repro.replay import Lineage, Replay
 from matrix.steps import _tensors
 from matrix.steps._step import BASELINE
 from matrix.steps._tensors import Tensors
+from matrix.steps.judging.names import NOISE
 
 INLINE_BYTES, INLINE_NUMBERS, COMPARED = 3000, 64, 4
 BUILT_IN = re.compile(rf"{PACKAGE}\.([a-z][\w.]*)")
@@ -56,16 +58,35 @@ class Deviation:
 
 @dataclass(kw_only=True)
 class ScriptData:
-    """Finds the files that one side's stages read, and records those that a reader must be sent."""
+    """Finds the files that the bad side's stages read, and lists those that a reader needs."""
 
-    side: Side
+    replay: Replay
     small: ReducedCase | None
-    cache: Cache
-    lineage: Mapping[str, str]
-    """The uid of the attempt of each key, as far as the side got."""
     attachments: list[str] = field(default_factory=list)
     preamble: list[str] = field(default_factory=list)
     """Statements that write a tiny model out."""
+
+    @property
+    def side(self) -> Side:
+        """The side that fails."""
+        return self.replay.case.bad
+
+    @property
+    def cache(self) -> Cache:
+        """Where its outputs and the user's files are kept."""
+        return self.replay.cache
+
+    @cached_property
+    def _lineage(self) -> Lineage:
+        """An artefact of all that led up to the fault. What the cache has lost is made again."""
+        case = self.replay.case
+        inputs = (task for name, task in case.last_task(self.side).inputs.items() if name != NOISE)
+        wanted = {key: task for read in inputs for key, task in read.route.items()}
+        try:
+            return self.replay.artefacts(wanted, self.side.attempts.values())
+        except MatrixError as error:
+            self.replay.notice(f"The report has no script for a built-in step: {error}")
+            return {}
 
     @property
     def export_folder(self) -> str:
@@ -81,10 +102,10 @@ class ScriptData:
         return None
 
     def output(self, task: StoredTask, name: str) -> Path | None:
-        """A file that a task wrote, if the cache still has it."""
-        uid = self.lineage.get(task.key)
+        """A file that a task wrote, if it did."""
+        uid = self._lineage.get(task.key)
         path = self.cache.root / "artefacts" / (uid or "") / name
-        return path if uid and path.exists() and artefacts.is_kept(self.cache, uid) else None
+        return path if uid and path.exists() else None
 
     def model(self, writer: StoredTask, path: Path) -> str:
         """The path at which a script finds this model: the user's own if it is the same."""
@@ -138,7 +159,7 @@ class ScriptData:
         return max(found, key=lambda one: one.error, default=None)
 
     def _reference(self, judge: StoredTask) -> list[Tensors]:
-        if given := options_of(judge)["reference"]:
+        if given := options_of(judge).get("reference"):
             files = (f for f in judge.spec.files if given in (f.path, str(Path(f.path).parent)))
             paths = [self.cache.root / "files" / file.content for file in files if file.content]
             return [_tensors.load(path) for path in paths if path.exists()]

@@ -1,17 +1,23 @@
 """A built-in step as a few lines in its tool's own API, which run without matrix."""
 
 import json
+import math
 import re
 import shlex
+import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from matrix.config import steps
 from matrix.db.tasks import StoredTask
 from matrix.executor.task import judge_name
+from matrix.failures.status import Status
 from matrix.repro.case import Case
 from matrix.repro.script_data import ScriptData, options_of, step_of
 from matrix.steps import _flatbuffer, _tensorflow, _tensors, onnxruntime, tvm
@@ -30,6 +36,8 @@ READS = {
 RUNTIMES = ("onnxruntime", "tvm", "iree_run", "tflite_run")
 WRITES = {"tf2onnx": ".onnx", "tflite": ".tflite", "iree": ".vmfb"}
 MODULES = ("base64", "os", "pathlib", "resource", "subprocess", "sys", "time", "timeit")
+UNREADABLE = (OSError, EOFError, ValueError, IndexError, BadZipFile, struct.error)
+"""An earlier stage's file may be anything: that it is no model can be the very fault."""
 PROVIDERS = {"tensorrt": "Tensorrt", "openvino": "OpenVINO", "dnnl": "Dnnl", "xnnpack": "Xnnpack"}
 
 
@@ -58,13 +66,17 @@ class ToolScripts:
 
     def all(self) -> dict[str, str]:
         """The script of each stage that can have one, by its stage."""
-        scripts = ((task.stage, self._script(task)) for task in self.stages)
-        return {stage: script for stage, script in scripts if script}
+        scripts = {}
+        for task in self.stages:
+            with suppress(*UNREADABLE):
+                if script := self._script(task):
+                    scripts[task.stage] = script
+        return scripts
 
     def _script(self, task: StoredTask) -> str | None:
         if (step := step_of(task) or "") not in READS:
             return None
-        options, data = options_of(task), self.data
+        options, data = _options(task), self.data
         names = ("model.keras", "model.h5") if options.get("route") == "from_keras" else READS[step]
         found = data.find(task, *names)
         if names and not found:
@@ -73,6 +85,8 @@ class ToolScripts:
         if needs_inputs and not data.batches(task):
             return None
         facts = self._facts(task, *found) if found else {}
+        if "names" in facts and len(facts["names"]) != len(data.batches(task)[0]):
+            return None
         if step in RUNTIMES and not (facts := self._with_check(task, facts)):
             return None
         data.preamble.clear()
@@ -88,7 +102,7 @@ class ToolScripts:
             preamble=data.preamble,
             inputs=lambda batch=0: data.inputs(task, batch, facts.get("names")),
             shapes={n: x.shape for batch in data.batches(task)[:1] for n, x in batch.items()},
-            threads=options.get("threads") or round(task.spec.resources["cpu"] + 0.49),
+            threads=options.get("threads") or math.ceil(task.spec.resources["cpu"]),
             **facts,
         )
         imports = "".join(
@@ -108,6 +122,8 @@ class ToolScripts:
         is_judged = last.stage == judge_name(task.stage)
         if is_judged and not (deviation := self.data.deviation(task, last)):
             return {}
+        if not is_judged and any(failure["status"] == Status.MISMATCH for failure in side.failures):
+            return {}
         every = range(1 if self._metric else len(self.data.batches(task)))
         return facts | {
             "deviation": deviation,
@@ -116,7 +132,7 @@ class ToolScripts:
 
     def _facts(self, task: StoredTask, writer: StoredTask, model: Path) -> dict[str, Any]:
         """What a template needs to know, which the step itself found out as it ran."""
-        options, stages = options_of(task), self.data.side.cell["stages"]
+        options, stages = _options(task), self.data.side.cell["stages"]
         log = next((stage["log"] for stage in stages if stage["stage"] == task.stage), None) or ""
         signature = model.with_name(_tensorflow.SIGNATURE)
         facts: dict[str, Any] = {
@@ -150,6 +166,12 @@ class ToolScripts:
             own = (name for name in ("ai-edge-litert", "tflite-runtime") if name in packages)
             facts["module"] = next(own, "tensorflow.lite.python").replace("-", "_")
         return facts
+
+
+def _options(task: StoredTask) -> dict[str, Any]:
+    """A step's options, with the default of any that it did not have yet when it ran."""
+    declared = steps.declaration((step_of(task) or "").replace("_", "-")).options
+    return {name: option.default for name, option in declared.items()} | options_of(task)
 
 
 def file_name(stage: str) -> str:

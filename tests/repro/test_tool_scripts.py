@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from matrix import host
+from matrix.cache.directory import Cache, remove
 from matrix.db import answers
 from matrix.db.database import open_database
 from matrix.repro.case import load
@@ -98,6 +99,16 @@ def test_wrong_numbers_show_in_onnx_runtimes_own_api(real):
     report = check(real, "Not equal to tolerance")
     assert "onnxruntime.InferenceSession(" in report and host.cpu_model() in report
     assert "first node that differs: pool_7 AveragePool; error 0 before, 0.4 after" in report
+
+    with open_database(real.folder / "results/matrix.db") as db:
+        lost = load(db, 1, None).bad.attempts["onnxruntime"]
+        remove(Cache.default().root / "artefacts" / lost)
+        assert report_of(real, 1) == report
+        step = {"name": "onnxruntime.latency_ms", "before": 1, "after": 2, "ratio": 2}
+        metric = json.dumps(step | {"direction": "up"})
+        db.execute("UPDATE boundaries SET kind = 'metric', attempt = NULL, metric = ?", [metric])
+    timed = ran(real, report_of(real, 1), sides(real)[1])
+    assert re.search(r"\d ms\s*$", timed.stdout), timed.stderr
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -9,18 +10,33 @@ from urllib.parse import quote
 
 from matrix import host
 from matrix.diagnosis.blame.history import History
-from matrix.diagnosis.blame.package import BlamedPackage
+from matrix.diagnosis.blame.package import BlamedPackage, InstalledRelease, NoCommit
 from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
 from matrix.envs import sources
 from matrix.envs.interpreters import interpreter_of
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.errors import BuildTimeout, InfrastructureError, Unresolvable
 from matrix.executor.task import TaskSpec
-from matrix.formatting import clip, short
+from matrix.formatting import clip, format_bytes, short
 from matrix.progress import Progress
 from matrix.runner.locks import LockResolver
 
+MAX_NATIVE_BYTES = 100 << 20
+SLOW_TO_BUILD = re.compile(
+    r"(onnxruntime|ort-nightly|tensorflow|tf-nightly|tflite-runtime|ai-edge-litert|torch|jaxlib"
+    r"|openvino|apache-tvm|tlcpack|mlc-ai|iree)(-.*)?"
+)
+"""With compiled code, these take hours, or are not built by pip alone."""
 ERROR_LINE = re.compile(r"^[\s│]*(\S*(?:Error|Exception)\b.*|.*\berror\b.*)", re.M)
+
+
+def check_buildable(package: BlamedPackage, releases: Iterable[InstalledRelease]) -> None:
+    """Raise `NoCommit` if it is plain without trying that its commits cannot be built in time."""
+    name, native = package.name, max(release.native_bytes for release in releases)
+    if name == "python" or name != package.project:
+        raise NoCommit(f"{name} is not installed from a wheel, so no commit was built.")
+    if native > MAX_NATIVE_BYTES or (native and SLOW_TO_BUILD.fullmatch(name)):
+        raise NoCommit(f"{name} takes too long to build ({format_bytes(native)} of compiled code).")
 
 
 @dataclass(kw_only=True)
@@ -72,7 +88,7 @@ class CommitBuilder:
     def _url(self, sha: str) -> str:
         folder = self.history.project_folder(sha, self.package.name, self.folder)
         if folder is None:
-            raise Unresolvable("it has no pyproject.toml or setup.py")
+            raise Unresolvable("it has no pyproject.toml or setup.py.")
         url = host.redact(self.history.repository.url)
         return f"git+{url}@{sha}" + f"#subdirectory={quote(folder)}" * bool(folder)
 

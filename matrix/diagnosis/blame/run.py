@@ -17,7 +17,7 @@ from matrix.db import answers, reductions
 from matrix.db.database import Database
 from matrix.db.order import is_version
 from matrix.db.read import Row
-from matrix.diagnosis.blame.builds import CommitBuilder
+from matrix.diagnosis.blame.builds import CommitBuilder, check_buildable
 from matrix.diagnosis.blame.clues import Clues
 from matrix.diagnosis.blame.functions import changed_functions
 from matrix.diagnosis.blame.history import Commit, History
@@ -34,19 +34,13 @@ from matrix.diagnosis.workaround.problem import Problem
 from matrix.errors import InfrastructureError, InputError
 from matrix.executor.resources import usable_cores
 from matrix.failures.status import Failure, Outcome
-from matrix.formatting import clip, count, format_bytes, printable, short
+from matrix.formatting import clip, count, printable, short
 from matrix.progress import Progress
 from matrix.report.blame import blame_listing
 from matrix.repro.case import Case, Side
 from matrix.repro.old_steps import with_runnable_steps
 
 BUILD_SECONDS = 1200
-MAX_NATIVE_BYTES = 100 << 20
-SLOW_TO_BUILD = re.compile(
-    r"(onnxruntime|ort-nightly|tensorflow|tf-nightly|tflite-runtime|ai-edge-litert|torch|jaxlib"
-    r"|openvino|apache-tvm|tlcpack|mlc-ai|iree)(-.*)?"
-)
-"""With compiled code, these take hours, or are not built by pip alone."""
 MAX_SUSPECTS, MAX_BUILDS_AT_ONCE = 10, 7
 
 
@@ -169,7 +163,9 @@ class BlameRun:
         summary.repository = host.redact(commits.history.repository.url)
         summary.notes += filter(None, (commits.before.note, commits.after.note))
         try:
-            self._check_buildable(commits)
+            if not self.options.build:
+                raise NoCommit("nothing was built, as --no-build asks.")
+            check_buildable(package, self._releases)
             asyncio.run(self._bisect(commits))
         except NoCommit as why:
             if not summary.suspects:
@@ -226,18 +222,6 @@ class BlameRun:
         likely = unquote(subfolder).strip("/") or None
         folder = history.project_folder(after.sha, self.package.project, likely)
         return CommitRange(history=history, before=before, after=after, base=base, folder=folder)
-
-    def _check_buildable(self, commits: CommitRange) -> None:
-        name, native = self.package.name, max(release.native_bytes for release in self._releases)
-        if not self.options.build:
-            raise NoCommit("nothing was built, as --no-build asks.")
-        if name == "python" or name != self.package.project:
-            raise NoCommit(f"{name} is not installed from a wheel, so no commit was built.")
-        if native > MAX_NATIVE_BYTES or (native and SLOW_TO_BUILD.fullmatch(name)):
-            size = format_bytes(native)
-            raise NoCommit(f"{name} takes too long to build ({size} of compiled code).")
-        if commits.folder is None:
-            raise NoCommit(f"{commits.after.label} has no pyproject.toml or setup.py to build.")
 
     async def _bisect(self, commits: CommitRange) -> None:
         builder = self._builder(commits)
