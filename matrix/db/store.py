@@ -196,7 +196,7 @@ class Store:
         row = serialize.attempt_row(attempt)
         row |= {"stage": task.stage, "lock": task.spec.lock.digest, "rules": RULES}
         row |= {"exit_code": ending.exit_code, "signal": ending.signal}
-        row |= {"fail_if_log": task.fail_if_log, "cpu": ending.cpu or None}
+        row |= {"fail_if_log": task.fail_if_log, "cpu_model": ending.cpu_model or None}
         with transaction(self.db):
             count = "SELECT count(*) FROM attempts WHERE key = ?"
             (earlier,) = self.db.execute(count, [attempt.key]).fetchone()

@@ -167,7 +167,7 @@ def hardware_of(db: Database, attempts: Iterable[str]) -> tuple[str, ...]:
     """The models of the devices and CPUs that these attempts had."""
     rows = [db.row("attempts", uid=uid) for uid in attempts]
     return tuple(
-        dict.fromkeys(row[part] for part in ("device", "cpu") for row in rows if row[part])
+        dict.fromkeys(row[part] for part in ("device", "cpu_model") for row in rows if row[part])
     )
 
 

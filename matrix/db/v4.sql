@@ -3,7 +3,7 @@ ALTER TABLE attempts ADD COLUMN forgotten_at TEXT;
 -- The run which found that something outside the job had changed since.
 ALTER TABLE attempts ADD COLUMN outdated_by INTEGER REFERENCES runs;
 -- The model of the processor that it ran on.
-ALTER TABLE attempts ADD COLUMN cpu TEXT;
+ALTER TABLE attempts ADD COLUMN cpu_model TEXT;
 -- JSON: the operator of each node that is left.
 ALTER TABLE reductions ADD COLUMN operators TEXT NOT NULL DEFAULT '[]';
 CREATE INDEX attempts_outdated ON attempts (key) WHERE outdated_by NOT NULL;

@@ -86,7 +86,7 @@ def execute(
         if is_sound and (dropped := artefacts.keep(installer.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
     log = "".join(f"[matrix {remark}]\n" for remark in remarks) + ending.log
-    ending = replace(ending, log=log, cpu=host.cpu_model())
+    ending = replace(ending, log=log, cpu_model=host.cpu_model())
     return Execution(ending, metrics, started, datetime.now(UTC))
 
 

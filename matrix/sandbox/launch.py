@@ -68,7 +68,7 @@ class Ending:
     peak_mb: float = 0
     switch_record: str = ""
     """What the start-up hook of `matrix workaround` wrote, if the command had it."""
-    cpu: str = ""
+    cpu_model: str = ""
     """The model of the node's processor."""
 
 

@@ -46,7 +46,9 @@ QUERIES = {
     "cells": "SELECT * FROM cells WHERE status = 'fail'",
     "boundaries": "SELECT * FROM boundaries",
 }
-VARYING = re.compile(r"(.*\.)?(seconds|cpu_seconds|peak_mb)|id|.*_cell|node|executed|confidence")
+VARYING = re.compile(
+    r"(.*\.)?(seconds|cpu_seconds|peak_mb)|id|.*_cell|node|executed|confidence|cpu_model"
+)
 
 
 def make_task(lock, **inputs):

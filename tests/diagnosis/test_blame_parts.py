@@ -13,7 +13,7 @@ from matrix.bisection.algorithms.commits import MAX_UNTESTABLE, last_change, nex
 from matrix.bisection.algorithms.observations import Observation
 from matrix.cache import git
 from matrix.cache.directory import Cache
-from matrix.diagnosis.blame.clues import Clues, Frame, Term, frames_in
+from matrix.diagnosis.blame.clues import Clues, LoggedFrame, Term, frames_in
 from matrix.diagnosis.blame.history import Commit, History
 from matrix.diagnosis.blame.package import NoCommit
 from matrix.diagnosis.blame.ranking import Ranking
@@ -279,13 +279,13 @@ def test_frames_are_read_from_python_pytest_and_cpp():
         "Fail: /src/core/graph/model.cc:134 onnxruntime::Model::Load(int, const Path&) Unsupported"
     )
     assert frames_in(log) == [
-        Frame("/src/core/graph/model.cc", "Load"),
-        Frame("../site-packages/lib/ops.py", "resize", "check(size)"),
-        Frame("/env/site-packages/lib/graph.py", "update", "self.copy(node)"),
+        LoggedFrame("/src/core/graph/model.cc", "Load"),
+        LoggedFrame("../site-packages/lib/ops.py", "resize", "check(size)"),
+        LoggedFrame("/env/site-packages/lib/graph.py", "update", "self.copy(node)"),
     ]
     assert frames_in(log)[2].is_in("src/lib/graph.py")
     assert not frames_in(log)[2].is_in("other/graph.py")
-    assert not Frame("/usr/lib/python3.11/copy.py").is_in("copy.py")
+    assert not LoggedFrame("/usr/lib/python3.11/copy.py").is_in("copy.py")
 
 
 def test_each_kind_of_clue_puts_its_commit_first(repository):
@@ -310,7 +310,7 @@ def test_each_kind_of_clue_puts_its_commit_first(repository):
         assert len(suspects) == 6 and suspects[0].score > suspects[1].score
         return suspects[0].commit.sha, suspects[0].why
 
-    sha, why = first(frames=(Frame("/env/site-packages/lib/graph.py", "update"),))
+    sha, why = first(frames=(LoggedFrame("/env/site-packages/lib/graph.py", "update"),))
     assert sha == function and "changes update in lib/graph.py" in why
     assert first(message="rank 7 is out of bounds")[0] == text
     assert first(terms=(Term("AveragePool", "from explain", 1),))[0] == operator

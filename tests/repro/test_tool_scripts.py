@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from matrix.cache.directory import Cache, remove
 from matrix.db import answers
 from matrix.db.database import open_database
 from matrix.repro.case import load
+from matrix.repro.replay import Replay
+from matrix.repro.script_data import ScriptData
+from matrix.repro.tool_scripts import ToolScripts
 
 PROCESS = ("--sandbox", "process")
 JOB = """
@@ -219,5 +223,15 @@ def test_chains_of_scripts_give_the_very_numbers_that_the_steps_gave(real):
     cells = real("run", job, *PROCESS).cells
     assert [cell["status"] for cell in cells] == ["mismatch"] * 3
     for cell in cells:
-        done = ran(real, report_of(real, "--cell", cell["id"]), cell["id"])
-        assert "Not equal to tolerance" in done.stderr, done.stderr
+        real.plain("export", "--cell", cell["id"])
+        with open_database(real.folder / "results/matrix.db") as db:
+            finding = {"cause": [{"stage": "export"}], "metric": None}
+            case = replace(load(db, None, cell["id"]), finding=finding)
+            replay = Replay(db=db, cache=Cache.default(), case=case, sandbox=None, notice=print)
+            scripts = ToolScripts(case=case, data=ScriptData(replay=replay, small=None)).all()
+        assert len(scripts) >= 2
+        for stage, text in scripts.items():
+            (real.folder / f"repro_{stage}.py").write_text(text)
+        said = ran(real, " ".join(f"python repro_{s}.py" for s in scripts), cell["id"]).stderr
+        found = re.search(r"(?s)rtol=0, atol=(\S+).*?absolute difference.*?: (\S+)", said)
+        assert found and 1.2 < float(found[2]) / float(found[1]) < 3, said

@@ -40,7 +40,7 @@ COMMON = set(
 
 
 @dataclass(frozen=True)
-class Frame:
+class LoggedFrame:
     """A place in a traceback."""
 
     path: str
@@ -76,7 +76,7 @@ class Term:
 class Clues:
     """The frames of a finding's tracebacks, innermost first; its error; and telling names."""
 
-    frames: tuple[Frame, ...]
+    frames: tuple[LoggedFrame, ...]
     message: str
     terms: tuple[Term, ...]
 
@@ -103,11 +103,11 @@ class Clues:
         )
 
 
-def frames_in(log: str) -> list[Frame]:
+def frames_in(log: str) -> list[LoggedFrame]:
     """The distinct places that a log names, the last first."""
     found = sorted((m for pattern in FRAMES for m in pattern.finditer(log)), key=re.Match.start)
     parts = ((m["path"], m["name"], m.groupdict().get("line")) for m in found)
-    frames = [Frame(path, name or "", (line or "").strip()) for path, name, line in parts]
+    frames = [LoggedFrame(path, name or "", (line or "").strip()) for path, name, line in parts]
     return list(dict.fromkeys(frames if "most recent call first" in log else reversed(frames)))
 
 
@@ -150,14 +150,14 @@ def _explained(case: Case) -> Iterator[Term]:
         yield Term(name, "from explain", 8 / rank)
 
 
-def _profiled(case: Case) -> Iterator[Frame]:
+def _profiled(case: Case) -> Iterator[LoggedFrame]:
     """The functions that `explain` named, as frames. A name does not tell a module from a class."""
     for suspect in _suspects(case):
         *modules, function = suspect["name"].split(".")
         for end in range(len(modules), 0, -1) if suspect["kind"] == "function" else ():
             stem = "/".join(modules[:end])
             yield from (
-                Frame(stem + file, function, source="from explain")
+                LoggedFrame(stem + file, function, source="from explain")
                 for file in (".py", "/__init__.py")
             )
 

@@ -7,7 +7,7 @@ from difflib import unified_diff
 from pathlib import Path
 
 from matrix.db.read import Row
-from matrix.diagnosis.blame.clues import Frame
+from matrix.diagnosis.blame.clues import LoggedFrame
 from matrix.diagnosis.blame.package import InstalledRelease
 
 MODULE = "<module>"
@@ -16,7 +16,7 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def changed_functions(
-    frames: Iterable[Frame], before: InstalledRelease, after: InstalledRelease
+    frames: Iterable[LoggedFrame], before: InstalledRelease, after: InstalledRelease
 ) -> list[Row]:
     """Each such function with its file and its diff, the innermost first."""
     names = [name for name in sorted({*before.files, *after.files}) if name.endswith(".py")]

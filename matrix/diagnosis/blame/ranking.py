@@ -11,7 +11,7 @@ from math import log, log10
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from matrix.diagnosis.blame.clues import Clues, Frame, spellings
+from matrix.diagnosis.blame.clues import Clues, LoggedFrame, spellings
 from matrix.diagnosis.blame.history import Commit, FileChange, History
 from matrix.formatting import clip, count
 
@@ -39,7 +39,7 @@ class Match(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectCommit:
     """A commit with its score, and the reasons for that."""
 
     commit: Commit
@@ -72,7 +72,7 @@ class Ranking:
     """The package's own folder in the repository."""
     notes: list[str]
 
-    def between(self, old: str, new: str) -> list[Suspect]:
+    def between(self, old: str, new: str) -> list[SuspectCommit]:
         """The commits that only one of the two has and that change code, the likeliest first.
 
         Merges are left out, and so is a commit that the other has as a cherry-pick.
@@ -91,7 +91,7 @@ class Ranking:
         return self._scored(commits, code, diffs)
 
     def _diffs(
-        self, suspects: Sequence[Suspect], code: dict[str, list[FileChange]]
+        self, suspects: Sequence[SuspectCommit], code: dict[str, list[FileChange]]
     ) -> dict[str, dict[str, FileDiff]]:
         """The diffs of as many commits as is reasonable, taking the likeliest first."""
         chosen: dict[str, list[FileChange]] = {}
@@ -113,7 +113,7 @@ class Ranking:
         commits: Sequence[Commit],
         code: dict[str, list[FileChange]],
         diffs: dict[str, dict[str, FileDiff]],
-    ) -> list[Suspect]:
+    ) -> list[SuspectCommit]:
         paths = {commit.sha: [change.path for change in code[commit.sha]] for commit in commits}
         matches = {
             commit.sha: _best_of_each(
@@ -131,11 +131,11 @@ class Ranking:
             is_inside = any(path.startswith(self.folder) for path in paths[commit.sha])
             why = "; ".join(match.why for match in own[:MAX_REASONS])
             plain = f"no clue points to it, but it changes {paths[commit.sha][0]}"
-            suspect = Suspect(commit, score * (1 if is_inside else 0.5), why or plain)
+            suspect = SuspectCommit(commit, score * (1 if is_inside else 0.5), why or plain)
             suspects.append(((-suspect.score, not is_inside), suspect))
         return [suspect for _, suspect in sorted(suspects, key=lambda entry: entry[0])]
 
-    def _frames_in(self, path: str) -> list[tuple[int, Frame]]:
+    def _frames_in(self, path: str) -> list[tuple[int, LoggedFrame]]:
         name = PurePosixPath(path).name
         frames = enumerate(self.clues.frames)
         return [
