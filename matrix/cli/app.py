@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from matrix.cli import (
+    blame,
     compare,
     doctor,
     explain,
@@ -60,5 +61,8 @@ def command() -> Any:
     return root
 
 
-for module in (run, compare, init, nightly, results, repro, reduce, workaround, explain, doctor):
+for module in (
+    *(run, compare, init, nightly, results, repro),
+    *(reduce, workaround, explain, blame, doctor),
+):
     app.add_typer(module.commands)

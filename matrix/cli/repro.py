@@ -58,9 +58,9 @@ def show(
         case, cache = load(database, finding, cell), Cache.default()
         release_notes = release_notes_of(case, cache, _notice)
         if output:
-            new_file(cache, output, bug_report(case, cache, release_notes))
+            new_file(cache, output, bug_report(database, case, release_notes, cache, _notice))
         elif markdown:
-            print(bug_report(case, cache, release_notes), end="")
+            print(bug_report(database, case, release_notes, cache, _notice), end="")
         elif finding is not None:
             terminal.show(terminal.finding_report(database, finding, release_notes))
         elif cell is not None:
