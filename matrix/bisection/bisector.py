@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.transitions import CONFIDENCE, Transition
+from matrix.bisection.builds import build_line
 from matrix.bisection.cause import grouped, make_findings
 from matrix.bisection.context import SearchContext
 from matrix.bisection.failure_search import FailureSearch, evidence
@@ -30,6 +31,7 @@ async def run_search(
     while True:
         bisector, changes = Bisector(context, metric), len(context.outside.notes)
         await investigate(bisector)
+        await bisector.search_builds()
         await context.outside.check()
         if len(context.outside.notes) == changes:
             findings = await make_findings(context, bisector.boundaries)
@@ -105,6 +107,19 @@ class Bisector:
                 self._save()
         else:
             await self._narrow(FailureSearch(self.context, line), outwards=outwards)
+
+    async def search_builds(self) -> None:
+        """Narrow each boundary between conda's releases to two builds, if a rebuild brought it."""
+        narrowed = []
+        for boundary in self.boundaries:
+            again = Bisector(self.context, self.metric, is_saved=False)
+            if builds := await build_line(self.context, boundary):
+                await again.follow(builds.line)
+                again.boundaries = list(map(builds.named, again.boundaries))
+            for found in again.boundaries:
+                found.finding.requires.update(boundary.finding.requires)
+            narrowed += again.boundaries or [boundary]
+        self.boundaries = narrowed
 
     async def _narrow(self, search: FailureSearch, *, outwards: bool = False) -> None:
         def save_settled() -> None:

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from matrix.bisection.algorithms.delta_debugging import isolate, minimise
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import Boundary, pin_text
+from matrix.envs.conda_specs import CONDA_PYTHON, as_compared, is_conda, package_of
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.formatting import short
@@ -83,6 +84,11 @@ class LockSwap:
 
     def _loosened(self, line: str, changes: dict[str, str | None]) -> str | None:
         """A requirement on which the sides differ keeps its name and extras, not its version."""
+        if is_conda(line):
+            name = package_of(line)
+            if name in changes and changes[name] is None:
+                return None
+            return name if name in changes or name in self.differences else line
         requirement = Requirement(line)
         built = (name for name, version in self.base.packages.items() if version == requirement.url)
         name = next(built, requirement.name)
@@ -97,7 +103,9 @@ class LockSwap:
 
 def _differing(first: Lock, second: Lock) -> list[str]:
     one, other = versions(first), versions(second)
-    return [name for name in sorted({*one, *other}) if one.get(name) != other.get(name)]
+    # Another Python is one difference, though conda's lock has it as a package too.
+    names = {*one, *other} - {CONDA_PYTHON if first.python != second.python else ""}
+    return [name for name in sorted(names) if one.get(name) != other.get(name)]
 
 
 @dataclass(frozen=True)
@@ -253,7 +261,8 @@ async def _with_cause(context: SearchContext, boundary: Boundary, finding: Findi
     locks = {s: (swap.other, swap.base) for s, swap in search.swaps.items()}
     step = 1 if finding.cells[0] == boundary.good else -1
     cause = [
-        Difference(stage, package, *(versions(lock).get(package) for lock in locks[stage][::step]))
+        Difference(stage, package, *as_compared(package, *sides))
         for stage, package in changes
+        for sides in [[versions(lock).get(package) for lock in locks[stage][::step]]]
     ]
     return replace(finding, cause=cause, works=await search.pins(changes) + finding.works)

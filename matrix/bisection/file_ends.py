@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from itertools import filterfalse
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -17,6 +17,8 @@ from matrix.bisection.context import SearchContext
 from matrix.bisection.line import AxisLine
 from matrix.config.ends import FileEnds
 from matrix.db.order import ABSENT
+from matrix.envs.channels import UNDATED
+from matrix.envs.conda_specs import CondaSpec, as_compared, is_conda
 from matrix.envs.lock import Recipe, is_url, pin, pinned_version
 from matrix.envs.resolver import SETTLING
 from matrix.errors import InfrastructureError, Unresolvable
@@ -111,7 +113,11 @@ class MixedEnvironments:
         """The line through one culprit's releases, with the others as the bad file has them."""
         ends = [lock.packages.get(name, ABSENT) for lock in (self.swap.base, self.swap.other)]
         values, locks, pre = ends, self.context.locks, self.context.job.pre
-        if ABSENT not in ends and not any(map(is_url, ends)):
+        locked: dict[str, str] = {}
+        if is_conda(name) and ABSENT not in ends:
+            locked = dict(zip(map(str, as_compared(name, *ends)), ends, strict=True))
+            values = await locks.in_thread(lambda: _conda_values(self.context, name, locked))
+        elif ABSENT not in ends and not any(map(is_url, ends)):
             releases = await locks.in_thread(lambda: locks.index.releases(name))
             low, high = sorted(map(Version, ends))
             usual = (v for v, r in releases.items() if pre or not (v.is_prerelease or r.is_yanked))
@@ -120,7 +126,9 @@ class MixedEnvironments:
         return AxisLine(
             axis=name,
             values=values,
-            cell_at=lambda value: self._cell(held | {name: None if value == ABSENT else value}),
+            cell_at=lambda value: self._cell(
+                held | {name: None if value == ABSENT else locked.get(value, value)}
+            ),
             pin=lambda value: f"without {name}" if value == ABSENT else pin(name, value),
             fresh=frozenset([self.good.target]),
             start=[0, len(values) - 1],
@@ -139,22 +147,44 @@ class MixedEnvironments:
         return Cell(self.good.target, axes if len(axes) < 4 else (), ((self.good.target, recipe),))
 
 
+def _conda_values(context: SearchContext, package: str, ends: dict[str, str]) -> list[str]:
+    """The labels of two locked builds in order, with the releases between them."""
+    channels = context.locks.index.conda
+    builds = {label: b for label, value in ends.items() if (b := channels.find(package, value))}
+    first, last = sorted(ends, key=lambda label: builds[label].order)
+    releases = channels.releases(package)
+    listed = list(releases)
+    low, high = (listed.index(builds[label].version) for label in (first, last))
+    between = (
+        v for v in listed[low + 1 : high] if context.job.pre or not releases[v].is_prerelease
+    )
+    # Ends that are configured differently may differ by that, and not by their versions.
+    plain = [listed[low], *between, listed[high]] if low < high else []
+    return list(dict.fromkeys([first, *plain, last]))
+
+
 def _date_of(context: SearchContext, ends: FileEnds) -> str:
     """One date for whatever the files leave out, so that it cannot differ between them.
 
     It is that of the newest pin. But a range in which the files differ, or one in a conda file,
     gets its newest release, as it would in an install.
     """
-    good, bad = ({*end.requirements, *end.constraints} for end in (ends.good, ends.bad))
+    both = [{*end.requirements, *end.constraints} for end in (ends.good, ends.bad)]
+    good, bad = (set(filterfalse(is_conda, lines)) for lines in both)
+    specs = [CondaSpec.parse(line) for line in filter(is_conda, both[0] | both[1])]
     differing = list(map(Requirement, good ^ bad))
     limited = {requirement.name for requirement in differing if requirement.specifier}
     ranges = [requirement for requirement in differing if requirement.name in limited]
     for end in (ends.good, ends.bad):
-        ranges += map(Requirement, end.requirements if end.is_conda else ())
+        ranges += map(Requirement, filterfalse(is_conda, end.requirements if end.is_conda else ()))
     pins = [r for r in map(Requirement, good | bad) if pinned_version(r)]
+    if not (pins or any(spec.pinned for spec in specs)):
+        return "now"
     python = context.locks.python_version(next(iter(context.planner.layouts.pythons.values())))
-    dates: list[datetime] = []
-    for requirement in {r for r in (*pins, *ranges) if pins and not r.url}:
+    dating = (spec for spec in specs if spec.pinned or spec.name not in ("python", "pip"))
+    times = (build.time for spec in dating for build in context.locks.index.conda.matching(spec))
+    dates = [time + SETTLING for time in times if time != UNDATED]
+    for requirement in {r for r in (*pins, *ranges) if not r.url}:
         releases = context.locks.index.releases(requirement.name)
         pinned = pinned_version(requirement)
         fitting = [Version(pinned)] if pinned else requirement.specifier.filter(releases)

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from packaging.version import Version
-
 from matrix.bisection.bisector import Bisector
 from matrix.bisection.check_ends import Ends, NoAnswer
 from matrix.bisection.context import SearchContext
@@ -105,7 +103,7 @@ async def _with_files(context: SearchContext, cells: Sequence[Cell]) -> list[Cel
         python = cell.values[PYTHON]
         version = context.locks.python_version(python) if "/" in python else python
         return all(
-            context.locks.index.releases(spec.packages[0])[Version(value)].file_for(version)
+            context.locks.index.file_for(spec.packages[0], value, version)
             for name, value in cell.axes
             if (spec := context.axes[name].spec).has_releases
         )

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from packaging.requirements import Requirement
-
 from matrix.bisection.bisector import Bisector, run_search
 from matrix.bisection.check_ends import NoAnswer
 from matrix.bisection.context import SearchContext
@@ -20,6 +18,7 @@ from matrix.config.job import Stage
 from matrix.config.options import FailOn, Options
 from matrix.db import read
 from matrix.db.database import Database
+from matrix.envs.conda_specs import package_of
 from matrix.formatting import describe, short
 from matrix.progress import Progress
 from matrix.records import Finding
@@ -197,5 +196,5 @@ def _steady(session: Session, stage: Stage) -> list[str]:
     return [
         line
         for line in stage.requirements
-        if len({lock.packages.get(Requirement(line).name) for lock in locks}) <= 1
+        if len({lock.packages.get(package_of(line)) for lock in locks}) <= 1
     ]

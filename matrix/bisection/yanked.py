@@ -67,7 +67,7 @@ async def _may_differ(context: SearchContext, line: AxisLine, *, outwards: bool)
     first, last = (0, -1) if outwards else (line.start[0], line.start[-1])
     since, until = (f"{line.values[p]}T23:59:59.999999+00:00" for p in (first, last))
     locks = [task.spec.lock for chain in chains for task in chain.tasks]
-    names = {name for lock in locks for name, v in lock.packages.items() if not is_url(v)}
+    names = {name for lock in locks for name, v in lock.pypi_packages.items() if not is_url(v)}
     await context.locks.in_thread(lambda: context.locks.index.read(names))
     return any(
         datetime.fromisoformat(since) < file.upload_time <= datetime.fromisoformat(until)
@@ -97,7 +97,9 @@ async def _yanked_in(context: SearchContext, cell: Cell) -> list[str]:
     index, found = context.locks.index, []
     for task in (await context.runner.plan(cell)).tasks:
         lock = task.spec.lock
-        pins = {name: version for name, version in lock.packages.items() if not is_url(version)}
+        pins = {
+            name: version for name, version in lock.pypi_packages.items() if not is_url(version)
+        }
         await context.locks.in_thread(partial(index.read, pins))
         found += [
             f"{name} {version}"

@@ -22,7 +22,7 @@ from matrix import host, liveness
 from matrix.cache import manifests
 from matrix.errors import InfrastructureError
 
-MADE_IN_PLACE = ("environments", "pythons", "sources", "wheels")
+MADE_IN_PLACE = ("environments", "pythons", "sources", "wheels", "conda-packages")
 """The kinds of entry that count only with a marker. The others arrive whole, by a rename."""
 _checked: set[Path] = set()
 """The entries that this process has made, or compared with their manifests."""
@@ -159,6 +159,14 @@ class Cache:
         for lease in liveness.within(leases):
             if not liveness.is_held(lease):
                 lease.unlink(missing_ok=True)
+
+
+def unshare(folder: Path) -> None:
+    """Put a copy in place of each hard link in the folder."""
+    for name, state in manifests.scan(folder).items():
+        if state.links > 1:
+            copy = shutil.copy2(folder / name, f"{folder / name}.copy", follow_symlinks=False)
+            Path(copy).replace(folder / name)
 
 
 def remove(folder: Path) -> None:

@@ -62,8 +62,8 @@ def bisect(
     """
     from matrix.bisection.python_ends import pythons_of_ends
     from matrix.cli.execute import execute_job, faults_as_json
+    from matrix.config.conda_files import installable_ends
     from matrix.config.ends import FileEnds, load_bisection
-    from matrix.config.translation import translate
     from matrix.envs.releases import ReleaseIndex
 
     job, ends = load_bisection(options, good or [], bad or [])
@@ -75,7 +75,7 @@ def bisect(
     frozen: tuple[str, ...] = ()
     if isinstance(ends, FileEnds):
         with faults_as_json(options):
-            ends = translate(ends, ReleaseIndex(job.indexes))
+            ends = installable_ends(ends, job, ReleaseIndex(job.indexes))
         frozen = ends.good.requirements + ends.bad.requirements
         if options.dry_run and ends.notes:
             typer.echo("\n".join(ends.notes), err=True)

@@ -40,6 +40,8 @@ class FileEnds:
     bad: PackageList
     notes: tuple[str, ...] = ()
     """What had to be changed in them."""
+    has_chosen_python: bool = False
+    """Whether the user's own choice of Python takes the place of the lists'."""
 
 
 def load_bisection(
@@ -134,7 +136,7 @@ def _load_file_ends(
     both = [read_package_list(name, reader) for name in (good[0], bad[0])]
     ends = FileEnds(both[0], both[1], tuple(dict.fromkeys(reader.notes)))
     reader.notes.clear()
-    if len({(frozenset(end.requirements), frozenset(end.constraints)) for end in both}) == 1:
+    if _contents(both[0]) == _contents(both[1]):
         same = f"{good[0]} and {bad[0]} hold the same packages. There is nothing to search."
         raise InputError("\n".join([same, *_unsearched_differences(ends)]))
     job = build(*draft(options), options, reader)
@@ -142,15 +144,18 @@ def _load_file_ends(
         raise InputError(
             "two freeze files go with a command after --, and with no --axis or --param."
         )
-    return replace(job, python=job.python or ends.good.python or ends.bad.python), ends
+    python = job.python or ends.good.python or ends.bad.python
+    return replace(job, python=python), replace(ends, has_chosen_python=bool(job.python))
+
+
+def _contents(end: PackageList) -> tuple[set[object], ...]:
+    return {*end.requirements}, {*end.constraints}, {*(end.conda.packages if end.conda else ())}
 
 
 def _unsearched_differences(ends: FileEnds) -> Iterator[str]:
     """Where two files may differ though their requirements do not."""
     if ends.good.python != ends.bad.python:
         yield "Their Pythons differ. To search those: --good python==3.X --bad python==3.Y."
-    if binaries := ", ".join(sorted({*ends.good.binaries, *ends.bad.binaries})):
-        yield f"These are no Python packages, and were not compared: {binaries}."
     yield from ends.notes
 
 

@@ -61,6 +61,9 @@ def _replace_axis(job: Raw, name: str, values: str) -> None:
 def axis_key(axes: Raw, name: str) -> str:
     """The key of the axis of this name or on this package; failing that, of a new one."""
     renamed = {t["package"]: n for n, t in axes.items() if isinstance(t, dict) and "package" in t}
+    renamed |= {
+        f"conda:{t['conda']}": n for n, t in axes.items() if isinstance(t, dict) and "conda" in t
+    }
     return find_axis(name, axes) or renamed.get(find_axis(name, renamed)) or name
 
 

@@ -1,7 +1,8 @@
 """Where a job's packages come from: its `[[indexes]]`, the flags, and requirements files."""
 
+import os
+import re
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -10,17 +11,26 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.config.options import Options
-from matrix.config.requirements import RequirementsReader, parse
-from matrix.config.schema import IndexTable
-from matrix.envs.index_settings import IndexEntry, IndexSettings, Token, configured_indexes
+from matrix.config.requirements import RequirementsReader, expand_variables, parse, path_from
+from matrix.config.schema import IndexTable, JobTable
+from matrix.envs.channels import SUBDIRS, archives_in
+from matrix.envs.index_settings import (
+    NO_DEFAULTS,
+    CondaChannel,
+    IndexEntry,
+    IndexSettings,
+    Token,
+    configured_indexes,
+    without_token,
+)
 from matrix.errors import InputError
 
 
 def indexes(
-    tables: Sequence[IndexTable], options: Options, reader: RequirementsReader, place: str
+    job: JobTable, options: Options, reader: RequirementsReader, folder: Path, place: str
 ) -> IndexSettings:
     """The job's indexes. Its own and the flags' win over those of read files, uv and pip."""
-    entries = [_index_entry(table, f"{place}, [[indexes]]") for table in tables]
+    entries = [_index_entry(table, f"{place}, [[indexes]]") for table in job.indexes]
     for name, count in Counter(p for entry in entries for p in entry.packages).items():
         if count > 1:
             raise InputError(f'{place}, [[indexes]]: two of them have "{name}". Keep it in one.')
@@ -30,7 +40,40 @@ def indexes(
     if not (entries or options.index_url or options.extra_index_urls):
         entries = [IndexEntry(url, tuple(sorted(names))) for url, names in reader.origins.items()]
     links = dict.fromkeys(map(_link, [*(options.find_links or ()), *reader.find_links]))
-    return IndexSettings(_url(default), tuple(map(_url, extra)), tuple(links), tuple(entries))
+    channels = [
+        *(_channel(given, Path.cwd(), "--channel") for given in options.channels or ()),
+        *(_channel(given, folder, f"{place}, channels") for given in job.channels),
+    ]
+    return IndexSettings(
+        _url(default),
+        tuple(map(_url, extra)),
+        tuple(links),
+        tuple(entries),
+        tuple(dict.fromkeys(channels)),
+    )
+
+
+def _channel(given: str, start: Path, place: str) -> CondaChannel:
+    """The channel of a name on anaconda.org, a URL or a folder."""
+    text, shown = expand_variables(given.strip()), without_token(given)
+    if unset := re.search(r"\$\{(\w+)\}", text):
+        raise InputError(f'{place}: "{shown}" needs the variable {unset[1]}, which is not set.')
+    if re.fullmatch(r"https?://[^\s/]+(/\S*)?", text):
+        return CondaChannel.at(text, template=given.strip() if text != given.strip() else "")
+    path = path_from(start, unquote(text[7:]) if text.startswith("file://") else text)
+    has_index = any(os.path.isfile(path / subdir / "repodata.json") for subdir in SUBDIRS)  # noqa: PTH113
+    if text and (has_index or (os.path.isdir(path) and any(archives_in(path)))):  # noqa: PTH112
+        return CondaChannel(str(path.resolve()))
+    if text == NO_DEFAULTS:
+        return CondaChannel(text)
+    if text == "defaults":
+        return CondaChannel("https://repo.anaconda.com/pkgs/main")
+    if re.fullmatch(r"\w[\w.-]*(/label/[\w.-]+)?", text):
+        return CondaChannel(f"https://conda.anaconda.org/{text}")
+    raise InputError(
+        f'{place}: "{shown}" is no name of a channel, no http(s) URL, and no folder '
+        "with packages in linux-64 or noarch."
+    )
 
 
 def _index_entry(table: IndexTable, place: str) -> IndexEntry:

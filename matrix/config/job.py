@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from matrix.config.judging import JudgingRules
 from matrix.envs import versions
+from matrix.envs.conda_specs import CondaSpec, without_build
 from matrix.envs.index_settings import IndexSettings
 from matrix.errors import InputError
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matrix.envs.catalog import Catalog
 
 T = TypeVar("T")
-PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+PLACEHOLDER = re.compile(r"\{((?:conda:)?[\w.-]+)\}")
 _canonical = cache(canonicalize_name)
 Scalar = str | int | float | bool
 
@@ -83,6 +84,16 @@ class AxisSpec(ABC):
         return found
 
 
+class Positions(dict[str, int]):
+    """The index of each value. A conda build that a search put in has that of its version."""
+
+    def __missing__(self, value: str) -> int:
+        alike = (at for known, at in self.items() if without_build(known) == without_build(value))
+        if "=" not in value or (position := next(alike, None)) is None:
+            raise KeyError(value)
+        return position
+
+
 @dataclass(frozen=True)
 class Axis:
     """An axis with its real values: those that are swept, and all that a search may try."""
@@ -96,7 +107,7 @@ class Axis:
     @cached_property
     def position(self) -> dict[str, int]:
         """The index of each value in `values`."""
-        return {value: position for position, value in enumerate(self.values)}
+        return Positions({value: position for position, value in enumerate(self.values)})
 
     @cached_property
     def swept(self) -> list[str]:
@@ -123,6 +134,19 @@ class ListedHashes:
     """Each file's name, or nothing where it is not given, and its `algorithm:hex`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class CondaList:
+    """The environment in one of conda's files, as it is written."""
+
+    name: str
+    packages: Mapping[CondaSpec, str | None]
+    """Each conda package, with the requirement that would stand for it on PyPI."""
+    from_pip: tuple[str, ...]
+    channels: tuple[str, ...]
+    hashes: tuple[ListedHashes, ...]
+    python: str | None
+
+
 @dataclass(frozen=True)
 class FileDetails:
     """What a job's requirement and lock files say besides requirements and indexes."""
@@ -133,6 +157,8 @@ class FileDetails:
     pythons: Mapping[str, str] = field(default_factory=dict)
     """The range of Pythons that each file was written for."""
     notes: tuple[str, ...] = ()
+    conda_lists: tuple[CondaList, ...] = ()
+    """The conda files that `-r` names."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,7 @@ from matrix.config.requirements import (
 )
 from matrix.config.schema import HEADERS, PATTERNS, STAGE_TABLES, JobTable, Size
 from matrix.config.stages import StageBinder
+from matrix.envs.conda_specs import pypi_name
 from matrix.errors import InputError, suggestion
 
 FIRST_STEPS = {
@@ -102,17 +103,18 @@ def build(
         stages=stages,
         excludes=tuple(pattern(t, axes, f"{place}, [[exclude]]") for t in table.exclude),
         expects=tuple(pattern(t, axes, f"{place}, [[expect]]", expects=True) for t in table.expect),
-        python=table.python,
+        python=table.python or _listed_python(reader, axes),
         as_of=_as_of(table.as_of, place),
         pre=options.pre,
         sample=options.sample is not None,
-        indexes=indexes(table.indexes, options, reader, place),
+        indexes=indexes(table, options, reader, folder, place),
         judging=_judging(options, stages, common),
         from_files=FileDetails(
             hashes=tuple(dict.fromkeys(reader.hashes)),
             constraints=tuple(dict.fromkeys(reader.constraints)),
             pythons=reader.pythons,
             notes=tuple(dict.fromkeys(reader.notes)),
+            conda_lists=tuple(reader.conda_lists),
         ),
     )
 
@@ -120,6 +122,12 @@ def build(
 def end_of_day(day: date) -> datetime:
     """The midnight, in UTC, at which this day ends."""
     return datetime.combine(day + timedelta(days=1), time(), UTC)
+
+
+def _listed_python(reader: RequirementsReader, axes: Mapping[str, AxisSpec]) -> str | None:
+    """The Python of the first conda file that names one, unless it is an axis."""
+    named = (listed.python for listed in reader.conda_lists if "python" not in axes)
+    return next(filter(None, named), None)
 
 
 def _is_model(path: Path) -> bool:
@@ -147,7 +155,7 @@ def _model_job(model: Path, axes: list[str]) -> Raw:
 
 def _is_asked_for(step: str, axes: list[str]) -> bool:
     tool = steps.declaration(step).packages[0]
-    return any(find_axis(name, axes) for name in tool.names)
+    return any(find_axis(name, map(pypi_name, axes)) for name in tool.names)
 
 
 def _find_job_file(job: str) -> Path:

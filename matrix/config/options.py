@@ -72,7 +72,7 @@ class Options:
             WHAT,
             "--axis",
             "NAME=VALUES",
-            "A package, python or date: 1.2,1.4 | >=1,<2 | latest:3 | all.",
+            "A package, conda:NAME, python or date: 1.2,1.4 | >=1,<2 | latest:3 | all.",
         ),
     ] = None
     parameters: Annotated[Many, _flag(WHAT, "--param", "NAME=A,B", "A parameter axis.")] = None
@@ -107,6 +107,9 @@ class Options:
     ] = None
     find_links: Annotated[
         Many, _flag(WHERE, "--find-links", "FOLDER|URL", "Wheels beside those of the indexes.")
+    ] = None
+    channels: Annotated[
+        Many, _flag(WHERE, "--channel", "NAME|URL|FOLDER", "For conda:NAME. Default: conda-forge.")
     ] = None
 
     settings: Annotated[

@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from matrix.config.axes.values import OPERATORS
 from matrix.config.job import AxisSpec, Pattern, find_axis
+from matrix.envs.conda_specs import without_build
 from matrix.errors import InputError, suggestion
 
 
@@ -60,9 +61,11 @@ def _term(value: str, axis: AxisSpec, place: str) -> str:
 @cache
 def _fits(value: str, term: str) -> bool:
     if not term.startswith(OPERATORS):
-        return value == term
+        return term in (value, without_build(value)) if value[:1].isdigit() else value == term
     try:
-        return SpecifierSet(_dotted(term)).contains(Version(_dotted(value)), prereleases=True)
+        return SpecifierSet(_dotted(term)).contains(
+            Version(_dotted(without_build(value))), prereleases=True
+        )
     except InvalidVersion:
         return False
 

@@ -15,7 +15,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from matrix import host
-from matrix.config.job import ListedHashes
+from matrix.config.job import CondaList, ListedHashes
+from matrix.envs.conda_specs import CondaSpec, is_conda
+from matrix.envs.index_settings import without_token
 from matrix.errors import InputError, suggestion
 from matrix.formatting import clip
 
@@ -94,6 +96,20 @@ def parse(line: str, place: str) -> Requirement:
     return requirement
 
 
+def parse_conda(line: str, place: str) -> CondaSpec:
+    """Parse a `conda:NAME` requirement. `place` begins the error message."""
+    shown = json.dumps(without_token(line)[:200], ensure_ascii=False)
+    if "::" in line or "/" in line:
+        raise InputError(f"{place}: {shown} names a channel. Give that with --channel.")
+    try:
+        return CondaSpec.parse(line)
+    except ValueError as error:
+        raise InputError(
+            f"{place}: {shown} is no conda package ({error}). "
+            "Write one such as conda:numpy, conda:numpy==1.26.4 or conda:numpy==1.26.4=BUILD."
+        ) from None
+
+
 @dataclass
 class RequirementsReader:
     """Turns entries and files into PEP 508 lines, and notes the indexes that the files name."""
@@ -111,6 +127,7 @@ class RequirementsReader:
     """The lines that `-r` took from a lock or a list, and that nobody wrote by hand."""
     notes: list[str] = field(default_factory=list)
     """What the files hold that is not applied."""
+    conda_lists: list[CondaList] = field(default_factory=list)
     _open: list[Path] = field(default_factory=list)
 
     def line(
@@ -147,6 +164,8 @@ class RequirementsReader:
                 self.find_links.append(str(beside / link) if is_beside else link)
             if options.requirements or options.constraints:
                 found += self.file(beside / entry, folder, as_constraints=not options.requirements)
+            elif is_conda(entry) and not as_constraints:
+                found.append(str(parse_conda(entry, place)))
             elif entry:
                 hashes = (("", f"{n}:{h}") for n, h in _hashes(options.hashes, place))
                 line = self.line(entry, folder, place, hashes)

@@ -148,6 +148,7 @@ class AxisTable(Table):
     """One axis under `[axes]`."""
 
     package: String | None = _key("Default: the axis's name.")
+    conda: String | None = _key("A package on conda's channels, in place of one on PyPI.")
     versions: Text | list[Text] | None = _key("A list, a range, latest:N or all.")
     values: Several[Text] | None = _key("The values of a parameter.")
     git: String | None = _key("A repository's URL or path.")
@@ -164,6 +165,8 @@ class AxisTable(Table):
             raise ValueError(f"give exactly one of {', '.join(kinds)}")
         if not getattr(self, given[0]):
             raise ValueError(f"{given[0]} is empty. Give at least one")
+        if self.conda is not None and (self.package or not self.conda or not self.versions):
+            raise ValueError("conda names the package of versions, and takes the place of package")
         if (self.git is None) != (self.revisions is None):
             raise ValueError("git and revisions go together")
         return self
@@ -245,6 +248,7 @@ class JobTable(Table):
     )
     python: Text | None = _key("The interpreter, when Python is no axis.")
     indexes: list[IndexTable] = _key("Indexes that are asked before the default one.", [])
+    channels: Several[String] = _key("conda's channels: names, URLs or folders.", [])
     axes: dict[str, AxisEntry] = _key(
         "Each name's values: a list, a range, latest:N, all, or a table.", {}
     )

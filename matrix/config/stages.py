@@ -10,12 +10,14 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.config import steps
+from matrix.config.axes.conda import CondaAxis
 from matrix.config.axes.listed import EDGETPU_COMPILER, LIBEDGETPU, FoldersAxis, ImagesAxis
 from matrix.config.formats.read import read_entry
 from matrix.config.job import AxisSpec, Stage, find_axis, mentioned
 from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.config.requirements import RequirementsReader
 from matrix.config.schema import StageTable
+from matrix.envs.conda_specs import is_conda, package_of, pypi_name
 from matrix.errors import InputError, suggestion
 from matrix.sandbox.images import is_ours
 from matrix.steps._step import Package
@@ -111,7 +113,7 @@ class StageBinder:
 
     def _yields_to_axis(self, line: str, varied: Mapping[str, str]) -> bool:
         """Whether an axis varies the package of a lock's pin or a constraint. The user is told."""
-        if axis := varied.get(Requirement(line).name):
+        if axis := varied.get(package_of(line)):
             self.reader.notes.append(host.redact(f'The axis "{axis}" takes the place of {line}.'))
         return bool(axis)
 
@@ -121,10 +123,13 @@ class StageBinder:
         fixed = []
         for entry in table.packages or ():
             for line in read_entry(entry, self.folder, place, self.reader):
-                requirement = Requirement(line)
-                plain = not (requirement.specifier or requirement.url)
-                if plain and (axis := self._axis_for([requirement.name], place)):
-                    named[axis] = tuple(sorted(requirement.extras))
+                requirement = None if is_conda(line) else Requirement(line)
+                name = package_of(line)
+                plain = (
+                    not (requirement.specifier or requirement.url) if requirement else line == name
+                )
+                if plain and (axis := self._axis_for([name], place)):
+                    named[axis] = tuple(sorted(requirement.extras)) if requirement else ()
                 else:
                     fixed.append(line)
         return named, fixed
@@ -132,7 +137,7 @@ class StageBinder:
     def _is_default(self, axis: AxisSpec, table: StageTable) -> bool:
         takes_all = table.run is not None and table.packages is None
         if axis.installs:
-            return takes_all
+            return takes_all or (table.packages is None and self._is_library(axis))
         if not isinstance(axis, FoldersAxis | ImagesAxis) or self._is_claimed(axis):
             return False
         if axis.name == LIBEDGETPU:
@@ -140,6 +145,16 @@ class StageBinder:
         if isinstance(axis, FoldersAxis) or axis.name == EDGETPU_COMPILER:
             return takes_all or table.uses == "edgetpu"
         return table.image is None
+
+    def _is_library(self, axis: AxisSpec) -> bool:
+        """Whether it is a conda package that no stage names or uses, such as the BLAS of all."""
+        declared = (steps.declaration(table.uses) for table in self.tables if table.uses)
+        tools = {name for step in declared for p in step.packages for name in _canonical(p)}
+        entries = [entry for table in self.tables for entry in table.packages or ()]
+        is_named = any(find_axis(name, entries) for name in (axis.name, *axis.packages))
+        is_tool = not tools.isdisjoint(map(pypi_name, axis.packages))
+        has_user = any(map(is_conda, self.requirements))
+        return isinstance(axis, CondaAxis) and has_user and not (is_named or is_tool)
 
     def _is_claimed(self, axis: AxisSpec) -> bool:
         """Whether some stage names this axis, so that it does not fall to the others."""
@@ -153,18 +168,25 @@ class StageBinder:
     ) -> None:
         """Give the step whatever it needs that its `packages` did not name."""
         packages = steps.declaration(table.uses or "", place).packages
-        present = {name for axis in named for name in self._names(axis)}
-        present |= {Requirement(line).name for line in fixed}
-        common = {Requirement(line).name for line in self.requirements}
+        present = {pypi_name(name) for axis in named for name in self._names(axis)}
+        present |= {pypi_name(package_of(line)) for line in fixed}
+        common = {pypi_name(package_of(line)) for line in self.requirements}
         # A user's own image brings its own build of the tool.
         in_image = packages[0] if packages and self._is_own_image(image) else None
         for package in packages:
             if present & _canonical(package):
                 continue
-            if (axis := self._axis_for(package.names, place)) and self.axes[axis].installs:
+            axis = self._axis_for(package.names, place)
+            axis = axis or self._axis_for(self._on_conda(package), place)
+            if axis and self.axes[axis].installs:
                 named[axis] = ()
             elif not (package.optional or common & _canonical(package) or package is in_image):
                 fixed.append(package.names[0])
+
+    def _on_conda(self, package: Package) -> list[str]:
+        """The conda packages on the axes that are builds of a step's package."""
+        names = (name for axis in self.axes.values() for name in axis.packages if is_conda(name))
+        return [name for name in names if pypi_name(name) in _canonical(package)]
 
     def _is_own_image(self, image: str | None) -> bool:
         axis = find_axis((image or "").strip("{}"), self.axes)
@@ -172,7 +194,7 @@ class StageBinder:
         return not all(map(is_ours, images))
 
     def _names(self, axis: str) -> set[str]:
-        return {canonicalize_name(axis), *self.axes[axis].packages}
+        return {canonicalize_name(name) for name in (axis, *self.axes[axis].packages)}
 
     def _axis_for(self, names: Iterable[str], place: str) -> str | None:
         """The axis that goes by one of these names or, failing that, installs one of them."""

@@ -17,6 +17,7 @@ from packaging.version import Version
 from matrix.config.ends import FileEnds
 from matrix.config.formats.read import PackageList
 from matrix.config.requirements import UNNAMED, is_installable
+from matrix.envs import conda_specs
 from matrix.envs.lock import pinned_version
 from matrix.envs.releases import ReleaseIndex
 from matrix.host import redact
@@ -31,41 +32,31 @@ LINUX_NAMES = {
     "onnxruntime-directml": "onnxruntime",
     "python-magic-bin": "python-magic",
 }
-PYPI_NAMES = {
-    "pytorch": "torch",
-    "pytorch-cpu": "torch",
-    "pytorch-gpu": "torch",
-    "opencv": "opencv-python",
-    "py-opencv": "opencv-python",
-    "py-xgboost": "xgboost",
-    "msgpack-python": "msgpack",
-    "brotli-python": "brotli",
-    "pyqt": "pyqt5",
-    "pytables": "tables",
-    **{f"python-{name}": name for name in ("flatbuffers", "graphviz", "tzdata", "xxhash")},
-    **{f"{name}-base": name for name in ("numpy", "matplotlib", "seaborn", "tensorflow")},
-}
-"""PyPI's name for each package that conda calls otherwise."""
+APPROXIMATE = "The result is approximate: the lists cannot be installed as they are."
 DEBIAN_BOGUS_PIN = "pkg-resources==0.0.0"
 
 
 def translate(ends: FileEnds, index: ReleaseIndex) -> FileEnds:
     """The two ends with packages that Linux can install from the indexes, and notes of changes."""
-    (good, said), (bad, also) = (_translated(end, index) for end in (ends.good, ends.bad))
+    (good, said), (bad, also) = (for_linux(end, index) for end in (ends.good, ends.bad))
     notes = [*said, *also]
     if len({ends.good.python, ends.bad.python} - {None}) == 2:
         notes.append(f"The lists have Python {good.python} and {bad.python}; both run on one.")
     if notes:
-        notes.insert(0, "The result is approximate: the lists cannot be installed as they are.")
+        notes.insert(0, APPROXIMATE)
     return FileEnds(good, bad, (*notes, *ends.notes))
 
 
-def _translated(end: PackageList, index: ReleaseIndex) -> tuple[PackageList, list[str]]:
-    names = {r.name for r in map(Requirement, end.requirements) if not r.marker}
-    is_foreign = end.is_conda or bool(names & {*OTHER_SYSTEMS, *LINUX_NAMES})
-    substitute = partial(_substitute, index=index, is_conda=end.is_conda, is_foreign=is_foreign)
+def for_linux(
+    end: PackageList, index: ReleaseIndex, *, is_foreign: bool = False
+) -> tuple[PackageList, list[str]]:
+    """One list with packages that Linux can install from the indexes, and notes of the changes."""
+    from_pypi = (line for line in end.requirements if not conda_specs.is_conda(line))
+    names = {r.name for r in map(Requirement, from_pypi) if not r.marker}
+    is_foreign |= end.is_conda or bool(names & {*OTHER_SYSTEMS, *LINUX_NAMES})
+    nearest = partial(substitute, index=index, is_conda=end.is_conda, is_foreign=is_foreign)
     with ThreadPoolExecutor(8) as threads:
-        lines = dict(zip(end.requirements, threads.map(substitute, end.requirements), strict=True))
+        lines = dict(zip(end.requirements, threads.map(nearest, end.requirements), strict=True))
     kept = tuple(dict.fromkeys(filter(None, lines.values())))
     return replace(end, requirements=kept), list(_notes(end, lines))
 
@@ -78,8 +69,10 @@ def _notes(end: PackageList, lines: dict[str, str | None]) -> Iterator[str]:
         yield redact(f"{end.name}: dropped {', '.join(dropped)}.")
 
 
-def _substitute(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: bool) -> str | None:
+def substitute(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: bool) -> str | None:
     """The line itself where it will do, else the nearest that will, else None."""
+    if conda_specs.is_conda(line):
+        return line
     requirement = Requirement(line)
     if requirement.url:
         return _for_url(requirement, index)
@@ -88,7 +81,9 @@ def _substitute(line: str, *, index: ReleaseIndex, is_conda: bool, is_foreign: b
     version = pinned_version(requirement)
     if not (is_conda or (version and (is_foreign or "+" in version))):
         return line
-    name = (LINUX_NAMES | (PYPI_NAMES if is_conda else {})).get(requirement.name, requirement.name)
+    name = (LINUX_NAMES | (conda_specs.PYPI_NAMES if is_conda else {})).get(
+        requirement.name, requirement.name
+    )
     releases = index.releases(name)
     renamed = line.replace(requirement.name, name, 1)
     usable = [number for number, release in releases.items() if release.serves_linux]

@@ -17,7 +17,11 @@ ABSENT = "absent"
 @lru_cache(maxsize=1 << 16)
 def version_key(text: str) -> tuple[bool, Version | str]:
     """A sort key with 1.9 before 1.10. What is no version comes first, in the order of its text."""
+    version, _, build = text.partition("=")
     try:
+        if build:  # conda's builds of one version come in the order of their numbers.
+            number = next(filter(str.isdecimal, reversed(build.split("_"))), "0")
+            return True, Version(f"{version}+{number}.{build.replace('*', 'x')}")
         return True, Version(text)
     except InvalidVersion:
         return False, text

@@ -6,7 +6,7 @@ Every stored name is written out here, so that renaming a field cannot change th
 from typing import Any
 
 from matrix.config.job import AxisSpec, Job, Pattern, Stage
-from matrix.envs.index_settings import IndexSettings
+from matrix.envs.index_settings import CondaChannel, IndexSettings
 from matrix.failures.judge import Fault
 from matrix.records import Attempt, Finding
 
@@ -145,4 +145,9 @@ def _indexes(indexes: IndexSettings) -> Json:
             }
             for r in indexes.entries
         ],
+        **({"channels": list(map(_channel, indexes.channels))} if indexes.channels else {}),
     }
+
+
+def _channel(channel: CondaChannel) -> Json:
+    return {"url": channel.url, "template": channel.template}

@@ -9,6 +9,7 @@ import os
 import py_compile
 import random
 import re
+import struct
 import sys
 import warnings
 from base64 import urlsafe_b64encode
@@ -35,13 +36,29 @@ def main() -> None:
     for parent, modules in folders:
         if modules:
             os.makedirs(f"{parent}/__pycache__", exist_ok=True)
+            shipped = set(os.listdir(f"{parent}/__pycache__"))
         for module in modules:
             source = f"{parent}/{module}.py"
             target = f"{parent}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
+            if os.path.basename(target) in shipped:
+                if is_current(target, source):
+                    continue
+                os.unlink(target)
             # Wheels hold templates and Python 2 files; one without bytecode still imports.
             with suppress(py_compile.PyCompileError, FileExistsError, FileNotFoundError):
                 known = source in hashes and stored_path(store, source, hashes[source])
                 os.link(known if known and is_whole(known) else compiled(store, source), target)
+
+
+def is_current(bytecode: str, source: str) -> bool:
+    """Whether Python would use the bytecode that a package came with. Much of conda's is stale."""
+    with suppress(OSError), open(bytecode, "rb") as file:
+        header, about = file.read(16), os.stat(source)
+        if OPTIONS and header[4:8] != bytes(4):  # It is checked by its source's hash.
+            return True
+        stamp = struct.pack("<II", int(about.st_mtime) & 0xFFFFFFFF, about.st_size & 0xFFFFFFFF)
+        return header.startswith(MAGIC_NUMBER + bytes(4 * bool(OPTIONS)) + stamp)
+    return False
 
 
 def recorded_hashes(environment: str) -> Dict[str, str]:

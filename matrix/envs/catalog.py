@@ -32,7 +32,7 @@ class Catalog:
                 return str(Path(found).absolute())
             raise InputError(f'{place}: "{request}" is no version such as 3.11, and no program.')
         if not interpreters.is_installed(self.cache, request):
-            known = [*self.minors(), *map(str, interpreters.available(self.cache))]
+            known = [*self.minors(), *map(str, interpreters.available(self.index.indexes))]
             if request not in known:
                 choices = ", ".join(self.minors())
                 raise InputError(f"{place}: there is no Python {request}. Choose from: {choices}.")
@@ -45,5 +45,5 @@ class Catalog:
 
     def minors(self) -> list[str]:
         """The minor versions of Python that conda-forge has, oldest first."""
-        known = interpreters.available(self.cache)
+        known = interpreters.available(self.index.indexes)
         return list(dict.fromkeys(f"{version.major}.{version.minor}" for version in known))

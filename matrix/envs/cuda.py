@@ -7,8 +7,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from matrix import host
 from matrix.envs.lock import is_url
-from matrix.errors import Unresolvable
+from matrix.errors import InputError, Unresolvable
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,27 @@ UNDATED_WHEELS = _wheels("-cu11", f"{_TENSORFLOW} cudnn")
 
 GENERATIONS = {11: ("450.80.02", "3.5"), 12: ("525.60.13", "5.0"), 13: ("580", "7.5")}
 """For each major version of CUDA, the oldest driver and the lowest compute capability."""
+DRIVER_BRANCHES = {
+    **{410: "10.0", 418: "10.1", 440: "10.2", 450: "11.0", 455: "11.1", 460: "11.2", 465: "11.3"},
+    **{470: "11.4", 495: "11.5", 510: "11.6", 515: "11.7", 520: "11.8", 525: "12.0", 530: "12.1"},
+    **{535: "12.2", 545: "12.3", 550: "12.4", 555: "12.5", 560: "12.6", 565: "12.7", 570: "12.8"},
+    **{575: "12.9", 580: "13.0", 590: "13.1"},
+}
+"""The newest CUDA that each branch of NVIDIA's driver supports."""
+
+
+def supported_by(driver: str) -> str:
+    """The newest CUDA that a driver supports, which is conda's `__cuda`. "" if it is unknown."""
+    older = [cuda for branch, cuda in DRIVER_BRANCHES.items() if (branch,) <= _numbers(driver)]
+    return older[-1] if older else ""
+
+
+def overridden(supported: str) -> str:
+    """conda's `__cuda`: what the driver supports, unless conda's own variable gives another."""
+    given = host.VARIABLES.get("CONDA_OVERRIDE_CUDA", supported)
+    if not re.fullmatch(r"(\d+(\.\d+)*)?", given):
+        raise InputError(f'CONDA_OVERRIDE_CUDA is "{given}". Write a version such as 12.4.')
+    return given
 
 
 def libraries(packages: Mapping[str, str]) -> dict[str, tuple[str, ...]]:

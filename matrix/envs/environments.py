@@ -1,4 +1,4 @@
-"""Builds the cached virtual environment of a lock, and repairs damage to uv's wheels behind it."""
+"""Builds the cached environment of a lock, and repairs damage to the packages behind it."""
 
 import csv
 import hashlib
@@ -6,7 +6,9 @@ import logging
 import os
 import shutil
 from base64 import urlsafe_b64encode
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +16,14 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.cache import manifests
-from matrix.cache.directory import Cache, CacheDamaged, remove
+from matrix.cache.directory import Cache, CacheDamaged, remove, unshare
 from matrix.digest import digest
-from matrix.envs import sources
+from matrix.envs import conda_packages, conda_prefix, sources
+from matrix.envs.conda_specs import CONDA_PYTHON
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter, interpreter_of
 from matrix.envs.lock import Lock, is_url, pin
-from matrix.errors import InfrastructureError, Unresolvable
+from matrix.errors import InfrastructureError, MatrixError, Unresolvable
 
 logger = logging.getLogger(__name__)
 MAX_INSTALLS = 4
@@ -29,16 +32,23 @@ BYTECODE = Path(__file__).with_name("bytecode.py")
 
 def environment(installer: Installer, lock: Lock, image: str) -> Path:
     """The shared environment of a lock, built if it is missing or has been changed."""
-    python = interpreter_of(installer.cache, lock)
+    python = interpreter_of(installer.cache, lock, installer.indexes)
     compiled = lock.from_source or any(map(sources.is_source, lock.packages.values()))
-    system = installer.sandbox.identify(image) if compiled else installer.platform
+    system = installer.sandbox.identify(image) if compiled or lock.has_conda else installer.platform
     name = f"{lock.content_digest}-{digest(system, str(python.prefix))[:8]}"
-    build = partial(_build, installer, lock, python, image)
+    manifest = installer.cache.manifest("environments", name)
+    build = partial(_build, installer, lock, python, image, manifest)
     return installer.cache.once("environments", name, build)
 
 
-def private_copy(cache: Cache, shared: Path, folder: Path) -> Path:
-    """A copy of an environment that shares no file with it."""
+def private_copy(installer: Installer, lock: Lock, image: str, folder: Path) -> Path:
+    """A copy of a lock's environment that shares no file with it."""
+    cache, shared = installer.cache, environment(installer, lock, image)
+    if lock.has_conda:  # Its path is written into its libraries, so it is installed anew.
+        python = interpreter_of(cache, lock, installer.indexes)
+        with cache.scratch() as scratch:
+            _build(installer, lock, python, image, scratch / "manifest", folder, private=True)
+        return folder
     try:
         shutil.copytree(shared, folder, symlinks=True)
     finally:
@@ -52,26 +62,76 @@ def private_copy(cache: Cache, shared: Path, folder: Path) -> Path:
     return folder
 
 
-def _build(installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path) -> None:
-    manifest, evicted = installer.cache.manifest("environments", folder.name), set[str]()
+def _build(
+    installer: Installer,
+    lock: Lock,
+    python: Interpreter,
+    image: str,
+    manifest: Path,
+    folder: Path,
+    *,
+    private: bool = False,
+) -> None:
+    logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
+    evicted = set[str]()
     for _ in range(MAX_INSTALLS):
-        _install(installer, lock, python, image, folder)
-        _compile_bytecode(installer.cache, python, folder)
-        # In this order, a write to a linked file is seen either now or by the manifest.
-        manifests.write(manifest, folder)
-        if not (damaged := _evict_damaged_wheels(installer.cache, lock, folder, evicted)):
-            return
+        packages = conda_packages.unpacked(installer, conda_packages.locked_files(lock))
+        try:
+            if packages:
+                _install_with_conda(installer, lock, packages, python, image, folder)
+            else:
+                installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+                _install(installer, lock, python, image, folder)
+        except MatrixError:
+            if not (damaged := conda_packages.damaged(installer, packages)):
+                raise
+        else:
+            _compile_bytecode(installer.cache, python, folder)
+            # In this order, a write to a linked file is seen either now or by the manifest.
+            manifests.write(manifest, folder)
+            damaged = _evict_damaged_wheels(installer.cache, lock, folder, evicted)
+            if not (damaged := damaged | conda_packages.damaged(installer, packages)):
+                if private:
+                    unshare(folder)
+                return
         evicted |= damaged
         remove(folder)
-    raise InfrastructureError(f"uv's copy of {', '.join(sorted(damaged))} keeps being changed.")
+    raise InfrastructureError(f"the copy of {', '.join(sorted(damaged))} keeps being changed.")
+
+
+def _install_with_conda(
+    installer: Installer,
+    lock: Lock,
+    packages: Mapping[conda_packages.LockedFile, Path],
+    python: Interpreter,
+    image: str,
+    folder: Path,
+) -> None:
+    """Link conda's packages, and put the wheels on top.
+
+    uv would run the environment's Python on the host. So it fills a virtual environment at the
+    same path beforehand, whose scripts then name the right interpreter.
+    """
+    hashes = {name: files for name, files in (lock.hashes or {}).items() if name not in lock.urls}
+    wheels = replace(lock, packages=lock.pypi_packages, hashes=hashes, urls={})
+    has_python = CONDA_PYTHON in lock.packages
+    with installer.cache.scratch() as scratch:
+        (aside := scratch / "wheels").mkdir()
+        if wheels.packages or not has_python:
+            installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+            own = [name for name, state in manifests.scan(folder).items() if state.links]
+            _install(installer, wheels, python, image, folder)
+            for name in own if has_python else ():
+                (folder / name).unlink()
+            folder.rename(aside)
+        conda_prefix.link(installer, packages, python, image, folder)
+        conda_prefix.add_wheels(packages, wheels.packages, aside, folder)
 
 
 def _install(
     installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path
 ) -> None:
-    """Make the environment in this folder, of the very files whose hashes the lock has."""
-    logger.info("building the environment %s, of %d packages", folder.name, len(lock.packages))
-    installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+    """Fill the virtual environment in this folder with the very files whose hashes the lock has."""
     wheels = [
         pin(name, sources.wheel(installer, version, python, image).as_uri())
         if sources.is_source(version)
@@ -155,8 +215,12 @@ def _evict_damaged_wheels(cache: Cache, lock: Lock, folder: Path, evicted: set[s
     for info in cache.root.glob("uv/archive-v*/*/*.dist-info"):
         unpacked.setdefault(info.name, []).append(info)
     damaged = set()
-    for installed in folder.glob("lib/python*/site-packages/*.dist-info"):
-        if canonicalize_name(installed.name.partition("-")[0]) in lock.from_source:
+    # conda has a link from python3.1 to python3.11.
+    for installed in {
+        path.resolve() for path in folder.glob("lib/python*/site-packages/*.dist-info")
+    }:
+        name = canonicalize_name(installed.name.partition("-")[0])
+        if name in lock.from_source or (lock.has_conda and name not in lock.packages):
             continue
         is_fresh, copies = installed.name in evicted, unpacked.get(installed.name, [])
         linked = [info for info in copies if _is_linked(info, installed)]

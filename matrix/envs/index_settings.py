@@ -19,6 +19,9 @@ from matrix.errors import InputError
 from matrix.host import redact
 
 DISTRIBUTION = re.compile(r"(\w[\w.-]*?)-\d.*\.(whl|tar\.gz|zip)")
+CHANNEL_TOKEN = re.compile(r"(https?://\S+?)/t/[^/\s]+/")
+NO_DEFAULTS = "nodefaults"
+"""Among the channels, this keeps conda-forge from being asked."""
 
 
 class Token:
@@ -63,6 +66,55 @@ class IndexEntry:
 
 
 @dataclass(frozen=True)
+class CondaChannel:
+    """One conda channel: a URL or a folder."""
+
+    url: str
+    """Without its login or token. A folder's is its absolute path."""
+    template: str = ""
+    """The URL as it was written, if that takes its secret from a `${VARIABLE}`."""
+    token: Token = field(default_factory=Token, compare=False)
+    """The whole URL, if that has a secret."""
+
+    @classmethod
+    def at(cls, url: str, template: str = "") -> "CondaChannel":
+        """The channel at a URL that may hold a login, or anaconda.org's `/t/TOKEN/`."""
+        public = without_token(url).rstrip("/")
+        return cls(public, template, Token(url.rstrip("/") * (public != url.rstrip("/"))))
+
+    @property
+    def folder(self) -> Path | None:
+        """Its folder, if it is one."""
+        return Path(self.url) if self.url.startswith("/") else None
+
+    @property
+    def url_with_login(self) -> str:
+        """Its URL with all its secrets. Never print or store this."""
+        return self.token.value or self.url
+
+    @property
+    def url_with_token(self) -> str:
+        """Its URL with the token in its path, but no login. Never print or store this."""
+        return redact(self.url_with_login)
+
+    def with_login(self, url: str) -> str:
+        """The URL of one of its files, with its secrets."""
+        return self.url_with_login + url[len(self.url) :] if url.startswith(self.url) else url
+
+    def without_secrets(self, text: str) -> str:
+        """A message about it, without its login or token."""
+        return without_token(text) if self.token.value else text
+
+
+def without_token(text: str) -> str:
+    """The text without the logins and the `/t/TOKEN/` of the channels' URLs in it."""
+    return CHANNEL_TOKEN.sub(r"\1/", redact(text))
+
+
+CONDA_FORGE = CondaChannel("https://conda.anaconda.org/conda-forge")
+
+
+@dataclass(frozen=True)
 class IndexSettings:
     """Where packages come from, with uv's meaning of each option."""
 
@@ -71,6 +123,8 @@ class IndexSettings:
     find_links: tuple[str, ...] = ()
     entries: tuple[IndexEntry, ...] = ()
     """The job's `[[indexes]]`, which are asked first."""
+    channels: tuple[CondaChannel, ...] = ()
+    """The user's conda channels, which are asked before conda-forge."""
 
     @property
     def tied(self) -> dict[str, IndexEntry]:

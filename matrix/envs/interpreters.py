@@ -4,25 +4,27 @@ import asyncio
 import hashlib
 import json
 import logging
-import shutil
-from collections.abc import Coroutine
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache as remembered
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from matrix import host
-from matrix.cache import manifests
-from matrix.cache.directory import Cache
+from matrix.cache.directory import Cache, unshare
+from matrix.envs.conda_specs import CONDA_PYTHON, CondaSpec
+from matrix.envs.index_settings import IndexSettings, without_token
 from matrix.envs.lock import Lock
 from matrix.errors import InfrastructureError, InputError
 
+if TYPE_CHECKING:
+    from matrix.envs.channels import ChannelIndex
+
 logger = logging.getLogger(__name__)
 OLDEST = Version("3.6")
-CHANNELS = ["conda-forge"]
-T = TypeVar("T")
+DEFAULT = IndexSettings()
 
 
 @dataclass(frozen=True)
@@ -51,51 +53,68 @@ def is_installed(cache: Cache, request: str) -> bool:
     return is_path(request) or cache.has("pythons", request)
 
 
-def interpreter(cache: Cache, request: str) -> Interpreter:
+def interpreter(cache: Cache, request: str, indexes: IndexSettings = DEFAULT) -> Interpreter:
     """The interpreter for a path, or for a version or an identity, installed if need be."""
     if is_path(request):
         return _inspect(Path(request))
-    prefix = cache.once("pythons", request, lambda prefix: _build(cache, request, prefix))
+    prefix = cache.once("pythons", request, lambda prefix: _build(cache, request, indexes, prefix))
     build = next(prefix.glob("conda-meta/python-3*.json")).stem
     return Interpreter(build.split("-")[1], build, prefix / "bin" / "python", prefix)
 
 
-def interpreter_of(cache: Cache, lock: Lock) -> Interpreter:
-    """The interpreter of exactly the lock's build. On another node its version may mean another."""
+def interpreter_of(cache: Cache, lock: Lock, indexes: IndexSettings = DEFAULT) -> Interpreter:
+    """The interpreter of exactly the lock's build. On another node its version may mean another.
+
+    A conda environment's own Python loads packages' code, and so must not run on the host. A plain
+    one of its minor version installs its wheels, compiles its bytecode and supervises its stages.
+    """
+    if CONDA_PYTHON in lock.packages:
+        return interpreter(cache, request_for(lock), indexes)
     if is_installed(cache, lock.python):
-        if (usual := interpreter(cache, lock.python)).identity == lock.interpreter:
+        if (usual := interpreter(cache, lock.python, indexes)).identity == lock.interpreter:
             return usual
         if is_path(lock.python):
             raise InfrastructureError(f"Python {lock.python} is not the build that the lock names.")
-    return interpreter(cache, lock.interpreter)
+    return interpreter(cache, lock.interpreter, indexes)
+
+
+def request_for(lock: Lock) -> str:
+    """What to ask for to get a plain interpreter that takes the same wheels as the lock's."""
+    if CONDA_PYTHON not in lock.packages:
+        return lock.python
+    return ".".join(lock.packages[CONDA_PYTHON].split(".")[:2])
 
 
 @remembered
-def available(cache: Cache) -> list[Version]:
-    """Every final release that conda-forge has, oldest first."""
-    from rattler import Gateway
-
-    gateway = Gateway(cache_dir=cache.folder("conda") / "index")
-    query = gateway.query(
-        CHANNELS, ["linux-64"], ["python >=3.6"], recursive=False, channel_relations="disabled"
-    )
-    versions = {Version(str(record.version)) for records in _wait(query) for record in records}
-    return sorted(version for version in versions if not version.is_prerelease)
+def available(indexes: IndexSettings = DEFAULT) -> list[Version]:
+    """Every final release that conda-forge, or the user's mirror of it, has, oldest first."""
+    try:
+        releases = _channel(indexes).releases(CONDA_PYTHON).values()
+    except InfrastructureError as error:
+        raise _unavailable(error) from error
+    versions = {Version(release.version) for release in releases if not release.is_prerelease}
+    return sorted(version for version in versions if version >= OLDEST)
 
 
-def _build(cache: Cache, request: str, prefix: Path) -> None:
+def _channel(indexes: IndexSettings) -> "ChannelIndex":
+    """The one channel that interpreters come from. They run on the host, so no other counts."""
+    from matrix.envs.channels import channels_of
+
+    return channels_of(indexes).for_interpreters
+
+
+def _build(cache: Cache, request: str, indexes: IndexSettings, prefix: Path) -> None:
     """Install a Python from conda-forge, and compile its standard library again.
 
     Half of its bytecode arrives stale, by a second that unpacking rounds. A stage keeps no
     bytecode, so each would compile those modules again.
     """
     logger.info("installing Python %s", request)
-    _wait(_install(cache, request, prefix))
-    # Or a write to the interpreter would reach the packages from which it is installed again.
-    for name, state in manifests.scan(prefix).items():
-        if state.links > 1:
-            copy = shutil.copy2(prefix / name, f"{prefix / name}.copy", follow_symlinks=False)
-            Path(copy).replace(prefix / name)
+    try:
+        _install(cache, request, _channel(indexes), prefix)
+    except Exception as error:  # py-rattler's errors share no base class.
+        raise _unavailable(error) from None
+    unshare(prefix)  # Or a write to it would reach the packages from which it is installed again.
     library = next(prefix.glob("lib/python3*/os.py")).parent.resolve()
     # It fails on a few files that are not meant to compile, and one without bytecode still imports.
     host.call(
@@ -103,27 +122,25 @@ def _build(cache: Cache, request: str, prefix: Path) -> None:
     )
 
 
-async def _install(cache: Cache, request: str, prefix: Path) -> None:
-    from rattler import Gateway, VirtualPackage, install, solve
+def _install(cache: Cache, request: str, channel: "ChannelIndex", prefix: Path) -> None:
+    from rattler import VirtualPackage, install, solve
 
     parts = request.split("-")
-    records = await solve(
-        CHANNELS,
-        ["python =={1} {2}".format(*parts) if parts[1:] else f"python {request}.*"],
-        gateway=Gateway(cache_dir=cache.folder("conda") / "index"),
-        virtual_packages=VirtualPackage.detect(),
-        channel_relations="disabled",
+    spec = CondaSpec("python", *((f"=={parts[1]}", parts[2]) if parts[1:] else (f"{request}.*",)))
+    known = [build.record for build in channel.with_dependencies([spec], datetime.now(UTC))]
+    virtual = VirtualPackage.detect()
+    records = asyncio.run(
+        solve([], [spec.match_spec], additional_packages=known, virtual_packages=virtual)
     )
-    await install(records, prefix, cache_dir=cache.folder("conda") / "pkgs", show_progress=False)
+    packages, client = cache.folder("conda") / "pkgs", channel.readers[0].client
+    asyncio.run(install(records, prefix, cache_dir=packages, client=client, show_progress=False))
 
 
-def _wait(request: Coroutine[Any, Any, T]) -> T:
-    try:
-        return asyncio.run(request)
-    except Exception as error:  # py-rattler's errors share no base class.
-        raise InfrastructureError(
-            f"cannot get Python from conda-forge: {error}. --python also takes a path."
-        ) from error
+def _unavailable(error: Exception) -> InfrastructureError:
+    said = without_token(str(error)).rstrip(".")
+    return InfrastructureError(
+        f"cannot get Python from conda-forge: {said}. --python also takes a path."
+    )
 
 
 @remembered

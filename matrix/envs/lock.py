@@ -1,13 +1,14 @@
 """Recipes, which say what an environment should hold, and the locks that they resolve to."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 from packaging.requirements import Requirement
 
 from matrix.digest import digest
+from matrix.envs.conda_specs import is_conda, pypi_name, without_build
 from matrix.formatting import clip
 
 Versions = tuple[tuple[str, str], ...]
@@ -36,6 +37,17 @@ class Recipe:
     """Limits on the versions of packages, which add none to the environment."""
     yanked: bool = False
     """Take releases that have been yanked since, as an install before the yank did."""
+    cuda_driver: str = ""
+    """For conda's packages, the newest CUDA that the node's driver supports."""
+    provided: Versions = ()
+    """The distributions that conda has installed already, each with its metadata."""
+    not_before: str = ""
+    """The date of conda's pins, which counts in the layered rule as that of one more pin."""
+
+    @property
+    def has_conda(self) -> bool:
+        """Whether it asks for any conda package."""
+        return any(map(is_conda, self.requirements))
 
     def __str__(self) -> str:
         wanted = clip(" ".join(self.requirements), 200) or "no packages"
@@ -44,9 +56,11 @@ class Recipe:
     @property
     def parts(self) -> tuple[object, ...]:
         """The fields that key its stored lock, in a fixed order. A new field goes at the end."""
+        of_conda = (self.cuda_driver, self.provided, self.not_before)
         return (
             *(self.python, self.requirements, self.image, self.as_of, self.exact, self.keep),
             *(self.otherwise, self.without, self.cuda, self.constraints, self.yanked),
+            *(of_conda if any(of_conda) else ()),
         )
 
 
@@ -58,7 +72,7 @@ class Lock:
     """As it was asked for: a version or a path."""
     interpreter: str
     packages: dict[str, str]
-    """Each package's version, or its URL if it comes from no index."""
+    """Each package's version, or its URL if it comes from no index, or conda's `VERSION=BUILD`."""
     origins: list[str]
     """The indexes, and the digests of the local files among the packages."""
     from_source: list[str]
@@ -67,6 +81,23 @@ class Lock:
     """For each package that is downloaded, its file's name and SHA-256. Formats 1 to 3 had none."""
     known_as: str = ""
     """The digest under which a database from before hashes has attempts with these very files."""
+    urls: dict[str, str] = field(default_factory=dict)
+    """Where the file of each conda package was found. No digest covers this."""
+
+    @property
+    def has_conda(self) -> bool:
+        """Whether it has any conda package."""
+        return bool(self.urls)
+
+    @property
+    def pypi_packages(self) -> dict[str, str]:
+        """The packages that are not conda's."""
+        return {name: version for name, version in self.packages.items() if not is_conda(name)}
+
+    def version_of(self, name: str) -> str | None:
+        """The version of the package that PyPI calls so, whether it is PyPI's build or conda's."""
+        built = (without_build(self.packages[n]) for n in self.urls if pypi_name(n) == name)
+        return self.packages.get(name) or next(built, None)
 
     @cached_property
     def digest(self) -> str:
@@ -97,6 +128,7 @@ class Lock:
                 "as_of": self.as_of,
                 "hashes": self.hashes,
                 "known_as": self.known_as,
+                **({"urls": self.urls} if self.urls else {}),
             }
         )
 
@@ -113,6 +145,7 @@ class Lock:
             as_of=stored["as_of"],
             hashes=stored.get("hashes"),
             known_as=stored.get("known_as", ""),
+            urls=stored.get("urls", {}),
         )
 
 

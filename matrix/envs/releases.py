@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, Link
 
 from matrix.digest import digest
+from matrix.envs.channels import Build, ChannelIndex, CondaRelease, channels_of
+from matrix.envs.conda_specs import CondaSpec, is_conda
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.lock import full_version
 from matrix.envs.pages import Files, is_of, pages_of
@@ -106,6 +108,17 @@ class ReleaseIndex:
         self._known: dict[str, dict[Version, Release]] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    @property
+    def conda(self) -> ChannelIndex:
+        """What lists the `conda:` packages."""
+        return channels_of(self.indexes)
+
+    def file_for(self, package: str, value: str, python: str) -> DistributionPackage | Build | None:
+        """The file of a release, PyPI's or conda's, that this Python would install."""
+        if not is_conda(package):
+            return self.releases(package)[Version(value)].file_for(python)
+        return _conda_release(f"{package}=={value}", self).file_for(python)
+
     def releases(self, package: str) -> dict[Version, Release]:
         """The package's releases, oldest first. Empty if no index has it."""
         with self._locks[package]:
@@ -163,10 +176,24 @@ class ReleaseIndex:
         return [*linked, *indexed]
 
 
-def default_python(minors: Sequence[str], requirements: Iterable[str], index: ReleaseIndex) -> str:
-    """The newest of the Pythons that can meet the most of these requirements."""
-    candidates = _candidates(requirements, index)
-    return max(reversed(minors), key=lambda python: sum(_can_meet(python, o) for o in candidates))
+def default_python(
+    minors: Sequence[str],
+    requirements: Collection[str],
+    index: ReleaseIndex,
+    probed: Iterable[str] = (),
+) -> str:
+    """The newest of the Pythons that can meet the most of these requirements, and then of `probed`.
+
+    A native library suits every Python, so the Python should be as old as conda's oldest pin.
+    """
+    pins = (line for line in filter(is_conda, requirements) if CondaSpec.parse(line).pinned)
+    days = [time.date() for line in pins if (time := _conda_release(line, index).uploaded)]
+    old = pythons_with_wheels(minors, min(days)) if days else minors
+    groups = [_candidates(lines, index) for lines in (requirements, probed)]
+    return max(
+        [*reversed(old), *minors],
+        key=lambda python: [sum(_can_meet(python, o) for o in group) for group in groups],
+    )
 
 
 def pythons_with_wheels(minors: Sequence[str], day: date) -> Sequence[str]:
@@ -179,17 +206,27 @@ def meets_all(python: str, requirements: Iterable[str], index: ReleaseIndex) -> 
     return all(_can_meet(python, releases) for releases in _candidates(requirements, index))
 
 
-def _candidates(requirements: Iterable[str], index: ReleaseIndex) -> list[list[Release]]:
+def _candidates(
+    requirements: Iterable[str], index: ReleaseIndex
+) -> list[Sequence[Release | CondaRelease]]:
     """For each requirement, the releases that fit it, newest first."""
-    wanted = [r for r in map(Requirement, set(requirements)) if not r.url]
-    return [
+    lines = set(requirements)
+    wanted = [r for line in lines if not is_conda(line) and not (r := Requirement(line)).url]
+    from_pypi = (
         [releases[version] for version in reversed(list(r.specifier.filter(releases)))]
         for r in wanted
         for releases in [index.releases(r.name)]
-    ]
+    )
+    return [*from_pypi, *([_conda_release(line, index)] for line in filter(is_conda, lines))]
 
 
-def _can_meet(python: str, releases: Iterable[Release]) -> bool:
+def _conda_release(line: str, index: ReleaseIndex) -> CondaRelease:
+    """All the builds that fit a requirement, as one release."""
+    spec = CondaSpec.parse(line)
+    return CondaRelease(spec.version, tuple(index.conda.matching(spec)))
+
+
+def _can_meet(python: str, releases: Iterable[Release | CondaRelease]) -> bool:
     return any(release.file_for(python) for release in releases)
 
 

@@ -5,11 +5,13 @@ before it as preferences. That is what a user who upgraded one thing at a time w
 """
 
 import re
+import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -35,7 +37,7 @@ Packages = dict[str, str]
 
 def resolve(recipe: Recipe, installer: Installer, index: ReleaseIndex, now: datetime) -> Lock:
     """The lock of a recipe, with the hash of each file."""
-    python = interpreter(installer.cache, recipe.python)
+    python = interpreter(installer.cache, recipe.python, installer.indexes)
     return Resolution(recipe, installer, index, now, python).lock()
 
 
@@ -86,6 +88,11 @@ class Resolution:
             hashes=self.hashes(packages, self.from_source, when),
         )
 
+    def pin_dates(self) -> list[datetime]:
+        """The dates as of which the recipe's pins resolve."""
+        wanted = map(Requirement, self.recipe.requirements)
+        return [d for r in wanted if applies(r, self.python.version) and (d := self._date(r))]
+
     def hashes(
         self, packages: Packages, from_source: Collection[str], when: datetime
     ) -> dict[str, dict[str, str]]:
@@ -121,8 +128,10 @@ class Resolution:
 
     def _in_layers(self, dates: Mapping[str, datetime | None]) -> tuple[Packages, datetime]:
         pins = sorted((when, line) for line, when in dates.items() if when)
-        packages = self._preferences(pins, len(pins) - (len(pins) == len(dates)), list(dates))
-        when = pins[-1][0] if pins else self.now
+        given = [datetime.fromisoformat(day) for day in [self.recipe.not_before] if day]
+        when = max([*(day for day, _ in pins), *given], default=self.now)
+        is_last_whole = len(pins) == len(dates) and all(when == day for day, _ in pins[-1:])
+        packages = self._preferences(pins, len(pins) - is_last_whole, list(dates))
         try:
             return self._solve_whole(dates, when, packages), when
         except Unresolvable:
@@ -262,7 +271,9 @@ class Resolution:
             pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
             overrides = [*pins * self.recipe.exact, *self.overrides]
             (scratch / "overrides.txt").write_text("\n".join(overrides))
-            (scratch / "constraints.txt").write_text("\n".join(self.recipe.constraints))
+            provided = dict(self.recipe.provided)
+            constraints = [*self.recipe.constraints, *_stand_ins(provided, scratch)]
+            (scratch / "constraints.txt").write_text("\n".join(constraints))
             command = [
                 *("pip", "compile", str(wanted), f"--output-file={locked}", "--no-header"),
                 *("--no-annotate", f"--python={self.python.executable}", *self.installer.platform),
@@ -270,7 +281,7 @@ class Resolution:
                 *(f"--no-binary={name}" for name in self.from_source),
                 *(f"--exclude-newer-package={name}=false" for name in self.undated),
                 *[f"--overrides={scratch / 'overrides.txt'}"] * bool(overrides),
-                *[f"--constraints={scratch / 'constraints.txt'}"] * bool(self.recipe.constraints),
+                *[f"--constraints={scratch / 'constraints.txt'}"] * bool(constraints),
                 *uv.refresh_flags,
                 *(f"--refresh-package={name}" for name in self._url_packages(lines)),
             ]
@@ -282,7 +293,9 @@ class Resolution:
             else:
                 uv.on_host(*command, session=session)
             found = map(Requirement, filter(None, locked.read_text().splitlines()))
-            return {r.name: r.url or pinned_version(r) or "" for r in found}
+            return {
+                r.name: r.url or pinned_version(r) or "" for r in found if r.name not in provided
+            }
 
     def _url_packages(self, lines: list[str]) -> list[str]:
         """The packages that are required by a URL, behind which another file may be by now."""
@@ -321,6 +334,18 @@ class Resolution:
         indexed = ((name, version) for name, version in packages.items() if not is_url(version))
         paths = {path.name: path for pair in indexed for path in self.index.local_files(*pair)}
         return [file.content for file in snapshot(self.installer.cache, paths)]
+
+
+def _stand_ins(provided: Mapping[str, str], folder: Path) -> list[str]:
+    """Constraints that tie each of conda's distributions to a wheel of its metadata alone."""
+    lines = []
+    for name, metadata in provided.items():
+        version = re.findall(r"(?m)^Version: (.*)", metadata)[0]
+        stem = f"{name.replace('-', '_')}-{version}"
+        with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
+        lines.append(f"{name} @ {path.as_uri()}")
+    return lines
 
 
 def _is_standard_cpython(python: Interpreter) -> bool:

@@ -107,7 +107,7 @@ def _cache() -> Iterator[Check]:
     room = f"{cache.root}, {format_bytes(free)} free" + f" on {shared}" * bool(shared)
     yield _either("cache", free >= ENOUGH_FREE_BYTES, room, f"{room}. `matrix gc` makes room")
     try:
-        versions = interpreters.available(cache)
+        versions = interpreters.available()
         yield Check("pythons", Health.OK, f"{versions[0]} to {versions[-1]}, from conda-forge")
     except InfrastructureError as error:
         yield Check("pythons", Health.MISSING, str(error))

@@ -13,7 +13,7 @@ from matrix.cache import artefacts, manifests
 from matrix.cache.directory import Cache, CacheDamaged
 from matrix.cache.files import copy_linked_data, large_file_states, lay_out
 from matrix.digest import digest
-from matrix.envs import cuda
+from matrix.envs import conda_prefix, cuda
 from matrix.envs.environments import environment, private_copy
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter_of
@@ -98,10 +98,11 @@ def launch_for(
     private: bool = False,
 ) -> Launch:
     """Lay out what the stage sees. If `private`, it shares only the interpreter with others."""
-    packages = environment(installer, spec.lock, spec.image)
     if private:
-        packages = private_copy(installer.cache, packages, scratch / "environment")
-    python = interpreter_of(installer.cache, spec.lock)
+        packages = private_copy(installer, spec.lock, spec.image, scratch / "environment")
+    else:
+        packages = environment(installer, spec.lock, spec.image)
+    python = interpreter_of(installer.cache, spec.lock, installer.indexes)
     spec = _with_copies(spec, scratch / "work", in_place=not installer.sandbox.is_container)
     shared = lay_out(installer.cache, spec.files, scratch / "work", link=not private)
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
@@ -112,13 +113,13 @@ def launch_for(
     for stage, uid in inputs.items():
         artefacts.lay_out(installer.cache, uid, scratch / "in" / stage, link=not private)
     (scratch / "in").chmod(0o555)
-    if spec.lock.packages.keys() & {"onnx", "onnx-weekly"}:
+    if spec.lock.packages.keys() & {"onnx", "onnx-weekly", "conda:onnx"}:
         for folder in (scratch / "in", *[scratch / "work"] * bool(shared)):
             copy_linked_data(folder)
     command = spec.command
     for name, mark in FOLDER_MARKS.items():
         command = tuple(word.replace(mark, str(scratch / name)) for word in command)
-    return Launch(
+    launch = Launch(
         command=command,
         scratch=scratch,
         python=python.executable,
@@ -146,6 +147,9 @@ def launch_for(
         disk=spec.disk,
         devices=devices,
     )
+    if spec.lock.has_conda:
+        return conda_prefix.activated(launch, spec.lock, packages, spec.variables)
+    return launch
 
 
 def _with_copies(spec: TaskSpec, work: Path, *, in_place: bool) -> TaskSpec:

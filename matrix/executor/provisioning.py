@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from matrix.cache.files import File, restore, snapshot
-from matrix.envs import sources
+from matrix.envs import conda_packages, sources
 from matrix.envs.interpreters import interpreter_of
 from matrix.errors import InfrastructureError, InputsLost
 from matrix.executor.agent import Payload
@@ -56,7 +56,8 @@ class Provisioner:
                 await node.once(("image", spec.image), partial(self._send_image, node, spec.image))
             links = await self.driver.in_thread(partial(self._links, spec))
             wheels = await self.driver.in_thread(partial(self._wheels, spec))
-            await self._send(node, [*_entries(links), *wheels])
+            builds = await self.driver.in_thread(partial(self._builds, spec))
+            await self._send(node, [*_entries([*links, *builds]), *wheels])
         async with node.builders:
             await node.call("prepare", spec, links)
 
@@ -89,15 +90,18 @@ class Provisioner:
 
     def _wheels(self, spec: TaskSpec) -> list[CacheEntry]:
         """The wheels built from commits and local projects: every node gets the same build."""
-        installer, urls = (
-            self.driver.installer,
-            filter(sources.is_source, spec.lock.packages.values()),
-        )
-        built = (
-            sources.wheel(installer, url, interpreter_of(installer.cache, spec.lock), spec.image)
-            for url in urls
-        )
+        installer = self.driver.installer
+        python = partial(interpreter_of, installer.cache, spec.lock, installer.indexes)
+        urls = filter(sources.is_source, spec.lock.packages.values())
+        built = (sources.wheel(installer, url, python(), spec.image) for url in urls)
         return [CacheEntry("wheels", wheel.parent.name) for wheel in built]
+
+    def _builds(self, spec: TaskSpec) -> list[File]:
+        """The lock's conda packages whose channel is a folder."""
+        files = conda_packages.locked_files(spec.lock)
+        return list(
+            filter(None, (conda_packages.stored_copy(self.driver.installer, f) for f in files))
+        )
 
     def _links(self, spec: TaskSpec) -> tuple[File, ...]:
         """The lock's files in `--find-links` folders, or all if a build may want its tools."""

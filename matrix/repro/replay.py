@@ -10,11 +10,12 @@ from matrix import host
 from matrix.cache import artefacts
 from matrix.cache.directory import Cache, CacheDamaged
 from matrix.config.options import INDEX_VARIABLES
+from matrix.config.requirements import expand_variables
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask, lineage_of
 from matrix.digest import digest
-from matrix.envs.index_settings import IndexEntry, IndexSettings, Token
+from matrix.envs.index_settings import CondaChannel, IndexEntry, IndexSettings, Token
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.executor.devices import ResourceDemand
@@ -42,7 +43,14 @@ def indexes_of(job: Row) -> IndexSettings:
     links = (link for link in stored["find_links"] if "://" in link or Path(link).is_dir())
     entries = tuple(map(_registry, stored.get("registries", ())))
     default = next(same, stored["default"])
-    return IndexSettings(default, tuple(stored["extra"]), tuple(links), entries)
+    channels = tuple(map(_channel, stored.get("channels", ())))
+    return IndexSettings(default, tuple(stored["extra"]), tuple(links), entries, channels)
+
+
+def _channel(stored: Row) -> CondaChannel:
+    """A channel whose secret is in a variable has it again, if that is set here."""
+    url = expand_variables(stored["template"])
+    return CondaChannel.at(url) if url and "${" not in url else CondaChannel(stored["url"])
 
 
 def _registry(stored: Row) -> IndexEntry:

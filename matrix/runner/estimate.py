@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from packaging.version import Version
-
 from matrix.db import read
 from matrix.db.database import read_database
+from matrix.envs.channels import Build
 from matrix.envs.interpreters import interpreter, is_path
 from matrix.executor.resources import NodeResources
 from matrix.runner.cells import Values
@@ -77,7 +76,9 @@ def _downloads(setup: Setup, past: read.PastCosts) -> int:
             for axis in (setup.axes[name] for name in stage.installs):
                 package = axis.spec.packages[0]
                 for value in axis.swept if axis.spec.has_releases else ():
-                    file = setup.index.releases(package)[Version(value)].file_for(version)
+                    file = setup.index.file_for(package, value, version)
                     if file and (package, value) not in past.releases:
-                        sizes[file.filename] = file.size or 0
+                        sizes[file.path if isinstance(file, Build) else file.filename] = (
+                            file.size or 0
+                        )
     return sum(sizes.values())

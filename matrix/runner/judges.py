@@ -11,6 +11,7 @@ from matrix.config import steps
 from matrix.config.job import Job, Stage, fill
 from matrix.config.judging import JudgingRules
 from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
+from matrix.envs.interpreters import request_for
 from matrix.envs.lock import Lock, Recipe, is_url
 from matrix.errors import Unresolvable
 from matrix.executor.devices import ResourceDemand
@@ -109,11 +110,11 @@ class JudgeTasks:
 
         None if its tools cannot be installed. It takes the ONNX Runtime of `good`, if that has one.
         """
-        release = good.spec.lock.packages.get("onnxruntime", "") if good else ""
+        release = good and good.spec.lock.version_of("onnxruntime")
         is_pinned = release and not is_url(release)
         runtime = f"onnxruntime=={release}" if is_pinned else "onnxruntime"
         requirements = ("onnx",) if verb == "evaluator" else ("onnx", runtime)
-        python = good.spec.lock.python if good and is_pinned else self._python
+        python = request_for(good.spec.lock) if good and is_pinned else self._python
         with suppress(Unresolvable):
             lock, nearest = await self._lock(requirements, python), next(iter(model.values()))
             options = {"verb": verb, "seconds": SECONDS[verb]}

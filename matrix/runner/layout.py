@@ -19,6 +19,7 @@ from matrix.config.axes.listed import ImagesAxis
 from matrix.config.job import Axis, Job, Scalar, Stage, fill
 from matrix.config.requirements import Project, path_from
 from matrix.envs import cuda, sources
+from matrix.envs.conda_specs import is_conda, pypi_name
 from matrix.envs.lock import Recipe
 from matrix.errors import InputError
 from matrix.executor import outside_paths
@@ -97,6 +98,8 @@ class StageLayouts:
 
     def fixed(self, line: str) -> str:
         """The requirement with a branch as its commit, and a local path as its contents."""
+        if is_conda(line):
+            return line
         if line not in self.fixed_lines:
             requirement = Requirement(line)
             requirement.name = canonicalize_name(requirement.name)
@@ -210,6 +213,7 @@ class StageLayouts:
         key = (stage.name, *files.items())
         if key not in self._snapshots:
             packages |= {*self.varied}
+            packages = {pypi_name(name) if is_conda(name) else name for name in packages}
             packages |= {*own_package(self.job.folder, stage, files, packages)}
             seen = self.workspace.without_shadows(files, sorted(packages))
             self._snapshots[key] = snapshot(self.workspace.cache, seen)

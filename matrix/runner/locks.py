@@ -15,6 +15,7 @@ from matrix.db.locks import LockRows, PageStates
 from matrix.db.store import Store
 from matrix.digest import digest
 from matrix.envs import interpreters
+from matrix.envs.conda_resolver import CondaResolution, combined
 from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock, Recipe, is_url
 from matrix.envs.releases import ReleaseIndex
@@ -56,6 +57,8 @@ class LockResolver:
 
     def was_locked_before(self, recipe: Recipe) -> bool:
         """Whether some run has resolved it."""
+        if recipe.has_conda:
+            return self.store.was_resolved(self._name(recipe))
         is_installed = interpreters.is_installed(self.installer.cache, recipe.python)
         return is_installed and self._was_resolved(recipe)
 
@@ -65,17 +68,17 @@ class LockResolver:
 
     def python_version(self, request: str) -> str:
         """The version of the interpreter that a request such as "3.11", or a path, gives."""
-        return interpreters.interpreter(self.installer.cache, request).version
+        return self._interpreter(request).version
 
     @cached_property
     def _rows(self) -> LockRows:
         return LockRows(self.store.db)
 
     async def _resolve(self, recipe: Recipe) -> Lock:
+        if recipe.has_conda:
+            return await self._resolve_with_conda(recipe)
         in_thread = self.executor.in_thread
-        python = await in_thread(
-            lambda: interpreters.interpreter(self.installer.cache, recipe.python)
-        )
+        python = await in_thread(lambda: self._interpreter(recipe.python))
         resolution = Resolution(recipe, self.installer, self.index, self.now, python)
         name = self._name(recipe)
         stored, pages = self.store.resolution(name), self._rows.pages(name)
@@ -107,6 +110,27 @@ class LockResolver:
         if isinstance(answer, Unresolvable):
             raise answer
         return answer
+
+    async def _resolve_with_conda(self, recipe: Recipe) -> Lock:
+        """Solve conda's part in each run: that is as quick as checking a stored solve would be."""
+        name = self._name(recipe)
+        if not self.store.was_resolved(name):
+            self.executor.start_nodes()
+        logger.info("solving the conda packages of %s", recipe)
+        resolution = CondaResolution(recipe, self.installer, self.index, self.now)
+        try:
+            lock, rest = await self.executor.in_thread(resolution.lock)
+            if rest:
+                lock = combined(lock, await self.begin(rest))
+        except Unresolvable as error:
+            self.store.save_resolution(name, error, lasting=False)
+            raise
+        logger.debug("locked %s as of %s: %s", recipe, lock.as_of, lock.packages)
+        self.store.save_resolution(name, lock, lasting=False)
+        return lock
+
+    def _interpreter(self, request: str) -> interpreters.Interpreter:
+        return interpreters.interpreter(self.installer.cache, request, self.installer.indexes)
 
     def _still_holds(
         self, resolution: Resolution, answer: Lock | Unresolvable, pages: PageStates
@@ -144,7 +168,7 @@ class LockResolver:
     def _was_resolved(self, recipe: Recipe) -> bool:
         if self.store.was_resolved(self._name(recipe)):
             return True
-        python = interpreters.interpreter(self.installer.cache, recipe.python)
+        python = self._interpreter(recipe.python)
         indexes = [*self.installer.indexes.identity, *self.installer.indexes.find_links]
         first = recipe.parts[:9]  # What a recipe had in formats 1 to 3.
         return self.store.was_resolved(
@@ -153,6 +177,8 @@ class LockResolver:
 
     def _name(self, recipe: Recipe) -> str:
         """No index's address is in it: the pages that are stored with an answer stand for that."""
-        python = interpreters.interpreter(self.installer.cache, recipe.python)
+        if recipe.has_conda:
+            return digest(recipe.parts, self.installer.platform)
+        python = self._interpreter(recipe.python)
         folders = list(map(str, self.installer.indexes.folders))
         return digest(recipe.parts, python.identity, self.installer.platform, folders)

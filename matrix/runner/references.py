@@ -204,7 +204,7 @@ class References:
             opinion = replace(oldest, task=task)
             agreeing = [side for side in (first, last) if await self._agrees(side, opinion)]
             # A release that agrees with itself shows nothing: the fault may be in a kernel.
-            releases = {side.spec.lock.packages.get("onnxruntime") for side in agreeing}
+            releases = {side.spec.lock.version_of("onnxruntime") for side in agreeing}
             is_own = verb != "evaluator" and task.spec.lock.packages["onnxruntime"] in releases
             if len(agreeing) == 1 and not is_own:
                 self.notes.append(

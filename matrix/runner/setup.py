@@ -1,13 +1,13 @@
 """Checks a job against the world, so that bad input is refused before anything runs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import partial
-from itertools import product
+from itertools import filterfalse, product
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -15,7 +15,9 @@ from packaging.specifiers import SpecifierSet
 
 from matrix.cache import written
 from matrix.cache.directory import Cache
+from matrix.config.axes.conda import CondaAxis, check_spec
 from matrix.config.axes.listed import RequirementsAxis
+from matrix.config.conda_files import with_installable_lists
 from matrix.config.downloads import Downloads
 from matrix.config.job import Axis, FileDetails, Job, Stage, fill
 from matrix.config.judging import JudgingRules
@@ -23,6 +25,7 @@ from matrix.db import read
 from matrix.db.database import open_database
 from matrix.envs import versions
 from matrix.envs.catalog import Catalog
+from matrix.envs.conda_specs import CondaSpec, is_conda, package_of
 from matrix.envs.lock import pinned_version
 from matrix.envs.releases import ReleaseIndex, default_python, meets_all, pythons_with_wheels
 from matrix.errors import InfrastructureError, InputError
@@ -51,7 +54,7 @@ class Setup:
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
     """Check a job and resolve its axes. `frozen` are the requirements of two environment files."""
     cache, index, now = Cache.default(), ReleaseIndex(job.indexes, notice), datetime.now(UTC)
-    details = job.from_files
+    job, details = with_installable_lists(job, index, notice), job.from_files
     for note in details.notes:
         notice(note)
     catalog = Catalog(index=index, cache=cache, pre=job.pre, now=now)
@@ -62,12 +65,12 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         cells = sample(job, swept) if job.sample else sweep(job, swept)
         ours = {db.resolve(), *filter(None, [job.file]), *written.redirected_output()}
         workspace = Workspace(folder=job.folder, cache=cache, ours=ours, notice=notice)
-        varied = {Requirement(line).name for line, n in Counter(frozen).items() if n == 1}
+        varied = {package_of(line) for line, n in Counter(frozen).items() if n == 1}
         written_lines = {*frozen, *(r for s in job.stages.values() for r in s.requirements)}
         for axis in axes.values():
             written_lines.update(axis.values if isinstance(axis.spec, RequirementsAxis) else ())
         downloads = Downloads(index, cache, notice)
-        unpacked = downloads.unpack_archives(written_lines, details.hashes)
+        unpacked = downloads.unpack_archives(filterfalse(is_conda, written_lines), details.hashes)
         layouts = StageLayouts(job, axes, workspace, varied, fixed_lines=dict(unpacked))
         files = {name: _check_stage(stage, layouts) for name, stage in job.stages.items()}
         lines = sorted({*frozen, *(r for s in job.stages.values() for r in _wanted(s, layouts))})
@@ -81,7 +84,9 @@ def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[s
         wanted += details.constraints
         kept = _kept_python(db, job)
         kept = kept if kept and _suits(kept, details.pythons.values()) else None
-        chosen = kept or default_python(_minors(job, axes, catalog, details), wanted, index)
+        chosen = kept or default_python(
+            _minors(job, axes, catalog, details), wanted, index, _probed(axes)
+        )
         better = kept and _better_python(kept, wanted, catalog)
         other = f"{better} suits more of these releases" if better else "chooses another"
         notice(f"Python {chosen} is this job's default; --python {other}.")
@@ -135,7 +140,17 @@ def _wanted(stage: Stage, layouts: StageLayouts) -> Iterable[str]:
     return [layouts.fixed(line) for line in (*stage.requirements, *pins)]
 
 
+def _probed(axes: dict[str, Axis]) -> Iterator[str]:
+    """The conda releases that a search may try. A channel builds each for a few Pythons only."""
+    for axis in (axis for axis in axes.values() if isinstance(axis.spec, CondaAxis)):
+        first, last = (axis.position[axis.swept[at]] for at in (0, -1))
+        yield from map(axis.spec.requirement, axis.values[first:last])
+
+
 def _check_requirement(line: str, index: ReleaseIndex) -> None:
+    if is_conda(line):
+        check_spec(CondaSpec.parse(line), index.conda, f'"{line}"')
+        return
     requirement = Requirement(line)
     if requirement.url or requirement.marker:
         return

@@ -83,6 +83,8 @@ class Launch:
     timeout: float
     memory: int
     disk: int = DISK_LIMIT
+    wrapper: tuple[str, ...] = ()
+    """A program that is given the command, sets up its variables, and becomes it."""
     variables: Mapping[str, str] = field(default_factory=dict)
     path: tuple[Path, ...] = ()
     libraries: tuple[Path, ...] = ()
@@ -110,6 +112,7 @@ class Launch:
         }
         config = {
             "command": self.command,
+            "started": (*self.wrapper, *self.command),
             "folder": str(self.scratch / "work"),
             "variables": variables,
             "path": [str(folder) for folder in self.path],

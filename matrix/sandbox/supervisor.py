@@ -91,7 +91,7 @@ def enter(path: str) -> None:
     os.chdir(config["folder"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
     try:
-        os.execvpe(config["command"][0], config["command"], variables_of(config))
+        os.execvpe(config["started"][0], config["started"], variables_of(config))
     except OSError as error:
         os.write(2, cannot_run_message(config, error))
         sys.exit(127)
@@ -232,7 +232,7 @@ def listing(folder: str) -> List[str]:
 
 
 def cannot_run_message(config: LaunchConfig, error: OSError) -> bytes:
-    return os.fsencode(f"error: cannot run {config['command'][0]}: {error.strerror}\n")
+    return os.fsencode(f"error: cannot run {config['started'][0]}: {error.strerror}\n")
 
 
 def supervise(config: LaunchConfig, log: int, report: Report) -> None:
@@ -248,7 +248,7 @@ def supervise(config: LaunchConfig, log: int, report: Report) -> None:
     start, killed = time.monotonic(), memory_kills(config["has_cgroup"])
     try:
         child = subprocess.Popen(
-            config["command"],
+            config["started"],
             cwd=config["folder"],
             env=variables,
             stdin=subprocess.DEVNULL,

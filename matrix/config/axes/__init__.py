@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from matrix.config.axes.conda import CondaAxis
 from matrix.config.axes.listed import FoldersAxis, ImagesAxis, ParameterAxis, RequirementsAxis
 from matrix.config.axes.packages import GitAxis, PackageAxis
 from matrix.config.axes.reserved import DateAxis, PythonAxis
@@ -14,6 +15,7 @@ KINDS = (
     PythonAxis.parse,
     DateAxis.parse,
     ImagesAxis.parse,
+    CondaAxis.parse,
     PackageAxis.parse,
     GitAxis.parse,
     RequirementsAxis.parse,

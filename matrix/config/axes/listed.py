@@ -9,9 +9,10 @@ from packaging.utils import canonicalize_name
 
 from matrix.config.axes.values import EXPRESSION, distinct, find_label, in_order, selection_of
 from matrix.config.job import Axis, AxisSpec
-from matrix.config.requirements import parse, path_from
+from matrix.config.requirements import parse, parse_conda, path_from
 from matrix.config.schema import AxisTable
 from matrix.envs.catalog import Catalog
+from matrix.envs.conda_specs import is_conda
 from matrix.errors import InputError, suggestion
 
 EDGETPU_COMPILER = "edgetpu-compiler"
@@ -43,7 +44,10 @@ class RequirementsAxis(ListedAxis):
     def parse(cls, name: str, table: AxisTable, folder: Path, place: str) -> Self | None:
         if not table.requirements:
             return None
-        names = distinct(canonicalize_name(parse(r, place).name) for r in table.requirements)
+        names = distinct(
+            parse_conda(line, place).package if is_conda(line) else parse(line, place).name
+            for line in table.requirements
+        )
         return cls(name=name, selection=in_order(table.requirements), packages=names)
 
     def requirement(self, value: str, extras: Sequence[str] = ()) -> str:

@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from matrix.config.formats.file import file_name
+from matrix.envs.conda_specs import CondaSpec, is_conda
 from matrix.envs.lock import pinned_version
 from matrix.errors import InputError
 
@@ -62,6 +63,8 @@ def named_version(label: str) -> tuple[str, Version] | None:
     with suppress(ValueError):
         return "", Version(label)
     with suppress(ValueError):
+        if is_conda(label):
+            return (spec := CondaSpec.parse(label)).package, Version(spec.pinned or "")
         requirement = Requirement(label)
         if requirement.url:
             return parse_wheel_filename(file_name(requirement.url))[:2]

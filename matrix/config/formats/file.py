@@ -16,7 +16,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from matrix import host
+from matrix.config.job import ListedHashes
 from matrix.config.requirements import RequirementsReader, is_installable, path_from, read_text
+from matrix.envs.conda_specs import CondaSpec
 from matrix.envs.index_settings import IndexSettings
 from matrix.errors import InputError
 from matrix.formatting import clip
@@ -37,6 +39,12 @@ class EnvironmentFile:
     """Where pip would start a relative path from."""
     python: str | None = None
     binaries: list[str] = field(default_factory=list)
+    from_conda: dict[CondaSpec, str | None] = field(default_factory=dict)
+    """Each conda package, with the requirement that would stand for it on PyPI."""
+    from_pip: list[str] = field(default_factory=list)
+    """What a conda file takes from PyPI."""
+    channels: list[str] = field(default_factory=list)
+    conda_hashes: list[ListedHashes] = field(default_factory=list)
 
     @cached_property
     def folder(self) -> Path:

@@ -7,9 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matrix import host
-from matrix.config.formats import lists, locks
+from matrix.config.formats import conda, lists, locks
 from matrix.config.formats.file import EnvironmentFile
-from matrix.config.requirements import ARCHIVE, RequirementsReader, read_text, with_its_line
+from matrix.config.job import CondaList
+from matrix.config.requirements import (
+    ARCHIVE,
+    RequirementsReader,
+    parse_conda,
+    read_text,
+    with_its_line,
+)
+from matrix.envs.conda_specs import is_conda
 from matrix.errors import InputError
 
 
@@ -22,7 +30,7 @@ class FileFormat:
     read: Callable[[EnvironmentFile], Iterable[str]]
     """Gives PEP 508 lines, and a note for all that it leaves out."""
     is_conda: bool = False
-    """Whether its names and versions are conda's, and must be translated."""
+    """Whether its names and versions are conda's."""
 
 
 def _has_line(start: str) -> Callable[[str], object]:
@@ -35,9 +43,13 @@ def _read_requirements(file: EnvironmentFile) -> list[str]:
 
 REQUIREMENTS = FileFormat("requirements file", lambda _: True, _read_requirements)
 FORMATS = [
+    FileFormat("pixi.lock", _has_line(r"environments:$"), conda.read_pixi_lock, is_conda=True),
+    FileFormat(
+        "conda-lock.yml", _has_line(r"(- )?manager: "), conda.read_conda_lock, is_conda=True
+    ),
     FileFormat("Pipfile.lock", _has_line(r'(\{.*)?"_meta"\s*:'), locks.read_pipfile_lock),
     FileFormat(
-        "conda list", _has_line(r'(\[.*)?"build_string"'), lists.read_conda_json, is_conda=True
+        "conda list", _has_line(r'(\[.*)?"build_string"'), conda.read_conda_json, is_conda=True
     ),
     FileFormat("pip list", lists.JSON_LIST.search, lists.read_pip_json),
     FileFormat(
@@ -49,10 +61,10 @@ FORMATS = [
     FileFormat(
         "environment.yml",
         _has_line(r"""(\{.*)?["']?dependencies["']?\s*:"""),
-        lists.read_environment_yml,
+        conda.read_environment_yml,
         is_conda=True,
     ),
-    FileFormat("conda list", lists.is_conda_list, lists.read_conda_list, is_conda=True),
+    FileFormat("conda list", conda.is_conda_list, conda.read_conda_list, is_conda=True),
     FileFormat("pip list", lists.is_pip_list, lists.read_pip_list),
     REQUIREMENTS,
 ]
@@ -71,6 +83,8 @@ class PackageList:
     binaries: tuple[str, ...] = ()
     """What a conda list holds besides Python packages."""
     constraints: tuple[str, ...] = ()
+    conda: CondaList | None = None
+    """A conda file as it is written. `requirements` begin as its translation to PyPI."""
 
 
 def is_distribution(end: str) -> bool:
@@ -85,23 +99,22 @@ def read_package_list(name: str, reader: RequirementsReader) -> PackageList:
         return PackageList(host.redact(name), (reader.line(name, Path.cwd(), "--good or --bad"),))
     file, kind = _open(Path(name), reader, Path.cwd())
     known = len(reader.constraints)
-    if not (lines := _read(file, kind)):
+    if not ((lines := _read(file, kind)) or file.from_conda):
         raise InputError(f"{name} lists no packages. Write it again, in the environment meant.")
     constraints = tuple(dict.fromkeys(reader.constraints[known:]))
+    listed = _conda_list(file) if kind.is_conda else None
     return PackageList(
-        name, tuple(lines), kind.is_conda, file.python, tuple(file.binaries), constraints
+        name, tuple(lines), kind.is_conda, file.python, tuple(file.binaries), constraints, listed
     )
 
 
 def read_included(path: Path, folder: Path, reader: RequirementsReader) -> list[str]:
     """The requirements of a file given with `-r`."""
     file, kind = _open(path, reader, folder)
-    if kind.is_conda:
-        raise InputError(
-            f"{path}: a conda file goes only with --good and --bad. "
-            "For -r, give what `pip list` prints in that environment."
-        )
     lines = _read(file, kind)
+    if kind.is_conda:
+        reader.conda_lists.append(_conda_list(file))
+        lines = [*map(str, file.from_conda), *file.from_pip]
     if kind is not REQUIREMENTS:
         reader.locked.update(lines)
     return lines
@@ -113,7 +126,20 @@ def read_entry(entry: str, folder: Path, place: str, reader: RequirementsReader)
         return read_included(folder / included[2], folder, reader)
     if included := re.fullmatch(r"(-c|--constraints?)[\s=]*(.+)", entry.strip()):
         return reader.file(folder / included[2], folder, as_constraints=True)
+    if is_conda(entry.strip()):
+        return [str(parse_conda(entry, place))]
     return [reader.line(re.sub(r"^(-e|--editable)\s+", "", entry.strip()), folder, place)]
+
+
+def _conda_list(file: EnvironmentFile) -> CondaList:
+    return CondaList(
+        name=str(file.path),
+        packages=file.from_conda,
+        from_pip=tuple(dict.fromkeys(file.from_pip)),
+        channels=tuple(dict.fromkeys(file.channels)),
+        hashes=tuple(file.conda_hashes),
+        python=file.python,
+    )
 
 
 def _open(

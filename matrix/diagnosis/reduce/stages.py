@@ -63,7 +63,7 @@ class ReductionStages:
     ) -> TaskSpec:
         """Return the first of these tasks' specs with one of the packages, or else a new one."""
         for task in among:
-            if not task.spec.lock.packages.keys().isdisjoint(packages):
+            if any(map(task.spec.lock.version_of, packages)):
                 return task.spec
         python, wanted = like.spec.lock.python, (packages[0],)
         recipe = Recipe(python=python, requirements=wanted, image="cpu", as_of=self.as_of)

@@ -74,7 +74,7 @@ def known_variables(task: Task) -> Iterator[Candidate]:
         **spec.variables,
     }
     for variable in variables.VARIABLES:
-        installed = filter(None, map(spec.lock.packages.get, variable.packages))
+        installed = filter(None, map(spec.lock.version_of, variable.packages))
         if not (version := next((v for v in installed if _fits(v, variable.versions)), None)):
             continue
         needs = variable.needs and variable.needs.format(series=_series(version))
