@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from matrix.sandbox.docker import engine_answers
+from tests.channel import Channel
 from tests.index import Index
 
 EXECUTABLE = Path(sys.executable).with_name("matrix")
@@ -128,6 +129,11 @@ def index():
     served = Index()
     yield served
     served.close()
+
+
+@pytest.fixture
+def channel(tmp_path_factory):
+    return Channel(tmp_path_factory.mktemp("channel"))
 
 
 @pytest.fixture

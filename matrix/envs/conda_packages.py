@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
+from matrix.cache.directory import Cache
 from matrix.cache.files import File, missing_files, snapshot
 from matrix.envs.channels import Build, channels_of
 from matrix.envs.conda_specs import is_conda
@@ -71,14 +72,14 @@ def sha256_of(installer: Installer, build: Build) -> str:
         raise InfrastructureError(build.channel.without_secrets(str(error))) from None
 
 
-def stored_copy(installer: Installer, file: LockedFile) -> File | None:
+def stored_copy(cache: Cache, file: LockedFile) -> File | None:
     """A folder's package among the cache's files, from where it can be sent to a node."""
     if not (path := file.local_path):
         return None
     contents = {file.sha256, f"{file.sha256}x"}
-    found = contents - set(missing_files(installer.cache, contents))
+    found = contents - set(missing_files(cache, contents))
     if not found and path.is_file():
-        found = contents & {snapshot(installer.cache, {path.name: path})[0].content}
+        found = contents & {snapshot(cache, {path.name: path})[0].content}
     return File(file.name, min(found)) if found else None
 
 
@@ -110,7 +111,7 @@ def _unpack(installer: Installer, file: LockedFile, target: Path) -> None:
 
     with installer.cache.scratch() as scratch:
         archive = scratch / file.name
-        if copy := stored_copy(installer, file):
+        if copy := stored_copy(installer.cache, file):
             archive.symlink_to(installer.cache.root / "files" / copy.content)
         else:
             _download(installer, file, archive)

@@ -60,6 +60,7 @@ class CondaSpec:
     def __str__(self) -> str:
         is_simple = re.fullmatch(r"(==)?\w[^,|]*", self.version)
         version = f"=={self.version.removeprefix('==')}" if is_simple else self.version
+        version = f" {version}" if version[:1].isalnum() else version
         if not self.build:
             return self.package + version
         return (

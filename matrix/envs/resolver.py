@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -21,6 +22,7 @@ from pypi_simple import DistributionPackage
 from matrix.cache.files import snapshot
 from matrix.digest import digest
 from matrix.envs import cuda, sources
+from matrix.envs.conda_specs import is_conda
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter, interpreter
 from matrix.envs.lock import Lock, Recipe, applies, is_url, pin, pinned_version
@@ -267,7 +269,10 @@ class Resolution:
         with self.installer.cache.scratch() as scratch:
             wanted, locked = scratch / "wanted.in", scratch / "locked.txt"
             wanted.write_text("\n".join(lines))
-            locked.write_text("\n".join(pin(n, v) for n, v in prefer.items() if not is_url(v)))
+            preferred = (
+                item for item in prefer.items() if not (is_url(item[1]) or is_conda(item[0]))
+            )
+            locked.write_text("\n".join(starmap(pin, preferred)))
             pins = [line for line in lines if "==" in line.partition(";")[0] or " @ " in line]
             overrides = [*pins * self.recipe.exact, *self.overrides]
             (scratch / "overrides.txt").write_text("\n".join(overrides))

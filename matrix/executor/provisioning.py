@@ -100,7 +100,9 @@ class Provisioner:
         """The lock's conda packages whose channel is a folder."""
         files = conda_packages.locked_files(spec.lock)
         return list(
-            filter(None, (conda_packages.stored_copy(self.driver.installer, f) for f in files))
+            filter(
+                None, (conda_packages.stored_copy(self.driver.installer.cache, f) for f in files)
+            )
         )
 
     def _links(self, spec: TaskSpec) -> tuple[File, ...]:

@@ -11,6 +11,7 @@ from matrix import host
 from matrix.config.job import Job
 from matrix.config.options import INDEX_VARIABLES
 from matrix.credentials import is_secret_name, typed_secrets
+from matrix.envs.index_settings import without_token
 from matrix.errors import InputError
 from matrix.nightly import webhook
 
@@ -47,6 +48,8 @@ class ScheduledCommand:
         _refuse_secrets(jobs, flags, command)
         secrets = [n for job in jobs.values() for s in job.stages.values() for n in s.pass_env]
         secrets += [r.token_env for j in jobs.values() for r in j.indexes.entries if r.token_env]
+        templates = (c.template for job in jobs.values() for c in job.indexes.channels)
+        secrets += [name for text in templates for name in re.findall(r"\$\{(\w+)\}", text)]
         if notify is not None:
             secrets.append(webhook.variable_in(notify) or NOTIFY)
             flags = [*flags, "--notify", secrets[-1]]
@@ -98,6 +101,12 @@ def _refuse_secrets(jobs: Iterable[str], flags: Sequence[str], command: Sequence
             raise InputError(
                 f'"{host.redact(word)}" holds credentials, which a schedule must not. '
                 f"Put them in ~/.netrc, or the default index's URL in {INDEX_VARIABLES[0]}."
+            )
+    for flag, url in pairwise(flags):
+        if flag == "--channel" and without_token(url) != url and "${" not in url:
+            raise InputError(
+                f'"{without_token(url)}" holds a token, which a schedule must not. '
+                "Write ${NAME} in its place, in single quotes, and set that variable."
             )
     given = [value.partition("=")[0] for flag, value in pairwise(flags) if flag == "--env"]
     if names := [*filter(is_secret_name, given), *dict(typed_secrets(command))]:

@@ -15,6 +15,8 @@ from matrix.cache.directory import Cache
 from matrix.credentials import is_secret_name
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask
+from matrix.envs.conda_prefix import activation
+from matrix.envs.conda_specs import CONDA_PYTHON
 from matrix.envs.interpreters import is_path
 from matrix.errors import InputError
 from matrix.executor.devices import DEVICE_KINDS
@@ -28,7 +30,7 @@ from matrix.repro.output import copy_for_user, new_folder
 from matrix.repro.packing import Packer, models_of, named_files, with_copies
 from matrix.repro.privacy import Privacy
 from matrix.repro.reduced import ReducedCase
-from matrix.repro.requirements import python_of, requirements
+from matrix.repro.requirements import conda_list_name, python_of, requirements
 from matrix.repro.user_files import UserFiles
 from matrix.sandbox.images import BASES, DEBIAN, is_ours
 from matrix.sandbox.launch import GrantedDevices
@@ -177,6 +179,7 @@ class Repro:
             "command": [scrub(word) for word in command],
             "python": self._python(task),
             "requirements": self._requirements(task),
+            **({"conda": self._conda(task, plain)} if spec.lock.has_conda else {}),
             "inputs": {name: self._names[read.key] for name, read in task.inputs.items()},
             "shared": len(is_read) > 1 and all(is_read),
             "files": files,
@@ -190,9 +193,18 @@ class Repro:
             "fail_if_log": task.fail_if_log,
         }
 
+    def _conda(self, task: StoredTask, own: Iterable[str]) -> Row:
+        return {
+            "list": conda_list_name(self._names[task.key]),
+            "has_python": CONDA_PYTHON in task.spec.lock.packages,
+            "activation": activation(own),
+        }
+
     def _python(self, task: StoredTask) -> str:
         """The version as requested. Of a path: the minor one, unless the sides differ within it."""
         lock = task.spec.lock
+        if CONDA_PYTHON in lock.packages:
+            return python_of(lock)
         if not is_path(lock.python):
             return lock.python
         minor = python_of(lock).rpartition(".")[0]

@@ -24,8 +24,9 @@ SIGNED_URL = re.compile(
     r"(?:sig|signature|token|key|secret|credential|password|auth|hmac|jwt)=[\w%][^\s#\"']*",
     re.IGNORECASE,
 )
+CHANNEL_TOKEN = r"://[^/\s]+(/\S*)?/t/(?=[\w-]*\d)[\w-]{16,}/"
 SECRET_TEXT = re.compile(
-    rf"{TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY|://([^/\s:@]+:[^/\s@${{}}]+|[\w-]{{16,}})@"
+    rf"{TOKEN}|{CHANNEL_TOKEN}|-----BEGIN [A-Z ]*PRIVATE KEY|://([^/\s:@]+:[^/\s@${{}}]+|[\w-]{{16,}})@"
 )
 COMMON_PATHS = ("/", "/tmp", "/usr", "/usr/local")
 IN_CACHE = re.compile(
@@ -55,6 +56,7 @@ class Privacy:
         paths = {
             **{str(Path(python).parent.parent): "<python>" for python in filter(is_path, requests)},
             **dict.fromkeys(case.job["indexes"]["find_links"], "packages"),
+            **{c["url"]: "packages" for c in case.job["indexes"].get("channels", ())},
             str(Path.home()): "~",
             str(cache.root): "<cache>",
             case.job["folder"]: ".",

@@ -14,6 +14,8 @@ from packaging.version import Version
 from matrix.cache import git
 from matrix.cache.directory import Cache
 from matrix.envs import sources
+from matrix.envs.channels import UNDATED
+from matrix.envs.conda_specs import is_conda
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.lock import is_url
 from matrix.envs.releases import Release, ReleaseIndex
@@ -62,6 +64,9 @@ class ReleaseLookup:
         """Return the day on which a release or a commit appeared."""
         if is_url(version):
             moment = sources.date(self.cache, version)
+        elif is_conda(package):
+            build = self.index.conda.find(package, version)
+            moment = build.time if build and build.time != UNDATED else None
         else:
             release = self._release(package, version)
             moment = release.uploaded if release else None
@@ -74,6 +79,8 @@ class ReleaseLookup:
             return f"https://docs.python.org/3/whatsnew/{'.'.join(version.split('.')[:2])}.html"
         if is_url(version):
             return _comparison(change)
+        if is_conda(package):
+            return None
         for read in (self._installed_metadata, self._published_metadata):
             if link := notes_in(read(package, version)):
                 return link

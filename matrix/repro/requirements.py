@@ -8,6 +8,7 @@ from pathlib import Path
 from matrix.cache import git
 from matrix.cache.files import File, snapshot
 from matrix.envs import sources
+from matrix.envs.conda_packages import locked_files, stored_copy
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.lock import Lock, is_url, pin
 from matrix.envs.releases import ReleaseIndex
@@ -28,15 +29,24 @@ class Requirements:
     """A file for each index that packages are tied to. Within one file, pip asks every index."""
     files: tuple[File, ...]
     """The packages that only the user's machine has, by their paths from the file's folder."""
+    conda: str = ""
+    """The conda packages as an explicit list, which is installed first."""
 
     def write(self, folder: Path, name: str) -> list[str]:
-        """Write the files and return their names. Each is installed on its own."""
+        """Write the files and return the names of pip's. Each is installed on its own."""
         main = f"requirements-{name}.txt"
         tied = {f"requirements-{name}.index-{n}.txt": text for n, text in enumerate(self.tied, 1)}
         texts = {main: self.text + "".join(f"# Then install {other}.\n" for other in tied), **tied}
+        if self.conda:
+            (folder / conda_list_name(name)).write_text(self.conda)
         for file, text in texts.items():
             (folder / file).write_text(text)
         return list(texts)
+
+
+def conda_list_name(name: str) -> str:
+    """Return the name of the file that lists a stage's conda packages."""
+    return f"conda-{name}.txt"
 
 
 def python_of(lock: Lock) -> str:
@@ -55,7 +65,11 @@ def requirements(lock: Lock, user_files: UserFiles) -> Requirements:
         *[f"--find-links {FOLDER}"] * bool(files),
     ]
     tied: dict[str, list[str]] = {}
-    for name, version in lock.packages.items():
+    if lock.has_conda:
+        lines.insert(
+            1, "# These go on top of the conda packages, which are listed beside this file."
+        )
+    for name, version in lock.pypi_packages.items():
         if own := _own_files(name, version, user_files):
             is_wheel = [Path(file.path).suffix for file in own] == [".whl"]
             lines.append(f"./{own[0].path if is_wheel else Path(*Path(own[0].path).parts[:2])}")
@@ -65,7 +79,23 @@ def requirements(lock: Lock, user_files: UserFiles) -> Requirements:
             tied.setdefault(url, [f"--index-url {url}"]).append(pin(name, version))
         else:
             lines.append(pin(name, version))
-    return Requirements(_text(lines), tuple(map(_text, tied.values())), files)
+    conda, builds = _conda_list(lock, user_files)
+    return Requirements(_text(lines), tuple(map(_text, tied.values())), files + builds, conda)
+
+
+def _conda_list(lock: Lock, user_files: UserFiles) -> tuple[str, tuple[File, ...]]:
+    """What `conda list --explicit` would print, and the files from channels that are folders."""
+    lines = ["# In this folder: conda create --prefix PREFIX --file this file.", "@EXPLICIT"]
+    files = []
+    for locked in locked_files(lock):
+        location = locked.url
+        if locked.local_path:
+            if not (copy := stored_copy(user_files.cache, locked)):
+                raise InputError(f"{locked.local_path} has changed or gone since the run. {AGAIN}")
+            files.append(File(f"{FOLDER}/{locked.sha256[:10]}/{locked.path}", copy.content))
+            location = f"./{files[-1].path}"
+        lines.append(f"{location}#{locked.sha256}")
+    return _text(lines) * lock.has_conda, tuple(files)
 
 
 def _text(lines: list[str]) -> str:
@@ -84,7 +114,7 @@ def _linked_files(lock: Lock, indexes: IndexSettings, user_files: UserFiles) -> 
     """What the lock takes from `--find-links` folders. It has their digests, but not names."""
     wanted = {origin for origin in lock.origins if "://" not in origin}
     index = ReleaseIndex(indexes)
-    pins = [item for item in lock.packages.items() if wanted and not is_url(item[1])]
+    pins = [item for item in lock.pypi_packages.items() if wanted and not is_url(item[1])]
     paths = {f"{FOLDER}/{path.name}": path for item in pins for path in index.local_files(*item)}
     files = tuple(file for file in snapshot(user_files.cache, paths) if file.content in wanted)
     if wanted - {file.content for file in files}:

@@ -43,6 +43,32 @@ async def main(version, prefix, cache):
 asyncio.run(main(*sys.argv[1:]))
 os._exit(0)  # Its threads can crash an interpreter that is shutting down.
 """
+CONDA_LIST = """
+import asyncio, os, sys, tempfile
+from pathlib import Path
+from rattler import Client, RepoDataRecord, install
+from rattler.package_streaming import download_to_path
+
+async def record(line, downloads):
+    location, _, sha256 = line.partition("#")
+    path = Path(location).resolve()
+    if "://" in location:
+        path = Path(downloads, path.name)
+        await download_to_path(Client.default_client(), location, path)
+    found = await RepoDataRecord.from_package_archive(path)
+    if found.sha256.hex() != sha256:
+        raise ValueError(f"{location} is not the file that was locked")
+    return found
+
+async def main(listing, prefix, cache):
+    lines = [line for line in Path(listing).read_text().splitlines() if line[0] not in "#@"]
+    with tempfile.TemporaryDirectory(dir=Path(prefix).parent) as downloads:
+        records = await asyncio.gather(*(record(line, downloads) for line in lines))
+        await install(records, prefix, cache, execute_link_scripts=True, show_progress=False)
+
+asyncio.run(main(*sys.argv[1:]))
+os._exit(0)
+"""
 
 
 @dataclass
@@ -107,6 +133,14 @@ class SideRunner:
             "MATRIX_OUT": scratch / "out",
             "MATRIX_METRICS": scratch / "metrics.json",
         }
+        if "conda" in stage:
+            variables = {
+                **declared_variables(environment),
+                **variables,
+                "CONDA_PREFIX": environment,
+            }
+            if stage["conda"]["has_python"]:
+                del variables["VIRTUAL_ENV"]
         say(f"  {name}: {shlex.join(stage['command'])}")
         ending, metrics = execute(stage, scratch, variables)
         log = (scratch / "log").read_text(encoding="utf-8", errors="replace")
@@ -133,19 +167,25 @@ class SideRunner:
         folder, stamp = self.folder / Path(main).stem, stamp_of(stage)
         if (folder / "whole").exists() and (folder / "whole").read_text() == stamp:
             return folder
-        python, inner = self.python(stage["python"]), folder / "bin" / "python"
+        inner, conda, uv = folder / "bin" / "python", stage.get("conda"), shutil.which("uv")
         say(f"  installing {main} for Python {stage['python']}")
         # From a copy, since a build may write into the project that it builds.
         source = Path(tempfile.mkdtemp(dir=self.folder))
         shutil.copy(HERE / main, source)
         if (HERE / "packages").is_dir():
             shutil.copytree(HERE / "packages", source / "packages")
+        shutil.rmtree(folder, ignore_errors=True)
+        if not (conda and conda["has_python"]):
+            call(self.python(stage["python"]), "-m", "venv", *["--without-pip"] * bool(uv), folder)
+        if conda:
+            # A cache of its own, since two builds may have one name.
+            self.rattler(CONDA_LIST, conda["list"], folder, source / "cache")
         install: list[str | Path]
-        if uv := shutil.which("uv"):
-            call(python, "-m", "venv", "--clear", "--without-pip", folder)
+        if uv:
             install = [uv, "pip", "install", "--no-config", "--python", inner]
         else:
-            call(python, "-m", "venv", "--clear", folder)
+            if conda and conda["has_python"]:
+                call(inner, "-m", "ensurepip", "--default-pip")
             if re.match(r"3\.[678]\b", stage["python"]):
                 call(inner, "-m", "pip", "install", "pip>=20.3")  # Older ones miss most wheels.
             install = [inner, "-m", "pip", "install", "--no-compile"]
@@ -159,7 +199,7 @@ class SideRunner:
 
     def python(self, version: str) -> str:
         """This Python, one on PATH, or else conda-forge's."""
-        prefix, tools = self.folder / f"python-{version}", self.folder / "tools"
+        prefix = self.folder / f"python-{version}"
         name = "python" + ".".join(version.split(".")[:2])
         for candidate in (sys.executable, name, str(prefix / "bin" / name)):
             with suppress(OSError):
@@ -167,10 +207,16 @@ class SideRunner:
                 if f"{said.strip()}.".startswith(f"Python {version}."):
                     return candidate
         say(f"  getting Python {version} from conda-forge")
-        call(sys.executable, "-m", "venv", tools)
-        call(tools / "bin" / "pip", "install", "py-rattler>=0.30,<0.31")
-        call(tools / "bin" / "python", "-c", CONDA_FORGE, version, prefix, tools / "cache")
+        self.rattler(CONDA_FORGE, version, prefix, self.folder / "tools" / "cache")
         return str(prefix / "bin" / name)
+
+    def rattler(self, code: str, *arguments: str | Path) -> None:
+        """Run code that uses py-rattler, which is installed the first time."""
+        tools = self.folder / "tools"
+        if not any(tools.glob("lib/*/site-packages/rattler")):
+            call(sys.executable, "-m", "venv", tools)
+            call(tools / "bin" / "pip", "install", "py-rattler>=0.30,<0.31")
+        call(tools / "bin" / "python", "-c", code, *arguments, folder=HERE)
 
 
 def main() -> int:
@@ -254,6 +300,8 @@ def execute(
     command = [unmasked(word, stage) for word in stage["command"]]
     for name in ("MATRIX_IN", "MATRIX_OUT"):
         command = [word.replace(f"<{name}>", str(variables[name])) for word in command]
+    if "conda" in stage and any(variables["CONDA_PREFIX"].glob("etc/conda/activate.d/*.sh")):
+        command = [*stage["conda"]["activation"], *command]
     with (scratch / "log").open("wb") as log:
         try:
             child = subprocess.Popen(
@@ -297,9 +345,16 @@ def unmasked(text: str, stage: dict[str, Any]) -> str:
 
 def stamp_of(stage: dict[str, Any]) -> str:
     """Return a text that changes with anything that the stage's environment is made of."""
-    texts = [(HERE / name).read_text() for name in stage["requirements"]]
+    lists = [*stage["requirements"], *([stage["conda"]["list"]] if "conda" in stage else [])]
+    texts = [(HERE / name).read_text() for name in lists]
     packages = {str(path): path.lstat().st_mtime_ns for path in HERE.glob("packages/**/*")}
     return json.dumps([stage["python"], texts, packages], sort_keys=True)
+
+
+def declared_variables(environment: Path) -> dict[str, str]:
+    """Return the variables that conda's packages set through `etc/conda/env_vars.d`."""
+    files = sorted(environment.glob("etc/conda/env_vars.d/*.json"))
+    return {n: str(v) for file in files for n, v in json.loads(file.read_bytes()).items()}
 
 
 def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) -> dict[str, str]:
@@ -307,6 +362,8 @@ def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) ->
     libraries = [f for tool in tools for f in (tool, tool / "lib") if any(f.glob("*.so*"))]
     if stage["gpu"]:
         libraries += sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
+    if "conda" in stage and not stage["conda"]["has_python"]:
+        libraries.append(environment / "lib")
     programs = [environment / "bin", *tools, *(tool / "bin" for tool in tools)]
     given = {"PATH": os.defpath, **os.environ, **stage["variables"]}
     return {

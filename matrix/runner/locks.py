@@ -14,13 +14,14 @@ from packaging.version import Version
 from matrix.db.locks import LockRows, PageStates
 from matrix.db.store import Store
 from matrix.digest import digest
-from matrix.envs import interpreters
+from matrix.envs import cuda, interpreters
 from matrix.envs.conda_resolver import CondaResolution, combined
 from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock, Recipe, is_url
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import Resolution
-from matrix.errors import InfrastructureError, Unresolvable
+from matrix.errors import InfrastructureError, Unplaceable, Unresolvable
+from matrix.executor.devices import ResourceDemand
 from matrix.executor.executor import Executor, retried
 from matrix.progress import Progress
 
@@ -54,6 +55,16 @@ class LockResolver:
             # It is no fault if a stage before it has an obstacle, and nobody asks how it ended.
             self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._locks[recipe]
+
+    def for_device(self, recipe: Recipe, demand: ResourceDemand) -> Recipe:
+        """The recipe with conda's `__cuda`: what the driver of the GPU that it gets supports."""
+        if not recipe.has_conda:
+            return recipe
+        supported = ""
+        with suppress(Unplaceable):
+            if demand.kind == "gpu" and (gpu := self.executor.hardware(demand)):
+                supported = cuda.supported_by(gpu.driver)
+        return replace(recipe, cuda_driver=cuda.overridden(supported))
 
     def was_locked_before(self, recipe: Recipe) -> bool:
         """Whether some run has resolved it."""

@@ -72,17 +72,7 @@ class Planner:
     def recipe(self, stage: Stage, cell: Cell) -> Recipe:
         """The recipe of a stage in this cell: its override, or else what the axes give."""
         recipe = dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
-        if not recipe.has_conda:
-            return recipe
-        return replace(recipe, cuda_driver=self._cuda_driver(stage, cell))
-
-    def _cuda_driver(self, stage: Stage, cell: Cell) -> str:
-        """conda's `__cuda`: what the driver of the stage's GPU supports, unless the user says."""
-        demand, supported = self.layouts.layout(stage, cell.values).demand, ""
-        with suppress(Unplaceable):
-            if demand.kind == "gpu" and (gpu := self.executor.hardware(demand)):
-                supported = cuda.supported_by(gpu.driver)
-        return cuda.overridden(supported)
+        return self.locks.for_device(recipe, self.layouts.layout(stage, cell.values).demand)
 
     def was_locked_before(self, cell: Cell) -> bool:
         """Whether some run has locked this cell before, and so may have left attempts."""

@@ -414,9 +414,8 @@ def test_two_environment_ymls_that_differ_in_a_range_give_the_release(matrix, in
     index.history("lib", ["", "", "", BROKEN, BROKEN, BROKEN])
     for name, wanted in [("good.yml", "lib<1.2"), ("bad.yml", "lib>=1.2")]:
         write(name, f"dependencies:\n  - old=1.0.0\n  - pip:\n    - {wanted}")
-    result = matrix(
-        "bisect", "--good", "good.yml", "--bad", "bad.yml", "--", "python", "-c", "import old, lib"
-    )
+    ends = ("--good", "good.yml", "--bad", "bad.yml", "--channel", "nodefaults")
+    result = matrix("bisect", *ends, "--", "python", "-c", "import old, lib")
     assert result.boundaries == [("break", "lib", "1.2", "1.3")]
 
 

@@ -68,6 +68,10 @@ def read_conda_list(file: EnvironmentFile) -> Iterator[str]:
             yield from _entry(file, line, str(file.path))
         else:
             unread.append(line)
+    # conda-lock writes these into an explicit list, and gives them to pip.
+    for entry in re.findall(r"(?m)^\s*# pip (\S+ ?(?:@|==) ?\S+)$", file.text):
+        file.from_pip.append(file.requirement(entry))
+        yield file.from_pip[-1]
     file.note_unread(map(without_token, unread))
 
 

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from matrix.cache.files import snapshot
 from matrix.diagnosis.workaround.candidates import Candidate
 from matrix.envs import sources
+from matrix.envs.interpreters import request_for
 from matrix.envs.lock import Lock, Recipe
 from matrix.executor.task import TaskSpec
 from matrix.runner.locks import LockResolver
@@ -51,10 +52,12 @@ class HookInstaller:
 
     async def _with_requirement(self, lock: Lock, requirement: str, image: str) -> Lock:
         """The lock with one more package, and no other change."""
-        if (name := Requirement(requirement).name) in lock.packages:
+        if lock.version_of(name := Requirement(requirement).name):
             return lock
         other = await self.locks.lock(
-            Recipe(python=lock.python, requirements=(requirement,), image=image, as_of=self.as_of)
+            Recipe(
+                python=request_for(lock), requirements=(requirement,), image=image, as_of=self.as_of
+            )
         )
         return replace(
             lock,

@@ -13,6 +13,9 @@ from matrix.repro.replay import TaskLoader
 REFERENCE_STEPS = ("keras", "onnx", "tflite-model")
 """The built-in steps that write the reference. Other stages are watched for it."""
 
+PACKAGE_KINDS = ("package", "conda")
+"""The kinds of axis whose values are releases."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -57,7 +60,9 @@ class Problem:
     def axis(self) -> str | None:
         """The one along which a later release may have a fix. A cell must have just one."""
         axes = self.case.job["axes"]
-        packages = [n for n in self.bad.cell["axes"] if axes.get(n, {}).get("kind") == "package"]
+        packages = [
+            n for n in self.bad.cell["axes"] if axes.get(n, {}).get("kind") in PACKAGE_KINDS
+        ]
         return self.finding.get("axis") or (packages[0] if len(packages) == 1 else None)
 
     @property

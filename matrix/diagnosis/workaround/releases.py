@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -14,7 +15,9 @@ from matrix.db.order import is_version
 from matrix.db.read import Row
 from matrix.diagnosis.workaround.oracle import CureOracle
 from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
+from matrix.diagnosis.workaround.problem import PACKAGE_KINDS
 from matrix.envs import cuda
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.errors import Unresolvable
 from matrix.executor.task import Task, TaskSpec
@@ -70,7 +73,7 @@ class LaterReleases:
     def _package(self) -> str:
         """Between two environment files, a finding's axis is a package and no axis of the job."""
         axis = self.job["axes"].get(self.axis, {"kind": "package", "packages": [self.axis]})
-        return axis["packages"][0] if axis["kind"] == "package" else ""
+        return axis["packages"][0] if axis["kind"] in PACKAGE_KINDS else ""
 
     @property
     def _installing(self) -> list[Task]:
@@ -92,6 +95,8 @@ class LaterReleases:
         if not self._installing or canonicalize_name(self.axis) in mentioned(texts):
             return []
         lock = self._installing[0].spec.lock
+        if is_conda(self._package):
+            return await self.locks.in_thread(lambda: self._later_on_conda(lock))
         if not is_version(current := lock.packages[self._package]):
             return []
         releases = await self.locks.in_thread(lambda: self.locks.index.releases(self._package))
@@ -100,6 +105,16 @@ class LaterReleases:
             for version, release in releases.items()
             if version > Version(current) and release.file_for(python_of(lock))
             if not (release.is_yanked or (version.is_prerelease and not self.job["pre"]))
+        ]
+
+    def _later_on_conda(self, lock: Lock) -> list[str]:
+        releases = self.locks.index.conda.releases(self._package)
+        current = without_build(lock.packages[self._package])
+        return [
+            version
+            for version in list(dropwhile(current.__ne__, releases))[1:]
+            if releases[version].file_for(python_of(lock))
+            if self.job["pre"] or not releases[version].is_prerelease
         ]
 
     async def _probe(self, value: str, *, is_stored: bool) -> Probe | None:
@@ -129,7 +144,9 @@ class LaterReleases:
         """The lock that the job would give; or the task's own with one change, if it has no job."""
         lock = task.spec.lock
         if self.axis in self.job["axes"]:
-            return await self.locks.lock(self._recipe(task, value))
+            return await self.locks.lock(
+                self.locks.for_device(self._recipe(task, value), task.demand)
+            )
         wanted = {n: pin(n, v) if is_url(v) else n for n, v in lock.packages.items()}
         wanted[self._package] = pin(self._package, value)
         recipe = Recipe(
@@ -139,15 +156,16 @@ class LaterReleases:
             as_of="now",
             keep=tuple(item for item in lock.packages.items() if not is_url(item[1])),
         )
-        return await self.locks.lock(recipe)
+        return await self.locks.lock(self.locks.for_device(recipe, task.demand))
 
     def _recipe(self, task: Task, value: str) -> Recipe:
         """As the planner makes it, so that its stored lock and attempts are reused."""
         stage, lock = self.job["stages"][task.stage], task.spec.lock
         values = dict(self.bad.axes) | {self.axis: value}
         pins = (self._requirement(name, values[name], x) for name, x in stage["installs"].items())
-        lines = set()
-        for requirement in map(Requirement, (*pins, *stage["requirements"])):
+        written = {*pins, *stage["requirements"]}
+        lines = set(filter(is_conda, written))
+        for requirement in map(Requirement, written - lines):
             requirement.name = canonicalize_name(requirement.name)
             # A branch or a folder is what it was in the bad cell.
             requirement.url = requirement.url and lock.packages.get(requirement.name)
@@ -167,7 +185,7 @@ class LaterReleases:
 
     def _requirement(self, name: str, value: str, extras: list[str]) -> str:
         axis = self.job["axes"][name]
-        if axis["kind"] not in ("package", "git"):
+        if axis["kind"] not in (*PACKAGE_KINDS, "git"):
             return value
         wanted = ",".join(sorted({*axis["extras"], *extras}))
         package = axis["packages"][0] + f"[{wanted}]" * bool(wanted)
