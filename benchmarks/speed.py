@@ -12,7 +12,7 @@ from benchmarks import overheads, reading, rivals, simulation
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(rivals.tox, rivals.limit, rivals.bisection, rivals.disk),
+        *(rivals.tox, rivals.limit, rivals.bisection, rivals.disk, rivals.conda),
         *(overheads.waits, overheads.attempt, overheads.start, overheads.planning),
         *(overheads.many, overheads.repeat, overheads.model),
         *(reading.year, reading.page, simulation.simulation),

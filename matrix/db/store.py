@@ -109,12 +109,19 @@ class Store:
             self.db.execute(update, [timestamp(), self.run])
 
     def last_reported(self, axis: str, before: str, after: str) -> int:
-        """The latest other run that has a finding between these two values, or 0."""
+        """The latest other run that has a finding between these two values, or 0.
+
+        One between two conda builds of either value counts: it was narrowed from such a finding.
+        """
         query = """
             SELECT coalesce(max(run), 0) FROM boundaries
-            WHERE axis = ? AND "before" = ? AND "after" = ? AND run != ?
+            WHERE axis = :axis AND run != :run AND (
+                "before" = :before AND "after" = :after
+                OR instr("before", :before || '=') = 1 OR instr("after", :after || '=') = 1
+            )
         """
-        return int(self.db.execute(query, [axis, before, after, self.run]).fetchone()[0])
+        given = {"axis": axis, "before": before, "after": after, "run": self.run}
+        return int(self.db.execute(query, given).fetchone()[0])
 
     def outdate(self, uids: Collection[str]) -> list[str]:
         """Mark attempts from before an outside change. Returns them, with all that read them."""

@@ -5,7 +5,7 @@ What is left of the recipe is then resolved from PyPI, with conda's distribution
 
 import asyncio
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -46,10 +46,36 @@ class CondaSolver:
         specs: Sequence[CondaSpec],
         when: datetime,
         *,
-        prefer: Iterable[Build] = (),
+        prefer: Collection[Build] = (),
         limits: Sequence[CondaSpec] = (),
     ) -> list[Build]:
-        """The builds as of that time. Those in `prefer` stay where they can, whatever their age."""
+        """The builds as of that time. Those in `prefer` stay where they can, whatever their age.
+
+        Given a libopenblas for which there is no libblas, a solver takes BLIS's libblas and says
+        nothing. What BLIS then computes would be blamed on OpenBLAS, so that is no solution.
+        """
+        builds = self._solve(specs, when, prefer, limits)
+        needed = {name for build in builds for name in build.needs}
+        for fallback in (build for build in builds if build.record.track_features):
+            others = self.channels.builds(fallback.name)
+            unused = {name for build in others for name in build.needs} - needed
+            for spec in (spec for spec in specs if spec.version and spec.name in unused):
+                loose = [CondaSpec(s.name) if s.name == spec.name else s for s in specs]
+                usual = self._solve(loose, when, prefer, limits)
+                if any(b.name == fallback.name and spec.name in b.needs for b in usual):
+                    raise Unresolvable(
+                        f"no build of {fallback.name} fits {spec}. Nothing would use it, "
+                        f"since {fallback.name} would be {fallback.value}."
+                    )
+        return builds
+
+    def _solve(
+        self,
+        specs: Sequence[CondaSpec],
+        when: datetime,
+        prefer: Collection[Build],
+        limits: Sequence[CondaSpec],
+    ) -> list[Build]:
         from rattler import ChannelPriority, solve
         from rattler.exceptions import SolverError
 
@@ -223,7 +249,7 @@ class CondaResolution:
         return {b.name: b for item in own if (b := self.index.conda.find(*item))}
 
     def _solve_whole(
-        self, specs: Sequence[CondaSpec], when: datetime, prefer: Iterable[Build]
+        self, specs: Sequence[CondaSpec], when: datetime, prefer: Collection[Build]
     ) -> list[Build]:
         """Like `_solve`, but add setuptools, which old packages import without asking for it."""
         builds = self._solve(specs, when, prefer)
@@ -236,7 +262,7 @@ class CondaResolution:
         return builds
 
     def _solve(
-        self, specs: Sequence[CondaSpec], when: datetime, prefer: Iterable[Build]
+        self, specs: Sequence[CondaSpec], when: datetime, prefer: Collection[Build]
     ) -> list[Build]:
         """An interpreter by path stays, unless a package needs conda's Python."""
         python = [CondaSpec("python", f"{self._python}.*")] if self._python else []

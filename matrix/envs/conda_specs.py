@@ -58,7 +58,8 @@ class CondaSpec:
         return cls(spec.name.normalized or "", version * (version != "*"), build * (build != "*"))
 
     def __str__(self) -> str:
-        is_simple = re.fullmatch(r"(==)?\w[^,|]*", self.version)
+        # Before a build, conda reads `==1.2.*` as `==1.2`.
+        is_simple = re.fullmatch(r"==[^,|]*" if self.build else r"(==)?\w[^,|]*", self.version)
         version = f"=={self.version.removeprefix('==')}" if is_simple else self.version
         version = f" {version}" if version[:1].isalnum() else version
         if not self.build:

@@ -77,7 +77,7 @@ def causes(finding):
         ("a >=1,<2 *cpu*", "conda:a>=1,<2 *cpu*", None),
         ("a 1.2|1.3.*", "conda:a==1.2|1.3.*", None),
         ("a 1.2.*|1.3", "conda:a 1.2.*|==1.3", None),
-        ("a=1.2.*=b*", "conda:a==1.2.*=b*", None),
+        ("a=1.2.*=b*", "conda:a 1.2.* b*", None),
     ],
 )
 def test_a_spec_is_written_in_one_way_that_reads_back(typed, written, pinned):
@@ -107,6 +107,17 @@ def test_an_environment_is_of_its_own_date_and_in_layers(machine, channel):
     assert machine.versions("early==1.0")["dep"] == "1.3=h0_0"
     with pytest.raises(Unresolvable, match=r"dep >=1\.2"):
         machine.lock("early", "dep==1.0")
+
+
+def test_a_pinned_library_is_the_one_in_use_or_there_is_no_environment(machine, channel):
+    channel.history("openblas", ["", "", ""])
+    channel.add("blas", "3", build="blis_0", track_features="blis", day="2022-01-01")
+    channel.add("blas", "3", build="openblas_0", needs=["openblas 1.0"], day="2023-01-01")
+    channel.add("blas", "3", build="openblas_1", needs=["openblas 1.1"], day="2023-04-01")
+    assert machine.versions("blas", "openblas==1.1")["blas"] == "3=openblas_1"
+    assert machine.versions("blas=*=blis*", "openblas==1.2")["blas"] == "3=blis_0"
+    with pytest.raises(Unresolvable, match="Nothing would use it"):
+        machine.lock("blas", "openblas==1.2")
 
 
 def test_cuda_packages_solve_against_the_driver(machine, channel):
@@ -294,7 +305,7 @@ def test_wheels_go_on_top_of_conda_forges_python_and_respect_condas(matrix, chan
     words = ("run", "job.toml", "--channel", channel.folder, "--python", "3.11")
     result = matrix(*words, MATRIX_CACHE=str(Cache.default().root))
     cells = [
-        json.loads(matrix.plain("show", "--json", "--cell", c["cell"]).stdout) for c in result.cells
+        json.loads(matrix.plain("show", "--json", "--cell", c["id"]).stdout) for c in result.cells
     ]
     seen = {s["stage"]: s for cell in cells for s in cell["stages"]}
     assert [seen[name]["log"].strip() for name in stages] == ["conda", "pypi"]

@@ -12,6 +12,7 @@ import pytest
 
 from matrix.sandbox import images
 from matrix.steps import _vulkan
+from tests.channel import Channel
 from tests.conftest import finish
 from tests.hosts import Network
 from tests.index import project, wheel
@@ -132,6 +133,33 @@ def test_each_device_stage_gets_its_own_share_on_a_node_that_has_one(desk):
         for name in attempt["held"]:
             limit = cores[attempt["node"]] if name == "cpu" else 1
             assert sum(held.get(name, 0) for held in beside) <= limit
+
+
+def test_conda_packages_of_a_folder_reach_nodes_and_suit_their_drivers(desk):
+    channel = Channel(desk.folder / "channel")
+    channel.add("tool", "1.0", "echo cpu", build="cpu_0")
+    for number, cuda in ((100, "12"), (200, "13")):
+        channel.add(
+            "tool", "1.0", f"echo {cuda}", build=f"cuda_{number}", needs=[f"__cuda >={cuda}"]
+        )
+    desk.write(
+        "job.toml",
+        """
+        channels = ["channel", "nodefaults"]
+        axes.card = { values = ["A100", "T4", "cpu"] }
+        [[stages]]
+        name = "use"
+        run = "tool"
+        packages = ["conda:tool"]
+        files = []
+        resources = { gpu = 1, device = "{card}" }
+        """,
+    )
+    run = desk("run", "job.toml")
+    assert {cell["status"] for cell in run.swept} == {"pass"}, run
+    attempts = rows(desk.folder, "SELECT device, text FROM attempts JOIN logs ON attempt = uid")
+    said = {(a["device"] or "cpu").split(",")[0]: a["text"].strip() for a in attempts}
+    assert said == {"NVIDIA A100": "12", "Tesla T4": "13", "cpu": "cpu"}
 
 
 @pytest.mark.parametrize("megabytes", [40, pytest.param(2200, marks=pytest.mark.slow)])
