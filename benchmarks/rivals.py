@@ -1,7 +1,8 @@
-"""matrix beside tox, beside a script of virtual environments, and beside its own limit."""
+"""matrix beside tox, micromamba and a script of virtual environments, and beside its own limit."""
 
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -137,6 +138,35 @@ def disk():
         one, twenty = size("4.66"), size(",".join(f"4.{minor}" for minor in range(47, 67)))
     measured = f"{twenty / one:.2f} ({twenty:,} MB against {one:,} MB)"
     yield Row("disk for 20 environments, to one", "at most 1.3", measured, twenty <= 1.3 * one)
+
+
+def conda():
+    """Each side solves and installs the same builds in a new process, from its own warm cache."""
+    if not (micromamba := shutil.which("micromamba")):
+        print("There is no micromamba on PATH, so its row is left out.", file=sys.stderr)
+        return
+    with open_desk(DOWNLOADS) as desk:
+
+        def ours():
+            desk.forget("environments")
+            wanted = ("3.11", "conda:numpy==1.26.4")
+            return desk.time(sys.executable, PEERS / "conda_environment.py", *wanted)
+
+        def theirs(*more):
+            remove(prefix := desk.root / "prefix")
+            where = (f"--root-prefix={desk.cache / 'micromamba'}", f"--prefix={prefix}")
+            flags = ("--yes", "--quiet", "--no-rc", "--channel=conda-forge")
+            return desk.time(micromamba, "create", *where, *flags, *more, *builds).seconds
+
+        builds = ours().stdout.split()
+        theirs()
+        mine, usual, bare = medians(lambda: ours().seconds, theirs, lambda: theirs("--no-pyc"))
+    for measure, rival in (
+        ("a warm conda environment, to micromamba's", usual),
+        ("the same, if micromamba compiles no bytecode", bare),
+    ):
+        measured = f"{mine / rival:.1f} ({mine:.1f} s against {rival:.1f} s)"
+        yield Row(measure, "under 2", measured, mine < 2 * rival)
 
 
 def _factors(versions):

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from matrix.bisection.algorithms.delta_debugging import isolate, minimise
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import Boundary, pin_text
-from matrix.envs.conda_specs import CONDA_PYTHON, as_compared, is_conda, package_of
+from matrix.envs.conda_specs import CONDA_PYTHON, as_compared, is_conda, package_of, without_build
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.errors import InfrastructureError, Unresolvable
 from matrix.formatting import short
@@ -42,11 +42,25 @@ class LockSwap:
     recipe: Recipe
     base: Lock
     other: Lock
+    named: Collection[str] = ()
+    """The packages that the two sides ask for differently."""
 
     @cached_property
     def differences(self) -> list[str]:
-        """The packages whose versions differ between the two locks."""
-        return _differing(self.base, self.other)
+        """The packages whose versions differ between the two locks, the likeliest cause first."""
+        return sorted(_differing(self.base, self.other), key=self._rank)
+
+    def _rank(self, name: str) -> tuple[bool, bool, int]:
+        """conda's packages often force each other along, and then the first is named as the cause.
+
+        That must be libopenblas, and not the libblas that is rebuilt to hold a link to it.
+        """
+        if not is_conda(name):
+            return False, False, 0
+        values = [lock.packages[name] for lock in (self.base, self.other) if name in lock.packages]
+        build = self.locks.index.conda.find(name, values[0])
+        is_rebuild = len(values) > len(set(map(without_build, values)))
+        return name not in self.named, is_rebuild, -((build and build.size) or 0)
 
     def taking(self, packages: Collection[str]) -> Recipe:
         """The base with these packages as the other side has them, and all else free to follow."""
@@ -130,7 +144,8 @@ class CauseSearch:
 
     async def culprits(self) -> list[StagePackage]:
         """The cause: first the packages, swapped in all stages at once; then the stages."""
-        packages = sorted({name for _, name in self._changes()}, key=lambda p: p not in self._own())
+        packages = list(dict.fromkeys(name for _, name in self._changes()))
+        packages.sort(key=lambda name: name not in self._own())
         if not packages:
             return []
         # The axis's own package is the usual culprit; then only what it moves is left to try.
@@ -145,6 +160,19 @@ class CauseSearch:
         found = await isolate(suspects, lambda some: self._flips(self._changes(some)), self._moved)
         changes = await minimise(self._changes(found), self._flips)
         return changes if await replace(self, firmly=True)._flips(changes) else []
+
+    async def notes(self, changes: Collection[StagePackage]) -> list[str]:
+        """Which other conda packages were swapped along with the cause, and so may share in it."""
+        names = frozenset(name for _, name in changes)
+        along = (
+            sorted(filter(is_conda, await self._moved(names) - names))
+            if any(map(is_conda, names))
+            else []
+        )
+        listed = ", ".join(along[:6]) + f" and {len(along) - 6} more" * (len(along) > 6)
+        return [f"it cannot be swapped without {listed}, which may share in the cause"] * bool(
+            along
+        )
 
     async def pins(self, changes: Collection[StagePackage]) -> list[str]:
         """The pins that make the bad side pass, unless the axis's own package is a culprit."""
@@ -265,4 +293,7 @@ async def _with_cause(context: SearchContext, boundary: Boundary, finding: Findi
         for stage, package in changes
         for sides in [[versions(lock).get(package) for lock in locks[stage][::step]]]
     ]
-    return replace(finding, cause=cause, works=await search.pins(changes) + finding.works)
+    works, notes = await search.pins(changes), await search.notes(changes)
+    return replace(
+        finding, cause=cause, works=works + finding.works, notes=[*finding.notes, *notes]
+    )

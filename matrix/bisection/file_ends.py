@@ -18,7 +18,7 @@ from matrix.bisection.line import AxisLine
 from matrix.config.ends import FileEnds
 from matrix.db.order import ABSENT
 from matrix.envs.channels import UNDATED
-from matrix.envs.conda_specs import CondaSpec, as_compared, is_conda
+from matrix.envs.conda_specs import CondaSpec, as_compared, is_conda, package_of
 from matrix.envs.lock import Recipe, is_url, pin, pinned_version
 from matrix.envs.resolver import SETTLING
 from matrix.errors import InfrastructureError, Unresolvable
@@ -52,7 +52,9 @@ async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
     if not bisector.metric:
         await check_ends(context, [pair])
     symptom = await symptom_of(context, pair, bisector.metric)
-    swap = LockSwap(context.locks, recipes[0], *(result.chain.tasks[0].spec.lock for result in ran))
+    base, other = (result.chain.tasks[0].spec.lock for result in ran)
+    named = set(map(package_of, {*recipes[0].requirements} ^ {*recipes[1].requirements}))
+    swap = LockSwap(context.locks, recipes[0], base, other, named)
     if not swap.differences:
         raise NoAnswer("the two files give the same environment.")
     mixes = MixedEnvironments(context, swap, good, bad)

@@ -258,11 +258,12 @@ def test_two_files_give_the_release_of_a_native_library(matrix, channel):
     channel.history("lib", ["", "", BROKEN, BROKEN])
     channel.history("unrelated", ["", ""])
     for minor in range(4):
-        channel.add("shim", "1.0", "lib", build=f"h0_{minor}", needs=[f"lib 1.{minor}"])
-    for name, lib, unrelated in (("works.yml", "1.0", "1.0"), ("broken.yml", "1.3", "1.1")):
-        matrix.write(name, f"dependencies: [shim=1.0, lib={lib}, unrelated={unrelated}]")
+        channel.add("blas", "1.0", "lib", build=f"h0_{minor}", needs=[f"lib 1.{minor}"])
+    matrix.write("works.yml", "dependencies: [blas=1.0=h0_0, lib=1.0, unrelated=1.0]")
+    matrix.write("broken.yml", "dependencies: [blas=1.0=h0_3, lib=1.3, unrelated=1.1]")
     ends = ("--good", "works.yml", "--bad", "broken.yml")
-    result = matrix("bisect", *channel.flags, *ends, "--", "shim")
+    result = matrix("bisect", *channel.flags, *ends, "--", "blas")
     assert result.boundaries == [("break", "conda:lib", "1.1", "1.2")]
     assert [cause["package"] for cause in result.findings[0]["cause"]] == ["conda:lib"]
+    assert "cannot be swapped without conda:blas" in result.findings[0]["notes"][0]
     assert "approximate" not in result.stdout
