@@ -4,7 +4,18 @@ from typing import Annotated, Any
 
 import typer
 
-from matrix.cli import compare, doctor, init, nightly, reduce, repro, results, run, workaround
+from matrix.cli import (
+    compare,
+    doctor,
+    init,
+    nightly,
+    reduce,
+    repro,
+    results,
+    run,
+    upgrade,
+    workaround,
+)
 from matrix.config.options import VerboseFlag
 
 app = typer.Typer(
@@ -49,5 +60,5 @@ def command() -> Any:
     return root
 
 
-for module in (run, compare, init, nightly, results, repro, reduce, workaround, doctor):
+for module in (run, compare, upgrade, init, nightly, results, repro, reduce, workaround, doctor):
     app.add_typer(module.commands)

@@ -20,6 +20,7 @@ from matrix.progress import Progress
 from matrix.report import terminal
 from matrix.report.documents import empty_document, summary_document
 from matrix.report.plan import plan_report
+from matrix.report.upgrade_markdown import pull_request
 from matrix.runner.cells import distinct_attempts
 from matrix.runner.estimate import estimate
 from matrix.runner.setup import set_up
@@ -29,15 +30,23 @@ if TYPE_CHECKING:
 
 
 def execute_job(
-    job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str] = ()
+    job: Job,
+    options: Options,
+    act: Callable[[JobRun], RunSummary],
+    frozen: Sequence[str] = (),
+    *,
+    as_markdown: bool = False,
 ) -> None:
-    """Print the plan for `--dry-run`; or else `act` on the job, print the run and exit."""
+    """Print the plan for `--dry-run`; or else `act` on the job, print the run and exit.
+
+    `as_markdown` prints an upgrade as the text of a pull request.
+    """
     check_metric(job, options.metric or "")
     with faults_as_json(options):
         if options.dry_run:
             print_plan(job, options, frozen)
         else:
-            _run_and_print(job, options, act, frozen)
+            _run_and_print(job, options, act, frozen, as_markdown)
 
 
 @contextmanager
@@ -90,7 +99,11 @@ def print_plan(job: Job, options: Options, frozen: Sequence[str] = ()) -> None:
 
 
 def _run_and_print(
-    job: Job, options: Options, act: Callable[[JobRun], RunSummary], frozen: Sequence[str]
+    job: Job,
+    options: Options,
+    act: Callable[[JobRun], RunSummary],
+    frozen: Sequence[str],
+    as_markdown: bool,
 ) -> None:
     progress, path = Progress(), options.db.resolve()
     setup = set_up(job, path, progress.notice, frozen)
@@ -101,8 +114,11 @@ def _run_and_print(
             except Interrupted as interruption:
                 summary = interruption.summary
             run, executed, reused = summary.run, summary.executed, summary.reused
+            text = {"markdown": pull_request(db, run)} if as_markdown else {}
             if options.json:
-                print(json.dumps(summary_document(db, run, executed, reused)))
+                print(json.dumps(summary_document(db, run, executed, reused) | text))
+            elif as_markdown:
+                print(text["markdown"], end="")
             else:
                 counted = f"{count(executed, 'attempt')} executed, {reused:,} reused."
                 terminal.show([*terminal.run_report(db, run), counted])

@@ -17,13 +17,19 @@ Command = Callable[..., None]
 
 def with_options(command: Command) -> Command:
     """Give Typer the fields of `Options` in place of the command's first parameter."""
+    return with_one_job(without=())(command)
+
+
+def with_one_job(*, without: Collection[str]) -> Callable[[Command], Command]:
+    """`with_options` for a command to which some of the flags mean nothing."""
 
     def one(options: Options, jobs: list[str]) -> Options:
         if jobs[1:]:
             raise InputError(f'"{" ".join(jobs)}": give one job, or put -- before a command.')
         return replace(options, job=jobs[0] if jobs else None)
 
-    return _with_flags(command, "[JOB | MODEL | -- COMMAND...]", one, without=())
+    usage = "[JOB | MODEL | -- COMMAND...]"
+    return lambda command: _with_flags(command, usage, one, without=without)
 
 
 def with_jobs(*, without: Collection[str]) -> Callable[[Command], Command]:

@@ -165,6 +165,8 @@ class Stage:
     fail_if_log: str | None
     constraints: tuple[str, ...] = ()
     """The lines of the constraints files (`-c`) that its requirements name."""
+    version_variables: Mapping[str, str] = field(default_factory=dict)
+    """In an upgrade, the variables that tell it the version of a package, as an axis would."""
 
     def mentions(self, axis: str) -> bool:
         """Whether `{axis}` is in its command, options, variables, image or device."""

@@ -1,4 +1,7 @@
-"""What `workaround`, `explain` and `blame` answered about findings and cells."""
+"""What `workaround`, `explain` and `blame` answered about findings and cells.
+
+The answers of `upgrade` and `bounds` are about their own run.
+"""
 
 import json
 from typing import Any
@@ -31,6 +34,12 @@ def save(db: Database, run: int, subject: str, answer: Any, *, is_found: bool) -
     values = [run, subject, is_found, json.dumps(answer)]
     with transaction(db):
         db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", values)
+
+
+def of_run(db: Database, run: int) -> Row | None:
+    """What a run of `upgrade` or `bounds` answered, if it is one and has an answer."""
+    query = "SELECT answer FROM answers WHERE run = ? AND subject IN ('upgrade', 'bounds')"
+    return next((json.loads(answer) for (answer,) in db.execute(query, [run]).fetchall()), None)
 
 
 def latest(db: Database, subject: str) -> Row:

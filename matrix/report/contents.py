@@ -7,6 +7,7 @@ from matrix.db.database import Database
 from matrix.db.order import axis_values
 from matrix.failures.status import Status
 from matrix.formatting import cell_tally, count, short
+from matrix.report import upgrade
 from matrix.report.baseline import baseline_tables
 from matrix.report.comparison import Comparison
 from matrix.report.figures import CellFigures, tolerance_text
@@ -31,7 +32,7 @@ class ReportContents:
         self.baseline_tables = baseline_tables(figures.comparisons(db, number))
         self.tolerance = tolerance_text(self.cells)
         # A bisection sweeps its two ends only, which make no history and name nothing newest.
-        self._is_sweep = self.run["verb"] != "bisect"
+        self._is_sweep = self.run["verb"] not in ("bisect", "upgrade", "bounds")
         self.earlier = read.predecessors(db, number, MOST_EARLIER) if self._is_sweep else []
 
     @property
@@ -45,6 +46,8 @@ class ReportContents:
         """What the run comes to, in a few sentences with which a report opens."""
         found = [note for note in self.run["notes"] if note.startswith("No answer: ")]
         found += [verdict for table in self.baseline_tables for verdict in table.verdicts()]
+        if answer := answers.of_run(self.db, self.run["id"]):
+            return upgrade.verdicts(answer)
         found += map(_finding_verdict, self.findings)
         if more := len(found[MOST_VERDICTS:]):
             return [*found[:MOST_VERDICTS], f"And {more:,} more, below."]

@@ -13,6 +13,7 @@ FINDING = (
     *("id", "kind", "axis", "before", "after", "stage", "skipped", "requires", "cause"),
     *("signature", "message", "confidence", "rate", "metric", "works", "notes", "workarounds"),
 )
+NO_ANSWER: Row = {"upgrade": {"lock": None, "held": []}, "bounds": {"lock": None, "bounds": []}}
 
 
 def run_document(db: Database, number: int) -> Row:
@@ -23,6 +24,7 @@ def run_document(db: Database, number: int) -> Row:
     return {
         "run": number,
         **(comparisons_document(figures.comparisons(db, number)) if is_comparison else {}),
+        **(answers.of_run(db, number) or NO_ANSWER.get(run["verb"], {})),
         "cells": [{"id": cell["cell"], **{name: cell[name] for name in CELL}} for cell in cells],
         "findings": [{name: finding[name] for name in FINDING} for finding in findings],
         "notes": run["notes"],

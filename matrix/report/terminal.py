@@ -18,6 +18,7 @@ from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
+from matrix.report.upgrade import answer_report
 from matrix.report.workarounds import workarounds_listing
 
 LOG_END = 20
@@ -37,15 +38,17 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
     findings = answers.findings_of_run(db, number)
+    answer = answers.of_run(db, number)
     if tables := baseline_tables(figures.comparisons(db, number)):
         for table in tables:
             yield from _comparisons(table)
         yield from failure_key(marks_of(cells, run["axes"]))
-    else:
+    elif not answer:
         yield from grids(cells, run["axes"], CellFigures.of(db, number, findings))
     for finding in findings:
         yield finding_text(finding)
         yield ""
+    yield from answer_report(answer) if answer else ()
     # The grid has already said what each of these faults was.
     faults = {cell["message"] for cell in cells if cell["status"] == "error"}
     shown = faults & {error_of(cell) for cell in cells if cell["signature"]}

@@ -119,7 +119,7 @@ class StageLayouts:
         return {
             **{name: host.VARIABLES[name] for name in stage.pass_env if name in host.VARIABLES},
             **{name: fill(value, used) for name, value in stage.env.items()},
-            **{"MATRIX_AXIS_" + re.sub(r"\W", "_", n).upper(): value for n, value in used.items()},
+            **{axis_variable(name): value for name, value in used.items()},
             "MATRIX_NEEDS": " ".join(stage.ancestors),
         }
 
@@ -235,6 +235,11 @@ class StageLayouts:
         if not url.startswith("file:"):
             return url
         return keep_local(self.workspace, Path(unquote(urlsplit(url).path)))
+
+
+def axis_variable(axis: str) -> str:
+    """The variable that tells a stage its value of an axis."""
+    return "MATRIX_AXIS_" + re.sub(r"\W", "_", axis).upper()
 
 
 def keep_local(workspace: Workspace, path: Path) -> str:

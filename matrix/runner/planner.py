@@ -107,13 +107,16 @@ class Planner:
         except (Unresolvable, InfrastructureError) as error:
             return Blocker(stage.name, status_for(error), untested_fault(str(error)))
         demand = replace(layout.demand, hardware=str(device.hardware)) if device else layout.demand
+        variables = self.layouts.variables(stage, cell.values)
+        for variable, package in stage.version_variables.items():
+            variables[variable] = lock.packages.get(package, lock.python)
         spec = TaskSpec(
             command=layout.command,
             lock=lock,
             image=layout.image,
             files=layout.files,
             tools=tuple(self.layouts.folder(name, cell.values[name]) for name in stage.tools),
-            variables=self.layouts.variables(stage, cell.values),
+            variables=variables,
             network=stage.network,
             timeout=stage.timeout,
             memory=stage.memory,

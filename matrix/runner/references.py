@@ -13,6 +13,8 @@ from functools import cached_property
 from matrix.config import steps
 from matrix.config.job import Job, Stage
 from matrix.config.judging import JudgingRules
+from matrix.digest import digest
+from matrix.envs.lock import Recipe
 from matrix.errors import InfrastructureError, InputError, Unresolvable
 from matrix.executor.task import Blocker, Chain, Task
 from matrix.failures.judge import untested_fault
@@ -37,10 +39,13 @@ class References:
     """Whether the user has said that the first cell is right, as the good end of a bisection."""
     cells: Sequence[Cell] = ()
     """Those whose outputs may stand in, oldest first. Failing a sweep, the first to be planned."""
+    follows_locks: bool = False
+    """Whether a script's overridden lock may give another model, as in an upgrade."""
     notes: list[str] = field(default_factory=list)
     confirmed: set[str] = field(default_factory=set)
     """The keys of the stand-ins with which a third opinion agrees."""
     _named: dict[tuple[str, str], bool] = field(default_factory=dict)
+    _overrides: dict[str, tuple[str, Recipe]] = field(default_factory=dict)
     _chosen: dict[object, asyncio.Task[StandIn | None]] = field(default_factory=dict)
 
     @property
@@ -143,7 +148,12 @@ class References:
         if is_own and self.job.judging.is_given and {*self.job.axes_of(stage.name)} <= {*root.axes}:
             return ()  # Nothing would be left to compare, though the user asks for it.
         is_built = is_own or str(root.options.get("model")).endswith(".py")
-        return tuple((n, cell.values[n]) for n in root.axes if is_built or root.mentions(n))
+        values = tuple((n, cell.values[n]) for n in root.axes if is_built or root.mentions(n))
+        if self.follows_locks and is_built and stage is not root:
+            recipe = self.tasks.planner.recipe(root, cell)
+            self._overrides[name := digest(recipe.parts)] = (root.name, recipe)
+            values += ((name, ""),)  # No cell has this axis: it stands for the override.
+        return values
 
     async def _of_source(self, root: Stage, model: Values) -> StandIn | None:
         if not (source := await self._first_passing([root.name], model)):
@@ -250,4 +260,6 @@ class References:
             for stage in self.tasks.planner.chains[cell.target]:
                 if stage.name in stages:
                     shorter = cell.at(dict(model)).up_to(stage.name, self.job)
-                    yield replace(shorter, overrides=cell.overrides)
+                    own = (self._overrides[name] for name, _ in model if name in self._overrides)
+                    overrides = dict(cell.overrides) | dict(own)
+                    yield replace(shorter, overrides=tuple(overrides.items()))
