@@ -25,8 +25,12 @@ def init(
 ) -> None:
     """Write a commented starter job, and beside it a JSON Schema for your editor.
 
+    Beside a pyproject.toml, the job runs that project's tests across its dependencies.
+
     matrix init jobs/mine.toml
     """
+    from matrix.config.project_job import project_job
+    from matrix.config.requirements import Project
     from matrix.config.schema import json_schema
 
     document = json.dumps(json_schema(), indent=1)
@@ -36,7 +40,9 @@ def init(
     if job.exists():
         raise InputError(f"{job} is there already. Give another name, such as mine.toml.")
     word = shlex.quote(str(job))
-    starter = Template(STARTER.read_text()).substitute(job=" ".join(word.split()))
+    name = " ".join(word.split())
+    starter = project_job(Project.at(job.parent), name)
+    starter = starter or Template(STARTER.read_text()).substitute(job=name)
     try:
         job.parent.mkdir(parents=True, exist_ok=True)
         job.with_name(SCHEMA).write_text(f"{document}\n")

@@ -51,13 +51,18 @@ def is_buildable(project: Project) -> bool:
     return "build-system" in project.tables or project.file.with_name("setup.py").is_file()
 
 
-def oldest_python(project: Project) -> str | None:
-    """The oldest minor version that the project's `requires-python` allows, if it has one."""
+def pythons(project: Project) -> list[str]:
+    """The minor versions that the project's `requires-python` allows. None if it has none."""
     text = _at(project.tables, "project").get("requires-python")
     poetry = _at(project.tables, "tool", "poetry", "dependencies").get("python")
     wanted = parse(f"python{text or _range(str(poetry or ''))}", f"{project.file}, requires-python")
-    allowed = (m for m in MINORS if any(wanted.specifier.filter([f"{m}.0", f"{m}.99"])))
-    return next(allowed, None) if wanted.specifier else None
+    allowed = [m for m in MINORS if any(wanted.specifier.filter([f"{m}.0", f"{m}.99"]))]
+    return allowed if wanted.specifier else []
+
+
+def oldest_python(project: Project) -> str | None:
+    """The first of `pythons`."""
+    return next(iter(pythons(project)), None)
 
 
 def declarations(folder: Path, lock: Path | None = None) -> list[Declaration]:

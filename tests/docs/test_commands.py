@@ -124,6 +124,7 @@ def test_a_job_file_loads(folder, block):
 
 def walk(command):
     examples.write_files(command.folder)
+    (command.folder / "pyproject.toml").unlink()  # The guide begins outside any project.
     hook = Hook()
     command.variables["SLACK_WEBHOOK"] = hook.url
     try:

@@ -13,10 +13,13 @@ from matrix.bisection.algorithms.set_trials import (
     VersionSet,
     changed,
 )
+from matrix.bisection.algorithms.transitions import RUNS_TO_RECUR
 from matrix.failures.status import Failure
 
 PASSES_FOR_ANSWER = 3
-FAILURES_FOR_PROOF = 3
+FAILURES_FOR_PROOF = 7
+"""Of a release or those beyond it, in whichever sets. At least two are of the proof itself."""
+REPEATS_OF_ODD = 3
 MAX_UNTESTABLE_SKIPPED = 4
 MAX_ODD_FAILURES_REPEATED = 3
 MAX_SEARCHES = 20
@@ -47,8 +50,6 @@ class ProvedBreak:
     """The releases before it that could not be tested."""
     partner: StagePackage | None = None
     """Another package, without whose upgrade it passed."""
-    fails_at_start: bool = False
-    """Whether it failed alike among the start's versions, which counts as a repeat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +57,18 @@ class Hold:
     """Why a package cannot be moved to its next release, which for a bound is the one before."""
 
     package: StagePackage
-    next: str
+    releases: Sequence[str]
+    """Those that it did not reach, the nearest first."""
     reason: HoldReason
     by: Sequence[StagePackage] = ()
     """Held packages that it would take along. Without any, a conflict is the resolver's."""
     untestable: Untestable | None = None
     proof: ProvedBreak | None = None
+
+    @property
+    def next(self) -> str:
+        """The nearest release that it did not reach."""
+        return self.releases[0]
 
 
 @dataclass(frozen=True)
@@ -86,19 +93,37 @@ async def settled(
 
 
 async def _confirm(trials: SetTrials, answer: PassingSet) -> bool:
-    proofs = [hold.proof for hold in answer.holds if hold.proof]
-    held = {hold.package for hold in answer.holds}
-    # A failure in which no held package was moved may have been a flaky one.
-    odd = (s for s, _ in trials.failures() if held.isdisjoint(changed(answer.versions, s)))
+    # A failure without any release that is held back may have been a flaky one.
+    odd = (s for s, _ in trials.failures() if not any(_has(s, hold) for hold in answer.holds))
     repeats = [
-        *((proof.versions, FAILURES_FOR_PROOF - proof.fails_at_start) for proof in proofs),
-        *((versions, FAILURES_FOR_PROOF) for versions in islice(odd, MAX_ODD_FAILURES_REPEATED)),
+        *((h.proof.versions, _failures_needed(trials, h)) for h in answer.holds if h.proof),
+        *((versions, REPEATS_OF_ODD) for versions in islice(odd, MAX_ODD_FAILURES_REPEATED)),
     ]
     passed, *failed = await asyncio.gather(
         trials.outcome(answer.versions, passes=PASSES_FOR_ANSWER),
         *(trials.outcome(versions, failures=count) for versions, count in repeats),
     )
+    # A set that fails in two ways hints at a flaky test, which the answer would show as well.
+    if (
+        passed is None
+        and not trials.noise
+        and any(len({*trials.seen(versions)}) > 1 for versions, _ in repeats)
+    ):
+        passed = await trials.outcome(answer.versions, passes=RUNS_TO_RECUR)
     return passed is None and None not in failed
+
+
+def _has(versions: VersionSet, hold: Hold) -> bool:
+    return versions.get(hold.package) in hold.releases
+
+
+def _failures_needed(trials: SetTrials, hold: Hold) -> int:
+    """How often a proof must fail. Other sets bear it out, but less so if one of them passed."""
+    assert hold.proof
+    others = [(s, f) for s, f in trials.failures() if _has(s, hold) and s != hold.proof.versions]
+    alike = sum(failure == hold.proof.failure for _, failure in others)
+    has_passed = any(_has(versions, hold) for versions in trials.passes())
+    return max(FAILURES_FOR_PROOF - alike, 4 if has_passed else 2)
 
 
 async def first_hold(
@@ -109,7 +134,7 @@ async def first_hold(
     moved: Callable[[VersionSet], Awaitable[VersionSet | None]],
 ) -> Hold:
     """What stops a package at the first of these releases. `moved` resolves a pin in `good`."""
-    hold = Hold(package=package, next=releases[0], reason=HoldReason.CONFLICT)
+    hold = Hold(package=package, releases=releases, reason=HoldReason.CONFLICT)
     for at, release in enumerate(releases[: MAX_UNTESTABLE_SKIPPED + 1]):
         versions = await moved({package: release})
         if not (versions and (outcome := await trials.outcome(versions))):

@@ -267,11 +267,8 @@ class UpgradeSearch:
                 return replace(hold, proof=replace(hold.proof, partner=partner))
         early = await self._pinned(self._start, pin, may_lower=True)
         changes = sorted(changed(early or {}, bad), key=self._source.order)
-        if not (early and changes):
+        if not (early and changes and await self._passes(early)):
             return hold
-        if outcome := await self._trials.outcome(early):
-            is_alike = outcome == hold.proof.failure
-            return replace(hold, proof=replace(hold.proof, fails_at_start=is_alike))
         _, partner = await self._first_failing(early, bad, changes, pin)
         if partner in self._start:
             self._partners |= {hold.package: partner, partner: hold.package}

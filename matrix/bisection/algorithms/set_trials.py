@@ -78,6 +78,10 @@ class SetTrials:
             if seen and None not in seen and isinstance(seen[0], Failure):
                 yield dict(key), seen[0]
 
+    def passes(self) -> Iterator[VersionSet]:
+        """Each set that has passed."""
+        return (dict(key) for key, seen in self._seen.items() if None in seen)
+
     async def outcome(
         self, versions: VersionSet, *, passes: int = 1, failures: int = 1
     ) -> SetOutcome:
@@ -126,11 +130,14 @@ class SetTrials:
     async def _sets_apart(self, failure: Failure, versions: VersionSet, start: VersionSet) -> bool:
         """Whether the start is free of the failure beyond chance, by Fisher's exact test."""
         here, there = self._seen[key_of(versions)], self._seen[key_of(start)]
-        while failure not in there and len(there) < MAX_ROUNDS_TO_CLASSIFY:
+        while failure not in there and len(here) < MAX_ROUNDS_TO_CLASSIFY:
             # The first hit is why this set was picked, and so is no evidence.
             runs, hits = len(here) - 1, here.count(failure) - 1
             if comb(runs, hits) / comb(runs + len(there), hits) < 1 - CONFIDENCE:
-                return True
+                # Asking after every round is too eager, and a false break is worse than delay.
+                while failure not in there and len(there) < MAX_ROUNDS_TO_CLASSIFY:
+                    there.append(await self._run(start, len(there)))
+                return failure not in there
             more = await asyncio.gather(
                 self._run(versions, len(here)), self._run(start, len(there))
             )

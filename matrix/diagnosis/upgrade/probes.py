@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.holds import Hold, PassingSet, ProvedBreak
 from matrix.bisection.algorithms.posterior import Tally, posterior_of
@@ -18,6 +18,7 @@ from matrix.records import Cell, Difference, Finding, FindingKind, Result
 from matrix.runner.history import Trial
 
 MAX_RECHECKS = 6
+MAX_NAMED = 3
 SET_AXIS = "versions"
 """Tells the start from the answer among a run's cells."""
 
@@ -29,8 +30,10 @@ class SetRunner:
     context: SearchContext
     resolver: SetResolver
     cells: Sequence[Cell]
-    _suspect: int = 0
-    """The cell that failed last, which runs first and so may save running the others."""
+    _passed: VersionSet = field(default_factory=dict)
+    """The last set that passed, from which progress counts changes."""
+    _telling: list[int] | None = None
+    """After `narrow`, the cells that have failed. Only they are run, once there is one."""
 
     def cells_of(self, versions: VersionSet) -> list[Cell]:
         """The job's cells with this set's locks."""
@@ -38,16 +41,48 @@ class SetRunner:
 
     async def run(self, versions: VersionSet, number: int) -> SetOutcome:
         """The outcome of the set's nth run, which is executed only if it is not stored."""
-        cells = self.cells_of(versions)
-        first = self._suspect % len(cells)
-        if cells[1:]:
-            stored = await asyncio.gather(*map(self.context.runner.lookup, cells))
-            first = next((at for at, one in enumerate(stored) if one and one.fault), first)
-        if outcome := await self._outcome(cells[first], number):
-            return outcome
-        outcomes = await asyncio.gather(*(self._outcome(cell, number) for cell in cells))
-        self._suspect = next((at for at, one in enumerate(outcomes) if one), self._suspect)
-        return next(filter(None, outcomes), None)
+        moves = {f"{p.name} {versions[p]}": None for p in changed(self._passed, versions)}
+        more = f" and {len(moves) - MAX_NAMED} more" * (len(moves) > MAX_NAMED)
+        words = ", ".join(list(moves)[:MAX_NAMED]) + more or "the start"
+        with self.context.progress.searching(SET_AXIS, "confirming" if number else words):
+            outcome = await self._run_cells(self.cells_of(versions), number)
+        self._passed = self._passed if outcome else versions
+        return outcome
+
+    def anew(self) -> "SetRunner":
+        """A runner of the same cells that has learned nothing about them."""
+        return SetRunner(context=self.context, resolver=self.resolver, cells=self.cells)
+
+    def narrow(self) -> None:
+        """Run only the cells that have been seen to fail. `widen` must then check the answer."""
+        self._telling = self._telling or []
+
+    async def widen(self, versions: VersionSet) -> bool:
+        """Run a set in the cells that were left out. Returns whether one fails, and now counts."""
+        if not self._telling:
+            return False
+        left = [at for at in range(len(self.cells)) if at not in self._telling]
+        failed, _ = await self._first_failure(self.cells_of(versions), left, 0)
+        self._telling += failed
+        return bool(failed)
+
+    async def _run_cells(self, cells: Sequence[Cell], number: int) -> SetOutcome:
+        chosen = self._telling or range(len(cells))
+        failed, outcome = await self._first_failure(cells, chosen, number)
+        if self._telling == []:
+            self._telling = failed
+        return outcome
+
+    async def _first_failure(
+        self, cells: Sequence[Cell], chosen: Sequence[int], number: int
+    ) -> tuple[list[int], SetOutcome]:
+        """One cell runs first, since a set that fails in one often fails in all."""
+        for group in (chosen[:1], chosen[1:]):
+            outcomes = await asyncio.gather(*(self._outcome(cells[at], number) for at in group))
+            for at, outcome in zip(group, outcomes, strict=True):
+                if outcome:
+                    return [at], outcome
+        return [], None
 
     async def results(self, versions: VersionSet, label: str) -> list[Result]:
         """The result of each cell of a set, recorded under this label for the run's reports."""

@@ -19,7 +19,7 @@ from matrix.diagnosis.upgrade.bounds import BoundsResolver
 from matrix.diagnosis.upgrade.environments import SetResolver
 from matrix.diagnosis.upgrade.output import LockWriter
 from matrix.diagnosis.upgrade.probes import SetRunner
-from matrix.diagnosis.upgrade.start import StartFinder
+from matrix.diagnosis.upgrade.start import RUNS_OF_THE_START, StartFinder
 from matrix.diagnosis.upgrade.subject import (
     Subject,
     earlier_python,
@@ -119,15 +119,21 @@ class SetSearch:
         self, algorithm: Callable[[VersionSet], Awaitable[PassingSet]], *, is_older: bool
     ) -> AnswerWriter:
         """Run the algorithm from a start that passes, and store the findings of its answer."""
-        outside, context = self.session.outside, self.runner.context
+        outside = self.session.outside
         while True:
             changes, start = len(outside.notes), await self._start()
-            with context.progress.searching("versions", "the oldest" if is_older else "the newest"):
+            if not is_older:
+                self.runner.narrow()
+            answer = await algorithm(start)
+            while await self.runner.widen(answer.versions):
+                self.trials = SetTrials(self.runner.run)
+                await self.trials.can_start(start, RUNS_OF_THE_START)
                 answer = await algorithm(start)
             is_seen = await self.runner.recheck(answer)
             await outside.check()
             if len(outside.notes) == changes:
                 break
+            self.runner = self.runner.anew()
             self.trials = SetTrials(self.runner.run)
         if not is_seen:
             raise Unsettled

@@ -206,7 +206,10 @@ def without_version_axes(setup: Setup) -> Setup:
     )
     axes = {name: axis for name, axis in setup.axes.items() if name not in gone}
     varied = {*setup.layouts.varied, *(p for axis in gone.values() for p in axis.packages)}
-    layouts = replace(setup.layouts, job=job, axes=axes, varied=varied)
+    pythons = dict(setup.layouts.pythons)
+    for name in job.stages if "python" in gone else ():
+        pythons.setdefault(name, setup.axes["python"].swept[-1])
+    layouts = replace(setup.layouts, job=job, axes=axes, varied=varied, pythons=pythons)
     return replace(setup, job=job, axes=axes, cells=_kept_cells(setup), layouts=layouts)
 
 
