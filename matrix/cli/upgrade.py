@@ -39,7 +39,9 @@ def upgrade(
     output: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Write a requirements file, or a pylock.toml.", rich_help_panel=HOW
+            metavar="FILE",
+            help="Write requirements, a pylock.toml or, for conda, a .yml.",
+            rich_help_panel=HOW,
         ),
     ] = None,
     markdown: MarkdownFlag = False,

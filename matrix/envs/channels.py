@@ -84,10 +84,11 @@ class Build:
 
     def runs_on(self, python: str) -> bool:
         """Whether its own dependencies allow this version of Python."""
+        minor = ".".join(python.split(".")[:2])
         if self.name == "python":
-            return f"{self.version}.".startswith(f"{python}.")
+            return f"{self.version}.".startswith(f"{minor}.")
         lines = (self.needs.get(name) for name in ("python", "python_abi"))
-        return all(_allows(line, ".".join(python.split(".")[:2])) for line in lines if line)
+        return all(_allows(line, minor) for line in lines if line)
 
 
 @dataclass(frozen=True)
@@ -270,7 +271,7 @@ class ChannelIndex:
         """The builds of a locked version for this Python: those configured alike, if any are."""
         version, _, string = value.partition("=")
         builds = self.matching(CondaSpec.parse(f"{package}=={version}"))
-        builds = [build for build in builds if build.name == "python" or build.runs_on(python)]
+        builds = [build for build in builds if build.runs_on(python)]
         alike = [build for build in builds if variant(build.string) == variant(string)]
         return alike if len(alike) > 1 else builds
 

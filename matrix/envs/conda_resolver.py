@@ -161,6 +161,7 @@ class CondaResolution:
         return replace(
             recipe,
             requirements=tuple(line for line in recipe.requirements if not is_conda(line)),
+            constraints=tuple(line for line in recipe.constraints if not is_conda(line)),
             keep=tuple(item for item in recipe.keep if not is_conda(item[0])),
             otherwise=tuple(item for item in recipe.otherwise if not is_conda(item[0])),
             without=tuple(name for name in recipe.without if not is_conda(name)),
@@ -266,9 +267,10 @@ class CondaResolution:
     ) -> list[Build]:
         """An interpreter by path stays, unless a package needs conda's Python."""
         python = [CondaSpec("python", f"{self._python}.*")] if self._python else []
+        limits = [CondaSpec.parse(line) for line in self.recipe.constraints if is_conda(line)]
         if interpreters.is_path(self.recipe.python):
-            return self._solver.solve(specs, when, prefer=prefer, limits=python)
-        return self._solver.solve([*specs, *python], when, prefer=prefer)
+            return self._solver.solve(specs, when, prefer=prefer, limits=[*limits, *python])
+        return self._solver.solve([*specs, *python], when, prefer=prefer, limits=limits)
 
     def _provided(self, lock: Lock, packages: set[str]) -> Iterator[tuple[str, str]]:
         """The name and metadata of each distribution of conda's that PyPI is to leave alone."""

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -178,7 +178,7 @@ class ReleaseIndex:
 
 def default_python(
     minors: Sequence[str],
-    requirements: Collection[str],
+    requirements: Iterable[str],
     index: ReleaseIndex,
     probed: Iterable[str] = (),
 ) -> str:
@@ -186,6 +186,7 @@ def default_python(
 
     A native library suits every Python, so the Python should be as old as conda's oldest pin.
     """
+    requirements = set(requirements)
     pins = (line for line in filter(is_conda, requirements) if CondaSpec.parse(line).pinned)
     days = [time.date() for line in pins if (time := _conda_release(line, index).uploaded)]
     old = pythons_with_wheels(minors, min(days)) if days else minors

@@ -73,7 +73,7 @@ def answer_report(answer: Row) -> Iterator[RenderableType]:
         if constraints := constraint_lines(stage):
             yield Text("Constraints to paste", "bold")
             yield from (f"  {line}" for line in constraints)
-        if stage["changes"]:
+        if stage["changes"] and stage["uv_lock"]:
             yield from (Text("The same set with uv", "bold"), f"  {stage['uv_lock']}")
         yield ""
 

@@ -40,7 +40,8 @@ def pull_request(db: Database, run: int) -> str:
                 "Constraints that keep the failing releases out:",
                 block("\n".join(constraints)),
             ]
-        blocks += ["The same set with uv:", block(stage["uv_lock"], "sh")] * bool(changes)
+        if changes and stage["uv_lock"]:
+            blocks += ["The same set with uv:", block(stage["uv_lock"], "sh")]
     return (
         "\n\n".join(
             [*blocks, *(f"- {code(note)}" for note in notes if not note.startswith("Wrote "))]

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from matrix.config import steps
 from matrix.config.job import Stage
 from matrix.envs import cuda
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.envs.lock import Lock, Recipe
 from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
 from matrix.executor.devices import Device
@@ -110,7 +111,8 @@ class Planner:
         demand = replace(layout.demand, hardware=str(device.hardware)) if device else layout.demand
         variables = self.layouts.variables(stage, cell.values)
         for variable, package in stage.version_variables.items():
-            variables[variable] = lock.packages.get(package, lock.python)
+            version = lock.packages.get(package, lock.python)
+            variables[variable] = without_build(version) if is_conda(package) else version
         spec = TaskSpec(
             command=layout.command,
             lock=lock,

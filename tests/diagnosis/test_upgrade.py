@@ -10,6 +10,9 @@ import pytest
 from packaging.pylock import Pylock
 from uv import find_uv_bin
 
+from matrix.config.formats.read import read_package_list
+from matrix.config.requirements import RequirementsReader
+from tests.channel import BROKEN
 from tests.index import BACKEND, PYPROJECT, wheel
 
 
@@ -257,3 +260,29 @@ assert p19.VERSION < "1.5" or p52.VERSION < "1.2", "pair"
     assert done.reused >= 20 and done.executed + done.reused <= 80
     assert [f["requires"] for f in done.findings] == [{}, {"p52": ["1.7"]}, {}]
     print(done.executed, done.reused)
+
+
+def test_conda_packages_are_upgraded_and_keep_their_builds(matrix, index, channel):
+    channel.history("core", ["", "", BROKEN, BROKEN])
+    for version in ("9d", "9e"):
+        channel.add("free", version)
+    channel.history("pinned", ["", ""])
+    channel.history("capped", ["", "", ""])
+    channel.add("plugin", "1.0", needs=["pinned <1.1"])
+    channel.add("plugin", "1.0", BROKEN, needs=["pinned <1.1"], build="h1_1")
+    index.history("wheel", ["", ""])
+    conda = "core==1.0, free==9d, pinned==1.0, capped<1.2, plugin=1.0=h0_0"
+    matrix.write("environment.yml", f"dependencies: [{conda}, pip: [wheel==1.0]]")
+    command = ("--", "sh", "-c", "core && plugin")
+
+    done = matrix("upgrade", *channel.flags, "--output", "new.yml", *command)
+
+    assert held(done.held) == {
+        "conda:core": ("1.1", "fails", "1.2", []),
+        "conda:pinned": ("1.0", "conflict", "1.1", ["conda:plugin"]),
+        "conda:capped": ("1.1", "conflict", "1.2", ["environment.yml"]),
+    }
+    assert (done.lock["conda:free"], done.lock["wheel"]) == ("9e", "1.1")
+    written = read_package_list(str(matrix.folder / "new.yml"), RequirementsReader()).conda
+    assert {"conda:core==1.1=h0_0", "conda:plugin==1.0=h0_0"} < set(map(str, written.packages))
+    assert written.from_pip == ("wheel==1.1",)

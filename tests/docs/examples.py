@@ -7,6 +7,8 @@ from tests.docs.manual import ROOT, blocks
 FILES = {
     "works.txt": "numpy==1.26.3\nonnxruntime==1.15.1\n",
     "broken.txt": "numpy==1.26.4\nonnxruntime==1.16.0\n",
+    "works.yml": "dependencies: [python=3.11, numpy=1.26.4, libopenblas=0.3.28]\n",
+    "broken.yml": "dependencies: [python=3.11, numpy=1.26.4, libopenblas=0.3.21]\n",
     "audit.py": "",
     "pyproject.toml": """
         [project]

@@ -14,6 +14,7 @@ from matrix.diagnosis.upgrade.bounds import BoundsResolver
 from matrix.diagnosis.upgrade.environments import SetResolver, allows, of_stage
 from matrix.diagnosis.upgrade.probes import SetRunner
 from matrix.diagnosis.upgrade.subject import Subject
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.envs.lock import is_url
 from matrix.host import redact
 
@@ -43,7 +44,7 @@ class AnswerWriter:
 
     def _environment(self, stage: str) -> Row:
         packages = self.resolver.lock(self.answer.versions, stage).packages
-        lock = {name: redact(version) for name, version in packages.items()}
+        lock = {n: without_build(v) if is_conda(n) else redact(v) for n, v in packages.items()}
         return {"python": self.resolver.pythons[stage], "lock": lock}
 
     async def _stage(self, stage: str, before: VersionSet) -> Row:
@@ -64,6 +65,8 @@ class AnswerWriter:
         }
 
     def _uv_lock(self, moved: Mapping[str, str], stage: str) -> str:
+        if self.subject.has_conda(stage):
+            return ""
         # A project's lock also serves older Pythons, for which the very release may not exist.
         project, python = self.subject.project, self.resolver.pythons[stage]
         oldest = declared.oldest_python(project) if project else None

@@ -14,6 +14,7 @@ from matrix.bisection.algorithms.set_trials import StagePackage, VersionSet
 from matrix.bisection.cause import PYTHON
 from matrix.config import declared
 from matrix.config.requirements import parse
+from matrix.diagnosis.upgrade.conda import requirement_of
 from matrix.diagnosis.upgrade.environments import (
     SetResolver,
     allows,
@@ -24,6 +25,7 @@ from matrix.diagnosis.upgrade.environments import (
 )
 from matrix.diagnosis.upgrade.subject import Subject
 from matrix.envs import interpreters, sources
+from matrix.envs.conda_specs import is_conda
 from matrix.envs.lock import Recipe, full_version, is_url, pin
 from matrix.errors import InputError, Unresolvable
 
@@ -49,7 +51,7 @@ class BoundsResolver:
         wanted, projects = {}, {}
         for stage, needs in resolver.needs.items():
             present = of_stage(start, stage)
-            lines = [Requirement(line) for line in needs.recipe.requirements]
+            lines = [requirement_of(line) for line in needs.recipe.requirements]
             local = [line for line in lines if (line.url or "").startswith(sources.LOCAL)]
             tools = [line for line in lines if line not in local]
             own: list[Requirement] = []
@@ -61,10 +63,10 @@ class BoundsResolver:
                 names = {r.name for r in listed or tools}
                 limits = [limit.requirement for limit in needs.limits if not limit.is_limit_only]
                 own = [r for r in (*tools, *limits) if r.name in names]
-            own = [r for r in own if r.name in present]
+            own = [r for r in own if r.name in present and not is_conda(r.name)]
             for requirement in (r for r in own if not is_url(present[r.name])):
                 merged = direct.setdefault(
-                    StagePackage(stage, requirement.name), Requirement(requirement.name)
+                    StagePackage(stage, requirement.name), requirement_of(requirement.name)
                 )
                 merged.specifier &= requirement.specifier
             lowered = {package.name for package in direct if package.stage == stage}
@@ -80,7 +82,7 @@ class BoundsResolver:
 
     def requirements(self, stage: str) -> list[Requirement]:
         """A stage's direct dependencies and tools."""
-        return list(map(Requirement, self.wanted[stage]))
+        return list(map(requirement_of, self.wanted[stage]))
 
     async def oldest_declared(self, package: StagePackage) -> str | None:
         """The oldest release that the declared bound allows and this Python can install."""
@@ -95,7 +97,7 @@ class BoundsResolver:
 
     async def earlier(self, package: StagePackage, version: str) -> Sequence[str]:
         requirement, present = self.direct[package], version_key(package.name, version)
-        excluded = Requirement(
+        excluded = requirement_of(
             package.name + ",".join(str(s) for s in requirement.specifier if s.operator == "!=")
         )
         is_bounded = declared.lower_bound(requirement) is not None
@@ -129,7 +131,7 @@ class BoundsResolver:
         wanted = [r for r in self.requirements(stage) if r.name in present]
         named = {r.name: present[r.name] for r in wanted if not is_url(present[r.name])}
         lowered = {package.name for package in self.direct}
-        limits = [c for c in needs.recipe.constraints if Requirement(c).name not in lowered]
+        limits = [c for c in needs.recipe.constraints if requirement_of(c).name not in lowered]
         chosen = await locks.lock(
             replace(
                 needs.recipe,

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -21,7 +21,15 @@ from matrix.bisection.algorithms.newest_set import VersionRequest
 from matrix.bisection.algorithms.set_trials import StagePackage, VersionSet
 from matrix.bisection.cause import PYTHON, versions
 from matrix.config.declared import Declaration
+from matrix.diagnosis.upgrade.conda import (
+    conda_releases,
+    named_in_conflict,
+    requirement_of,
+    unpinned,
+    with_old_builds,
+)
 from matrix.envs import cuda
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.envs.releases import ReleaseIndex
 from matrix.errors import Unresolvable
@@ -44,6 +52,13 @@ class KnownRelease(NamedTuple):
 
 def releases_of(index: ReleaseIndex, name: str, python: str, *, pre: bool) -> list[KnownRelease]:
     """A package's releases that are not yanked, oldest first."""
+    if is_conda(name):
+        return [
+            KnownRelease(release.version, release.uploaded, fits, not fits, needs_build=False)
+            for release in conda_releases(index.conda, name, python)
+            for fits in [release.file_for(python) is not None]
+            if pre or not release.is_prerelease
+        ]
     return [
         KnownRelease(
             version=str(version),
@@ -57,8 +72,12 @@ def releases_of(index: ReleaseIndex, name: str, python: str, *, pre: bool) -> li
     ]
 
 
-def version_key(name: str, version: str) -> Version:
+def version_key(name: str, version: str) -> Any:
     """A sort key for the versions of this package."""
+    if is_conda(name):
+        import rattler
+
+        return rattler.Version(version)
     return Version(version)
 
 
@@ -82,7 +101,9 @@ def limit_lines(at_least: Packages, at_most: Packages) -> list[str]:
 
 def any_version(requirement: Requirement) -> str:
     """The requirement with its extras and its marker, and without its range."""
-    free = Requirement(str(requirement))
+    if is_conda(requirement.name):
+        return unpinned(requirement)
+    free = requirement_of(str(requirement))
     free.specifier = SpecifierSet()
     return str(free)
 
@@ -103,7 +124,7 @@ class StageNeeds:
     @property
     def direct(self) -> set[str]:
         """The names of the direct requirements."""
-        return {Requirement(line).name for line in self.recipe.requirements}
+        return {requirement_of(line).name for line in self.recipe.requirements}
 
 
 @dataclass(kw_only=True)
@@ -127,7 +148,9 @@ class SetResolver:
         lock = await self.locks.lock(recipe)
         # CUDA's libraries follow the tools that were built for them.
         chosen = {
-            n: v for n, v in versions(lock).items() if not (recipe.cuda and cuda.is_library(n))
+            name: without_build(version) if is_conda(name) else version
+            for name, version in versions(lock).items()
+            if not (recipe.cuda and cuda.is_library(name))
         }
         self._known.setdefault((stage, frozenset(chosen.items())), (recipe, lock))
         return {StagePackage(stage, name): version for name, version in chosen.items()}
@@ -193,7 +216,9 @@ class SetResolver:
     async def force(self, base: VersionSet, pins: VersionSet) -> VersionSet | None:
         parts = {stage: self.recipe(base, stage) for stage in self.needs}
         for stage in {package.stage for package in pins}:
-            parts[stage] = self.pinning(stage, of_stage({**base, **pins}, stage), exact=True)
+            pinned = self.pinning(stage, of_stage({**base, **pins}, stage), exact=True)
+            builds = (item for item in self.lock(base, stage).packages.items() if is_conda(item[0]))
+            parts[stage] = replace(pinned, keep=tuple(builds))
         with suppress(Unresolvable):
             return await self.all_locked(parts)
         return None
@@ -212,7 +237,7 @@ class SetResolver:
         """Those of the other packages that conflict with a release, and the resolver's words."""
         found: list[str] = []
         words = ""
-        roots = list(map(Requirement, self.needs[package.stage].recipe.requirements))
+        roots = list(map(requirement_of, self.needs[package.stage].recipe.requirements))
         for _ in range(MAX_FORBIDDERS_ASKED):
             chosen = {n: v for n, v in others.items() if n not in found} | {package.name: release}
             recipe = self.pinning(package.stage, chosen)
@@ -225,6 +250,7 @@ class SetResolver:
             except Unresolvable as error:
                 words = words or " ".join(str(error).partition("hint:")[0].split())
                 names = set(NAMED_IN_CONFLICT.findall(str(error))) & others.keys()
+                names |= named_in_conflict(str(error), others)
                 if names & set(found) or not (names := names - {package.name, PYTHON}):
                     break
                 found += names
@@ -244,13 +270,19 @@ class SetResolver:
             if name not in (PYTHON, *free) and not is_url(version)
             if low.get(name, version) == version == high.get(name, version)
         }
-        needs = self.needs[stage].recipe
+        needs, old = self.needs[stage].recipe, self.lock(base, stage)
         recipe = replace(
             needs,
             python=high.get(PYTHON, present[PYTHON]),
             constraints=(*needs.constraints, *limit_lines(low, high)),
-            keep=tuple(sorted(stay.items())),
+            keep=tuple((name, old.packages[name]) for name in sorted(stay)),
         )
+        if recipe.has_conda:
+            # Or a rebuild that came along unasked would be blamed on another's release.
+            new = await self.locks.lock(recipe)
+            if (kept := with_old_builds(new, old)) != new.packages:
+                usable = (item for item in sorted(kept.items()) if not is_url(item[1]))
+                recipe = replace(recipe, keep=tuple(usable))
         # The resolver builds a release only if it is pinned, or if there is no wheel at all.
         asked = {name: version for name, version in high.items() if low.get(name) == version}
         for chosen in (stay | asked, asked):

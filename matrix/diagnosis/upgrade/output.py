@@ -3,16 +3,18 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.cache import git, written
 from matrix.db.read import Row
+from matrix.diagnosis.upgrade.conda import conda_export, environment_yml, requirement_of
 from matrix.diagnosis.upgrade.subject import Subject
 from matrix.envs.lock import Lock, applies, is_url, pin
 from matrix.errors import InputError
@@ -21,18 +23,26 @@ from matrix.report.upgrade import held_reason
 from matrix.runner.setup import Setup
 
 HEADER = "# Written by matrix upgrade."
+YAML = (".yml", ".yaml")
 
 
 def output_paths(output: Path, subject: Subject) -> dict[str, Path]:
     """The file for each stage. Raises if one is the user's own, or has no place to go."""
     stages = list(subject.job.stages)
     if output.is_dir() or (stages[1:] and not output.suffix):
-        paths = {stage: output / f"requirements-{stage}.txt" for stage in stages}
+        names = ("requirements-{}.txt", "environment-{}.yml")
+        paths = {stage: output / names[subject.has_conda(stage)].format(stage) for stage in stages}
     elif stages[1:]:
         paths = {stage: output.with_suffix(f".{stage}{output.suffix}") for stage in stages}
     else:
         paths = {stages[0]: output}
-    if output.suffix in (".lock", ".yml", ".yaml", ".json") or output.name == "pyproject.toml":
+    has_conda = any(map(subject.has_conda, stages))
+    if has_conda and output.suffix in (".lock", ".json", ".toml"):
+        raise InputError(f"--output {output}: for conda's packages, give a name such as new.yml.")
+    if (
+        output.suffix in (".lock", ".json", *YAML * (not has_conda))
+        or output.name == "pyproject.toml"
+    ):
         raise InputError(
             f"--output {output}: give a requirements file such as new.txt, or pylock.toml."
         )
@@ -67,19 +77,24 @@ class LockWriter:
     def write(self, path: Path, lock: Lock, answer: Row) -> None:
         """Write one stage's lock. A name that ends in `.toml` gets the format of pylock.toml."""
         header = f"{HEADER} This set passed on Python {answer['python']}, on Linux x86-64."
+        # pip would take a backslash at the end of a comment for a line that goes on.
+        reasons = {row["package"]: held_reason(row).rstrip("\\ ") for row in answer["held"]}
         if path.suffix == ".toml":
             lines = self._pylock(lock, answer["python"], path)
         else:
-            lines = self._requirements(lock, answer["python"], answer["held"])
+            lines = self._requirements(lock, answer["python"], reasons)
+        if path.suffix in YAML:
+            lines = environment_yml(lock, self.setup.job.indexes, reasons, list(lines))
+        elif lock.has_conda:  # As `conda list --export` has it, with PyPI's marked as such.
+            wheels = (re.sub(r"^([\w.-]+)==(\S+)", r"\1=\2=pypi_0", line) for line in lines)
+            lines = chain(["# platform: linux-64"], conda_export(lock, reasons), wheels)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(redact("\n".join([header, *lines, ""])), "utf-8")
         written.remember(self.setup.cache, [path])
 
-    def _requirements(self, lock: Lock, python: str, held: Sequence[Row]) -> Iterator[str]:
-        # pip would take a backslash at the end of a comment for a line that goes on.
-        reasons = {row["package"]: held_reason(row).rstrip("\\ ") for row in held}
+    def _requirements(self, lock: Lock, python: str, reasons: Mapping[str, str]) -> Iterator[str]:
         yield from self.subject.index_options
-        for name, version in lock.packages.items():
+        for name, version in lock.pypi_packages.items():
             if local := self._local(version):
                 inside = local.is_relative_to(Path.cwd())
                 yield (
@@ -90,7 +105,7 @@ class LockWriter:
             else:
                 yield pin(name, version) + (f"  # {reasons[name]}" if name in reasons else "")
         if others := [
-            line for line in self.subject.listed if not applies(Requirement(line), python)
+            line for line in self.subject.listed if not applies(requirement_of(line), python)
         ]:
             yield "# For other systems or Pythons. These were not tested, and are as they were."
             yield from others
@@ -136,8 +151,8 @@ class LockWriter:
     def _local(self, version: str) -> Path | None:
         """The user's folder or wheel that a lock's URL stands for."""
         for given, fixed in self.setup.layouts.fixed_lines.items():
-            url = Requirement(given).url or ""
-            if url.startswith("file:") and Requirement(fixed).url == version:
+            url = requirement_of(given).url or ""
+            if url.startswith("file:") and requirement_of(fixed).url == version:
                 return Path(unquote(urlsplit(url).path))
         return None
 

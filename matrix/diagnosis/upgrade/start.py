@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 
-from packaging.requirements import Requirement
-
 from matrix.bisection.algorithms.newest_set import newest_set
 from matrix.bisection.algorithms.set_trials import SetTrials, StagePackage, VersionSet
 from matrix.bisection.cause import PYTHON
 from matrix.bisection.check_ends import NoAnswer
 from matrix.config.declared import Declaration
+from matrix.diagnosis.upgrade.conda import pinned_release, requirement_of
 from matrix.diagnosis.upgrade.environments import (
     SetResolver,
     StageNeeds,
@@ -24,7 +23,7 @@ from matrix.diagnosis.upgrade.environments import (
 )
 from matrix.diagnosis.upgrade.probes import SetRunner
 from matrix.diagnosis.upgrade.subject import Subject
-from matrix.envs.lock import Recipe, applies, is_url, pinned_version
+from matrix.envs.lock import Recipe, applies, is_url
 from matrix.errors import Unresolvable
 from matrix.failures.status import Status
 from matrix.formatting import count, error_line
@@ -134,14 +133,16 @@ class StartFinder:
         named = [d.requirement for d in declared if not d.is_limit_only]
         named = [requirement for requirement in named if requirement.name in present]
         limits = [*declared]
-        limits += [Declaration(Requirement(c), files.get(c, job.place)) for c in start.constraints]
+        limits += [
+            Declaration(requirement_of(c), files.get(c, job.place)) for c in start.constraints
+        ]
         direct = list(map(any_version, named))
         indirect: list[str] = []
         for line in start.requirements:
-            if not applies(requirement := Requirement(line), python):
+            if not applies(requirement := requirement_of(line), python):
                 continue
             is_held = requirement.name in fixed or (lists and line not in files)
-            if pinned_version(requirement) and not is_held:
+            if pinned_release(requirement) and not is_held:
                 is_locked_only = named and line in files and not requirement.extras
                 (indirect if is_locked_only else direct).append(any_version(requirement))
             else:
@@ -187,7 +188,7 @@ class StartFinder:
         with suppress(Unresolvable):
             exact = replace(recipe, constraints=tuple(limit_lines(present, present)))
             needed = (await self.resolver.locks.lock(exact)).packages
-        lines = (line for line in listed if Requirement(line).name not in needed)
+        lines = (line for line in listed if requirement_of(line).name not in needed)
         return replace(recipe, requirements=tuple(sorted({*recipe.requirements, *lines})))
 
     async def _passes(self, versions: VersionSet, runs: int) -> bool:
@@ -284,7 +285,7 @@ class StartFinder:
         """Times just after the direct packages' releases, going back twice as far each time."""
         times: set[datetime] = set()
         for stage, needs in self.resolver.needs.items():
-            is_local = any(Requirement(line).url for line in needs.recipe.requirements)
+            is_local = any(requirement_of(line).url for line in needs.recipe.requirements)
             names = {*needs.direct, *(of_stage(self.before, stage) if is_local else ())}
             for package in (StagePackage(stage, name) for name in sorted(names)):
                 if package in self.before and not is_url(self.before[package]):
@@ -316,5 +317,5 @@ class StartFinder:
 
 
 def _pins(recipe: Recipe, python: str) -> dict[str, str]:
-    wanted = (r for r in map(Requirement, recipe.requirements) if applies(r, python))
-    return {r.name: version for r in wanted if (version := pinned_version(r))}
+    wanted = (r for r in map(requirement_of, recipe.requirements) if applies(r, python))
+    return {r.name: version for r in wanted if (version := pinned_release(r))}

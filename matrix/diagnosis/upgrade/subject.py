@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.config import declared
+from matrix.config.conda_files import installable_ends
 from matrix.config.declared import Declaration
 from matrix.config.ends import FileEnds
 from matrix.config.formats.file import MINORS
@@ -18,9 +18,10 @@ from matrix.config.job import AxisSpec, Job, Pattern, Stage
 from matrix.config.load import build, draft
 from matrix.config.options import Options
 from matrix.config.requirements import Project, RequirementsReader, read_text
-from matrix.config.translation import translate
+from matrix.diagnosis.upgrade.conda import pinned_release, requirement_of
+from matrix.envs.conda_specs import is_conda
 from matrix.envs.interpreters import is_path
-from matrix.envs.lock import Recipe, pinned_version
+from matrix.envs.lock import Recipe
 from matrix.envs.releases import ReleaseIndex, default_python, pythons_with_wheels
 from matrix.errors import InputError
 from matrix.records import Cell
@@ -48,6 +49,12 @@ class Subject:
     """The Python that the files were made for, if they say."""
     index_options: Sequence[str] = ()
     """The lines by which the files name their indexes."""
+
+    def has_conda(self, stage: str) -> bool:
+        """Whether the stage's environment has conda packages."""
+        own = self.job.stages[stage]
+        varied = (package for name in own.installs for package in self.job.axes[name].packages)
+        return any(map(is_conda, (*self.listed, *own.requirements, *varied)))
 
     @property
     def listed(self) -> list[str]:
@@ -95,7 +102,8 @@ def load_subject(options: Options, sources: Sequence[str], *, for_bounds: bool =
 def _subject(
     job: Job, lists: Sequence[PackageList], reader: RequirementsReader, *, is_command: bool
 ) -> Subject:
-    ends = [translate(FileEnds(one, one), ReleaseIndex(job.indexes)) for one in lists]
+    pairs = (FileEnds(one, one, has_chosen_python=bool(job.python)) for one in lists)
+    ends = [installable_ends(pair, job, ReleaseIndex(job.indexes)) for pair in pairs]
     notes = dict.fromkeys([*job.from_files.notes, *(note for end in ends for note in end.notes)])
     return Subject(
         job=replace(job, from_files=replace(job.from_files, notes=tuple(notes))),
@@ -120,7 +128,7 @@ def _with_project(options: Options, project: Project, lists: Sequence[PackageLis
     """Install this folder's project, where the files and flags leave out what its tests need."""
     entries, groups = list(options.further or ()), options.groups
     here = f"{Path.cwd().resolve().as_uri()}"
-    urls = {Requirement(line).url for one in lists for line in one.requirements}
+    urls = {requirement_of(line).url for one in lists for line in one.requirements}
     if here in urls or any(re.match(r"(-e\s+)?\./?(\[|$)", entry) for entry in entries):
         return options
     if declared.is_buildable(project) and (not lists or Path("src").is_dir()):
@@ -142,9 +150,12 @@ def earlier_python(subject: Subject, setup: Setup, asked: str | None) -> str | N
     """The Python that the start was made for, if `--python` asks for another."""
     if not asked or is_path(asked):
         return None
-    earlier, pins = subject.own_python, [r for r in map(Requirement, subject.listed) if not r.url]
-    if not earlier and (pins := [r for r in pins if pinned_version(r)]):
-        found = (setup.index.releases(r.name).get(Version(pinned_version(r) or "")) for r in pins)
+    earlier, pins = (
+        subject.own_python,
+        [r for r in map(requirement_of, subject.listed) if not r.url],
+    )
+    if not earlier and (pins := [r for r in pins if pinned_release(r) and not is_conda(r.name)]):
+        found = (setup.index.releases(r.name).get(Version(pinned_release(r) or "")) for r in pins)
         day = max((one.uploaded for one in found if one and one.uploaded), default=setup.now)
         minors = pythons_with_wheels(MINORS, day.date())
         earlier = default_python(minors, map(str, pins), setup.index)
