@@ -36,5 +36,5 @@ bench: setup
 	$(BIN)/python -m benchmarks.speed $(ONLY)
 
 bench-search: setup
-	$(BIN)/python benchmarks/search.py
+	$(BIN)/python -m benchmarks.search
 	$(BIN)/python benchmarks/metrics.py

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from statistics import mean
 
+from benchmarks.worlds import World, numbers, three_breaks
 from matrix.bisection.algorithms.observations import Observation
 from matrix.bisection.algorithms.transitions import (
     CONFIDENCE,
@@ -17,7 +18,7 @@ from matrix.bisection.algorithms.transitions import (
 )
 from matrix.failures.status import Failure
 
-RELEASES, HISTORIES = 64, 1000
+RELEASES, HISTORIES, UPGRADES = 64, 1000, 200
 FAULT = Failure("check", "the planted fault")
 
 
@@ -47,6 +48,52 @@ def simulate(search, size, *, planted, releases=RELEASES, histories=HISTORIES):
         first = rng.randrange(1, releases) if planted else 0
         found, attempts = search(rng, releases, first, size)
         yield [first] * planted, found, attempts
+
+
+def one_by_one(world):
+    """The attempts to raise each package in turn: its newest release, and if that fails, halving.
+
+    Nothing is repeated, so it is not safe from a flaky test, and has no proof in its final set.
+    """
+    good, attempts = dict.fromkeys(world.sizes, 0), 1
+    for name, size in world.sizes.items():
+        failing, release = size, size - 1
+        while release > good[name]:
+            attempts += 1
+            if world.fault(good | {name: release}):
+                failing = release
+            else:
+                good[name] = release
+            release = (good[name] + failing) // 2
+    return good, attempts
+
+
+def upgrades():
+    """Print the rows of `matrix upgrade`, and return whether its goals are met."""
+
+    def unbroken(_):
+        sizes = {f"p{number:02}": 8 for number in range(60)}
+        return World(sizes), [dict.fromkeys(sizes, 7)]
+
+    rows = [
+        ("upgrade: no break", unbroken, 4),
+        ("upgrade: three breaks", three_breaks, 80),
+        ("the same, failing alike", lambda seed: three_breaks(seed, alike=True), 80),
+    ]
+    print(f"\n{'world':30}{'exact':>8}{'mean':>8}{'most':>8}{'one by one: exact':>20}{'mean':>8}")
+    met = []
+    for name, plant, most in rows:
+        worlds = [plant(seed) for seed in range(UPGRADES)]
+        exact = mean(numbers(world.upgrade().versions) in answers for world, answers in worlds)
+        costs = [len(world.runs) for world, _ in worlds]
+        plain = [(*one_by_one(world), answers) for world, answers in worlds]
+        met.append(exact == 1 and max(costs) <= most)
+        print(
+            f"{name:30}{exact:8.1%}{mean(costs):8.1f}{max(costs):8}"
+            f"{mean(found in answers for found, _, answers in plain):20.1%}"
+            f"{mean(attempts for _, attempts, _ in plain):8.1f}{'' if met[-1] else '  MISSED'}"
+        )
+    return all(met)
 
 
 def main():
@@ -81,7 +128,7 @@ def main():
     print(
         f"Of {len(confident)} findings stated at 99% confidence, {mean(confident):.1%} are right."
     )
-    return 0 if all(met) and mean(confident) >= 0.98 else 1
+    return 0 if upgrades() and all(met) and mean(confident) >= 0.98 else 1
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def _failures_needed(trials: SetTrials, hold: Hold) -> int:
     others = [(s, f) for s, f in trials.failures() if _has(s, hold) and s != hold.proof.versions]
     alike = sum(failure == hold.proof.failure for _, failure in others)
     has_passed = any(_has(versions, hold) for versions in trials.passes())
-    return max(FAILURES_FOR_PROOF - alike, 4 if has_passed else 2)
+    return max(FAILURES_FOR_PROOF - alike, 3 if has_passed else 2)
 
 
 async def first_hold(

@@ -105,7 +105,8 @@ class UpgradeSearch:
         while True:
             await self._climb()
             holds = await self._holds()
-            if not (await self._hold_partner_instead(holds) or await self._raise_together()):
+            is_raised = await self._hold_partner_instead(holds) or await self._raise_to_newest()
+            if not (is_raised or await self._raise_together()):
                 return PassingSet(self._good, holds)
 
     async def _climb(self) -> None:
@@ -158,15 +159,19 @@ class UpgradeSearch:
         later = await self._later(package)
         if not await self._can_rise(package, later[0]):
             return False
-        ends = (later[0], later[-1])
+        # Once it has been searched, what failed is only tried again if its next release now passes.
+        if package in self._samples and await self._adopt(await self._raised({package: later[0]})):
+            self._failed_moves = {m for m in self._failed_moves if package not in dict(m)}
+            del self._samples[package]
+            return True
         sample = self._samples.setdefault(package, _sample(later))
-        left = [release for release in reversed(later) if release in sample or release in ends]
+        left = [release for release in reversed(later) if release in sample or release == later[0]]
 
         async def passing(release: str) -> VersionSet | None:
             if not (raised := await self._raised({package: release})):
                 return None
             move = frozenset(raised.items() - self._good.items())
-            if release not in ends and move in self._failed_moves:
+            if move in self._failed_moves:
                 return None
             if key_of(raised) not in self._visited and await self._passes(raised):
                 return raised
@@ -181,6 +186,16 @@ class UpgradeSearch:
                     self._held += [package] * (package not in self._held and failed < len(later))
                     return await self._adopt(await _last(later[at + 1 : failed], passing) or found)
                 failed = at
+        return await self._adopt(await self._raised({package: later[0]}))
+
+    async def _raise_to_newest(self) -> bool:
+        """Try each held package's newest release again, now that the others have settled."""
+        newest = [{p: (await self._later(p))[-1]} for p in await self._behind()]
+        sets = list(filter(None, await asyncio.gather(*map(self._raised, newest))))
+        await asyncio.gather(*map(self._passes, sets))
+        for versions in sets:
+            if await self._adopt(versions):
+                return True
         return False
 
     async def _raise_together(self) -> bool:
@@ -220,8 +235,13 @@ class UpgradeSearch:
         """A release that fails may bring a new dependency, of which only the newest is at fault."""
         for package in behind:
             later = await self._later(package)
-            for release in dict.fromkeys([later[-1], later[0]]):
-                raised = await self._raised({package: release}) or {}
+            ends = {r: await self._raised({package: r}) or {} for r in (later[-1], later[0])}
+            # A failure that a release without any arrival has too is not theirs.
+            plain = (s for s in ends.values() if s.keys() <= self._good.keys())
+            own = {outcome for versions in plain for outcome in self._trials.seen(versions)}
+            for release, raised in ends.items():
+                if own.intersection(self._trials.seen(raised)):
+                    continue
                 arrivals = sorted(raised.keys() - self._good.keys())
                 older = {new: await self._earlier(new, raised[new]) for new in arrivals}
                 for back in (1, 2, 4, 8, 16):

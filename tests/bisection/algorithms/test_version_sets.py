@@ -6,10 +6,10 @@ from itertools import product
 
 import pytest
 
+from benchmarks.worlds import World, numbers, three_breaks, version_set
 from matrix.bisection.algorithms.lowest_set import lowest_set
 from matrix.bisection.algorithms.newest_set import VersionRequest
 from matrix.bisection.algorithms.set_trials import SetTrials, StagePackage, key_of
-from tests.bisection.algorithms.worlds import World, numbers, three_breaks, version_set
 
 
 def held(answer):
@@ -88,6 +88,8 @@ def test_one_package_is_held_in_place_of_three_that_fail_with_it(hub):
 def test_a_late_fine_release_is_found_among_a_hundred():
     world = World({"a": 100}, [("a", lambda v: v["a"] >= 37)])
     assert numbers(world.upgrade().versions) == {"a": 36} and len(world.runs) < 25
+    world = World({"a": 100}, [("a", lambda v: v["a"] >= 2)])
+    assert numbers(world.upgrade().versions) == {"a": 1}
     world = World({"a": 100}, [("a", lambda v: 37 <= v["a"] != 97)])
     assert numbers(world.upgrade().versions) == {"a": 97}
 
@@ -224,7 +226,9 @@ def test_every_lower_bound_is_found_whatever_is_declared():
 
 def test_bounds_do_not_search_between_two_failures():
     world = OlderWorld({"a": 64}, [(str(n), lambda v, n=n: v["a"] == n) for n in range(50)])
-    assert numbers(world.bounds().versions) == {"a": 50} and len(world.runs) <= 11
+    assert (
+        numbers(world.bounds().versions) == {"a": 50} and len({key for key, _ in world.runs}) <= 7
+    )
 
 
 def test_bounds_that_pass_alone_and_fail_together_are_raised():
