@@ -112,10 +112,6 @@ class CondaFitter:
         line = self.listed.packages[spec]
         return line and substitute(line, index=self.index, is_conda=True, is_foreign=True)
 
-    def lacks(self, spec: CondaSpec) -> bool:
-        """Whether the channels have no such version, whatever the build."""
-        return not self.index.conda.matching(replace(spec, build=""))
-
     def notes(self, changes: Changes) -> Iterator[str]:
         """Each way in which the changes depart from the file."""
         name = self.listed.name
@@ -207,13 +203,21 @@ def _as_conda(
         CondaFitter(one, index, solver, python or (None if one.python else job.python), differing)
         for one in (good, bad)
     ]
+    both = [fitter.nearest() for fitter in fitters]
     # The nearest release on the channels could hide the very difference that is looked for.
-    sides = [(f, s) for f in fitters for s in f.listed.packages if s.name in differing]
-    lacking = {spec.name for fitter, spec in sides if fitter.lacks(spec)}
-    lacking -= {s.name for f, s in sides if s.name in lacking and not f.on_pypi(s)}
+    moved = {
+        old.name
+        for changes in both
+        for old, new in changes.items()
+        if old.name in differing and not (isinstance(new, CondaSpec) and new.version == old.version)
+    }
+    moved -= {
+        s.name for f in fitters for s in f.listed.packages if s.name in moved and not f.on_pypi(s)
+    }
+    if moved:
+        both = [replace(fitter, from_pypi=moved).nearest() for fitter in fitters]
     fitted = []
-    for end, fitter in zip((ends.good, ends.bad), fitters, strict=True):
-        changes = replace(fitter, from_pypi=lacking).nearest()
+    for end, fitter, changes in zip((ends.good, ends.bad), fitters, both, strict=True):
         from_pip, said = for_linux(
             PackageList(end.name, fitter.listed.from_pip), index, is_foreign=True
         )
@@ -231,7 +235,10 @@ def _has_nothing(listed: CondaList, index: ReleaseIndex) -> bool:
 
 def _solver(job: Job, index: ReleaseIndex) -> CondaSolver:
     """No node is known yet, so a job that asks for a GPU is taken to have the newest driver."""
-    on_gpu = any(stage.resources.get("gpu") or stage.step for stage in job.stages.values())
+    on_gpu = any(
+        stage.resources.get("gpu") or "cuda" in stage.options.values()
+        for stage in job.stages.values()
+    )
     newest = [*cuda.DRIVER_BRANCHES.values()][-1]
     return CondaSolver(index.conda, cuda=cuda.overridden(newest if on_gpu else ""))
 

@@ -57,8 +57,8 @@ def with_its_line(error: Exception, text: str) -> str:
     """A parser's message, and the line that it names. Characters that do not show are escaped."""
     numbers = re.findall(r"\bline (\d+),? column", str(error))
     lines = text.split("\n")[int(numbers[-1]) - 1 :] if numbers else []
-    quoted = f". That line is {clip(host.redact(lines[0]), 80)!r}" if lines else ""
-    return host.redact(str(error)) + quoted
+    quoted = f". That line is {clip(without_token(lines[0]), 80)!r}" if lines else ""
+    return without_token(str(error)) + quoted
 
 
 def path_from(folder: Path, given: str) -> Path:

@@ -8,12 +8,13 @@ import re
 import threading
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from matrix.cache.directory import Cache
@@ -31,6 +32,7 @@ ARCHIVES = (".conda", ".tar.bz2")
 UNDATED = datetime.fromtimestamp(0, UTC)
 """The time of a build that has no timestamp, which no date may hide."""
 TIMEOUT = 600
+T = TypeVar("T")
 NAME = re.compile(r"[\w.-]+")
 
 
@@ -178,7 +180,7 @@ class ChannelReader:
                 recursive=False,
                 channel_relations="disabled",
             )
-            return [record for records in asyncio.run(query) for record in records]
+            return [record for records in _wait(query) for record in records]
         except Exception as error:
             said = self.channel.without_secrets(_one_line(error))
             raise InfrastructureError(
@@ -202,7 +204,7 @@ class ChannelReader:
             files[file.name.rsplit("-", 2)[0].lower()].append(file)
 
         def records(name: str) -> list["RepoDataRecord"]:
-            read = (asyncio.run(RepoDataRecord.from_package_archive(file)) for file in files[name])
+            read = (_wait(RepoDataRecord.from_package_archive(file)) for file in files[name])
             own = [record for record in read if record.subdir in SUBDIRS]
             return [*own, *(record for index in indexes for record in index.load_records(name))]
 
@@ -321,6 +323,11 @@ def _allows(line: str, minor: str) -> bool:
 
     allowed = VersionSpec(MatchSpec(line).version or "*")
     return any(allowed.matches(Version(f"{minor}.{patch}")) for patch in (0, 99))
+
+
+def _wait(request: Coroutine[Any, Any, T]) -> T:
+    """Run it in a thread of its own, since the caller's may have a running loop."""
+    return ThreadPoolExecutor(1).submit(asyncio.run, request).result()
 
 
 def _one_line(error: Exception) -> str:

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import PathDistribution
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
 from matrix.cache.directory import Cache
 from matrix.cache.files import File, missing_files, snapshot
-from matrix.envs.channels import Build, channels_of
 from matrix.envs.conda_specs import is_conda
-from matrix.envs.http import TRY_LATER, index_error
 from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock
-from matrix.envs.pages import CHUNK
 from matrix.errors import InfrastructureError, Unresolvable
+
+if TYPE_CHECKING:
+    from matrix.envs.channels import Build
 
 logger = logging.getLogger(__name__)
 KIND = "conda-packages"
@@ -60,9 +61,11 @@ def locked_files(lock: Lock) -> list[LockedFile]:
     ]
 
 
-def sha256_of(installer: Installer, build: Build) -> str:
+def sha256_of(installer: Installer, build: "Build") -> str:
     """A build's hash. A folder's files are hashed, since its index may be out of date."""
     if path := _local_path(build.record.url):
+        if not path.is_file():
+            raise InfrastructureError(f"{path} is in its channel's index, but is not there.")
         return snapshot(installer.cache, {path.name: path})[0].content.removesuffix("x")
     if given := build.record.sha256:
         return given.hex()
@@ -125,6 +128,11 @@ def _unpack(installer: Installer, file: LockedFile, target: Path) -> None:
 
 def _download(installer: Installer, file: LockedFile, target: Path) -> None:
     """Fetch it from where it was locked or, if that channel is not in use, from one that is."""
+    # Not above, or each of Ray's workers would import the HTTP libraries.
+    from matrix.envs.channels import channels_of
+    from matrix.envs.http import TRY_LATER, index_error
+    from matrix.envs.pages import CHUNK
+
     channels, url = channels_of(installer.indexes), file.url
     channel = channels.channel_at(url)
     if not channel and not file.local_path and (build := channels.find(file.package, file.value)):

@@ -22,6 +22,8 @@ CODE = re.compile(
     r"|Makefile|CMakeLists\.txt|requirements.*\.txt|(README|LICEN[CS]E|VERSION)(\.(md|rst|txt))?"
 )
 """Whatever is not known to be code counts as a model or data."""
+PACKAGE_FILE = re.compile(rf"{FOLDER}/([0-9a-f]{{10}}/(linux-64|noarch)/)?[^/]+")
+"""Where a repro has the files of `--find-links` and of conda's channels."""
 SCANNED_BYTES = 4 << 20
 
 
@@ -86,7 +88,7 @@ class Packer:
         if self.privacy.holds_secret(file.path, ""):
             return Withheld.SECRET
         # By its name alone, an sdist cannot be told from resnet-50.tar.gz.
-        is_package = Path(path).parent == Path(FOLDER)
+        is_package = PACKAGE_FILE.fullmatch(path)
         if not (is_package or self._is_code(file) or self.may_pack(file)):
             return Withheld.DATA
         return Withheld.SECRET if self.privacy.holds_secret("", self._text(file)) else None

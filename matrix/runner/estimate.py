@@ -77,8 +77,10 @@ def _downloads(setup: Setup, past: read.PastCosts) -> int:
                 package = axis.spec.packages[0]
                 for value in axis.swept if axis.spec.has_releases else ():
                     file = setup.index.file_for(package, value, version)
-                    if file and (package, value) not in past.releases:
-                        sizes[file.path if isinstance(file, Build) else file.filename] = (
-                            file.size or 0
+                    if isinstance(file, Build):
+                        sizes[file.path] = (file.size or 0) * (
+                            (package, file.value) not in past.releases
                         )
+                    elif file and (package, value) not in past.releases:
+                        sizes[file.filename] = file.size or 0
     return sum(sizes.values())

@@ -177,6 +177,9 @@ def test_a_difference_that_only_pypi_has_is_not_lost(fitted, channel, index):
     assert (good, bad) == (["conda:other", "lib==1.0"], ["conda:other", "lib==1.1"])
     good, _, _ = fitted("dependencies: [other, lib==1.1]", "dependencies: [lib==1.1]")
     assert good == ["conda:other", "conda:lib==1.0"]
+    channel.add("lib", "1.1", needs=["other >1"])
+    _, bad, _ = fitted(*(f"dependencies: [other, lib==1.{minor}]" for minor in (0, 1)))
+    assert bad == ["conda:other", "lib==1.1"]
 
 
 def test_pypi_is_the_last_resort(fitted, channel, index):

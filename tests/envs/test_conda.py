@@ -304,13 +304,15 @@ def test_wheels_go_on_top_of_conda_forges_python_and_respect_condas(matrix, chan
     matrix.write("job.toml", job)
     words = ("run", "job.toml", "--channel", channel.folder, "--python", "3.11")
     result = matrix(*words, MATRIX_CACHE=str(Cache.default().root))
-    cells = [
-        json.loads(matrix.plain("show", "--json", "--cell", c["id"]).stdout) for c in result.cells
-    ]
-    seen = {s["stage"]: s for cell in cells for s in cell["stages"]}
-    assert [seen[name]["log"].strip() for name in stages] == ["conda", "pypi"]
-    wheels = {n: v for n, v in seen["respects"]["packages"].items() if not n.startswith("conda:")}
-    assert wheels == {"user": "1.1", "extra": "1.0"}
+    assert [cell["status"] for cell in result.cells] == ["pass", "pass"], result.stdout
+    query = "SELECT * FROM attempts JOIN logs ON attempt = uid JOIN locks ON lock = digest"
+    seen = {row["stage"]: row for row in rows(matrix.folder, query)}
+    assert [seen[name]["text"].strip() for name in stages] == ["conda", "pypi"]
+    locked = json.loads(seen["respects"]["packages"]).items()
+    assert {n: v for n, v in locked if not n.startswith("conda:")} == {
+        "user": "1.1",
+        "extra": "1.0",
+    }
 
 
 @pytest.mark.slow
