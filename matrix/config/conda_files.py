@@ -14,10 +14,10 @@ from matrix.config.translation import APPROXIMATE, for_linux, substitute, transl
 from matrix.envs import cuda
 from matrix.envs.channels import Build
 from matrix.envs.conda_resolver import CondaSolver
-from matrix.envs.conda_specs import CondaSpec, variant
+from matrix.envs.conda_specs import CondaSpec, package_of, pypi_name, variant
 from matrix.envs.index_settings import CONDA_FORGE
 from matrix.envs.interpreters import is_path
-from matrix.envs.releases import ReleaseIndex
+from matrix.envs.releases import ReleaseIndex, meets_all
 from matrix.errors import InfrastructureError, InputError, Unresolvable
 
 ONLY_FOR_PIP = {"python", "pip", "setuptools", "wheel"}
@@ -105,12 +105,22 @@ class CondaFitter:
                 add(specs[len(specs) // 2 :])
 
         add(sorted(filter(options.get, options), key=self._rank))
-        return {spec: chosen.get(spec) or self.on_pypi(spec) for spec in options}
+        changes: Changes = {spec: chosen.get(spec) or self.on_pypi(spec) for spec in options}
+        # A wheel for numpy-base would take the place of conda's numpy.
+        present = {pypi_name(spec.package) for spec in chosen}
+        return {
+            old: None if isinstance(new, str) and package_of(new) in present else new
+            for old, new in changes.items()
+        }
 
     def on_pypi(self, spec: CondaSpec) -> str | None:
-        """The requirement on PyPI that stands for the package, if PyPI has such a release."""
+        """The requirement on PyPI that stands for the package, if this Python can install it."""
         line = self.listed.packages[spec]
-        return line and substitute(line, index=self.index, is_conda=True, is_foreign=True)
+        line = line and substitute(line, index=self.index, is_conda=True, is_foreign=True)
+        python = self.python or self.listed.python
+        if line and python and not is_path(python) and not meets_all(python, [line], self.index):
+            return None
+        return line
 
     def notes(self, changes: Changes) -> Iterator[str]:
         """Each way in which the changes depart from the file."""

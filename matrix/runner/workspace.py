@@ -20,6 +20,7 @@ from matrix.cache.directory import Cache
 from matrix.cache.files import external_data
 from matrix.config.job import Stage
 from matrix.config.requirements import Project, path_from
+from matrix.envs.conda_specs import is_conda
 from matrix.errors import InputError
 from matrix.executor import outside_paths
 
@@ -274,7 +275,7 @@ def own_package(
     project = Project.at(folder)
     if not (package := _installed_one(tops, project, files)):
         return []
-    wanted = list(map(Requirement, stage.requirements))
+    wanted = [Requirement(line) for line in stage.requirements if not is_conda(line)]
     if project.name in {*varied, *(r.name for r in wanted if r.url != folder.as_uri())}:
         return [package]
     # The working tree is what was installed, and so does no harm unless its build adds files.

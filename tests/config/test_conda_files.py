@@ -56,6 +56,19 @@ FORMS = {
         {FORGE}/noarch/py_thing-2.0-py_0.conda#00
         # pip wheel == 1.0
     """,
+    "micromamba --explicit": f"""
+        List of packages in environment: "/home/me/env"
+
+        {FORGE}/linux-64/lib-1.0-h0_0.tar.bz2#SHA
+        {FORGE}/noarch/py_thing-2.0-py_0.conda#00
+        # pip wheel == 1.0
+    """,
+    "micromamba --json": """{"packages": [
+        {"name": "lib", "version": "1.0", "build_string": "h0_0", "channel": "conda-forge"},
+        {"name": "py_thing", "version": "2.0",
+         "build_string": "py_0"},
+        {"name": "wheel", "version": "1.0", "build_string": "pypi_0", "channel": "pypi"}]}
+    """,
     "conda-lock": f"""
         version: 1
         metadata: {{platforms: [win-64, linux-64]}}
@@ -140,6 +153,8 @@ def test_a_file_from_another_system_is_brought_near_and_each_change_is_said(fitt
     channel.history("dep", ["", ""])
     channel.add("tool", "1.0", needs=["dep >=1.1"])
     channel.add("appnope", "1.0", needs=["__osx"])
+    channel.add("numpy", "1.0", build="py_0")
+    index.add("numpy", "1.0")
     index.add("torch", "2.1.0")
     good, _, notes = fitted("""
         channels: [pytorch, "https://a.test/t/tk-secret/mine"]
@@ -147,6 +162,8 @@ def test_a_file_from_another_system_is_brought_near_and_each_change_is_said(fitt
           - blas=3.9=20_win64_mkl
           - lib=1.2.3=h1234567_0
           - tool=1.0=py_0
+          - numpy=1.0=py_0
+          - numpy-base=1.0=py_0
           - dep=1.0=h0_0
           - vc=14=h0_0
           - appnope=1.0=h0_0
@@ -154,8 +171,8 @@ def test_a_file_from_another_system_is_brought_near_and_each_change_is_said(fitt
           - pip: [pywin32==306]
     """)
     assert good == [
-        *("conda:blas==3.9=*mkl*", "conda:lib==1.2.5", "conda:tool==1.0", "conda:dep==1.1"),
-        "torch==2.1.0",
+        *("conda:blas==3.9=*mkl*", "conda:lib==1.2.5", "conda:tool==1.0"),
+        *("conda:numpy==1.0=py_0", "conda:dep==1.1", "torch==2.1.0"),
     ]
     assert notes.splitlines()[1:] == [
         "good: it names pytorch, https://a.test/mine, which only --channel brings into use. "
@@ -163,7 +180,7 @@ def test_a_file_from_another_system_is_brought_near_and_each_change_is_said(fitt
         "good: took another build of blas, tool.",
         "good: swapped conda:lib==1.2.3=h1234567_0 -> conda:lib==1.2.5, "
         "conda:dep==1.0=h0_0 -> conda:dep==1.1, conda:pytorch==2.1.0=py3.10_0 -> torch==2.1.0.",
-        "good: dropped conda:vc==14=h0_0, conda:appnope==1.0=h0_0.",
+        "good: dropped conda:numpy-base==1.0=py_0, conda:vc==14=h0_0, conda:appnope==1.0=h0_0.",
         "good: dropped pywin32==306.",
     ]
     assert "approximate" in notes

@@ -4,6 +4,7 @@ Each notes its conda packages in the file, and gives the requirements that stand
 on PyPI, which are the last resort.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ from matrix.errors import InputError
 
 CONDA_ROW = re.compile(r"(\w[\w.-]*)\s+(\w\S*)\s+([\w.+]*[a-z_][\w.+]*|\d+|<pip>)(?:\s+(\S+))?")
 CONDA_SPEC = re.compile(
-    r"(?m)^\s*(@EXPLICIT|# platform: \w+-\w+|(\S+::)?[\w.-]+=\d[^=\s]*=[\w.]+)$"
+    r"(?m)^\s*(@EXPLICIT|# platform: \w+-\w+|(\S+::)?[\w.-]+=\d[^=\s]*=[\w.]+"
+    r"|\S+/(noarch|(linux|osx|win)-\w+)/\S+\.(conda|tar\.bz2)(#\S+)?)$"
 )
 NOT_PYTHON = re.compile(
     r"""_.* | .*-compiler | .*_(linux|osx|win)-.* | (cuda|r|xorg|font|fonts)-(?!python).*
@@ -39,7 +41,8 @@ PLATFORM = "linux-64"
 
 def read_conda_json(file: EnvironmentFile) -> Iterator[str]:
     """The packages of `conda list --json`."""
-    for package in json_list(file):
+    is_table = file.text.lstrip().startswith("{")  # As micromamba prints it.
+    for package in json.loads(file.text)["packages"] if is_table else json_list(file):
         _note_channel(file, package.get("channel") or "")
         version, build = f"=={package['version']}", package["build_string"]
         yield from _package(file, CondaSpec(package["name"].lower(), version, build))

@@ -49,7 +49,7 @@ FORMATS = [
     ),
     FileFormat("Pipfile.lock", _has_line(r'(\{.*)?"_meta"\s*:'), locks.read_pipfile_lock),
     FileFormat(
-        "conda list", _has_line(r'(\[.*)?"build_string"'), conda.read_conda_json, is_conda=True
+        "conda list", _has_line(r'([\[{].*)?"build_string"'), conda.read_conda_json, is_conda=True
     ),
     FileFormat("pip list", lists.JSON_LIST.search, lists.read_pip_json),
     FileFormat(
