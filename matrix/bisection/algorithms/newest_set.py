@@ -6,6 +6,7 @@ package as far as it goes, alone and with the others. What it asks depends on th
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
@@ -201,9 +202,14 @@ class UpgradeSearch:
     async def _raise_together(self) -> bool:
         """Try groups of the packages that fail alone: each may need the others' new releases."""
         failing: dict[StagePackage, SetOutcome] = {}
+        moved: dict[StagePackage, set[StagePackage]] = {}
         for package in await self._behind():
             if raised := await self._raised({package: (await self._later(package))[0]}):
                 failing[package] = await self._trials.outcome(raised)
+                moved[package] = set(changed(self._good, raised)) - {package}
+        # A failure is one package's own if the others that have it only take that one along.
+        owners = Counter(f for p, f in failing.items() if f not in map(failing.get, moved[p]))
+        failing = {package: f if owners[f] < 2 else None for package, f in failing.items()}
         later = {package: await self._later(package) for package in failing}
         groups = (g for g in _groups(list(failing)) if not self._is_hopeless(g, failing))
         for group in islice(groups, MAX_GROUPS):
@@ -223,9 +229,8 @@ class UpgradeSearch:
     def _is_hopeless(
         self, group: Sequence[StagePackage], failing: dict[StagePackage, SetOutcome]
     ) -> bool:
-        """Whether a failure that only one member has was seen with the whole group raised."""
-        every = list(failing.values())
-        own = {failing[package] for package in group if every.count(failing[package]) == 1}
+        """Whether a member's own failure was seen with the whole group raised."""
+        own = {failing[package] for package in group}
         return any(
             failure in own and set(group) <= set(changed(self._good, versions))
             for versions, failure in self._trials.failures()

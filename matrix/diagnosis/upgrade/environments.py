@@ -116,6 +116,8 @@ class SetResolver:
     until: datetime
     """Later releases do not count."""
     pre: bool
+    tools: Collection[str] = ()
+    """The packages that the job's axes name, on which the others are seldom built."""
     pythons: dict[str, str] = field(default_factory=dict)
     """For each stage, the version of the interpreter for which releases are listed."""
     _known: dict[object, tuple[Recipe, Lock]] = field(default_factory=dict)
@@ -178,7 +180,8 @@ class SetResolver:
     def order(self, package: StagePackage) -> tuple[object, ...]:
         # A new reader takes an old writer's files more often than the other way round, and a new
         # package works with its old dependencies more often than an old one with new ones.
-        return -list(self.needs).index(package.stage), not self.is_direct(package), package.name
+        rank = (package.name not in self.tools) + (not self.is_direct(package))
+        return -list(self.needs).index(package.stage), rank, package.name
 
     async def later(self, package: StagePackage, version: str) -> Sequence[str]:
         usable = (r.version for r in await self.after(package, version) if r.is_installable)

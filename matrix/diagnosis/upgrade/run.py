@@ -83,7 +83,9 @@ def _carry_out(
     with open_session(setup, run.options, run.db, run.progress, verb) as session:
         as_of = setup.job.as_of
         until = datetime.fromisoformat(as_of) if as_of and as_of != "now" else setup.now
-        resolver = SetResolver(locks=session.planner.locks, until=until, pre=setup.job.pre)
+        tools = {package for axis in subject.job.axes.values() for package in axis.packages}
+        locks = session.planner.locks
+        resolver = SetResolver(locks=locks, until=until, pre=setup.job.pre, tools=tools)
         runner = SetRunner(context=search_context(session), resolver=resolver, cells=setup.cells)
         work = SetSearch(run, subject, session, resolver, runner, SetTrials(runner.run))
         document: Row = {}
