@@ -17,6 +17,8 @@ from matrix.diagnosis.upgrade.subject import Subject
 from matrix.envs.lock import is_url
 from matrix.host import redact
 
+UNRESOLVED = "it needs what the declared limits rule out"
+
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerWriter:
@@ -117,7 +119,7 @@ class AnswerWriter:
         by, words = await self.resolver.forbidders(hold.package, hold.next, others)
         if by := _names(hold.by) or by:
             return reason | {"by": by, "message": words}
-        return reason | {"reason": HoldReason.UNTESTABLE, "message": words}
+        return reason | {"reason": HoldReason.UNTESTABLE, "message": words or UNRESOLVED}
 
     async def _bound(self, source: BoundsResolver, package: StagePackage) -> Row:
         requirement, lowest = source.direct[package], self.answer.versions[package]

@@ -20,6 +20,7 @@ from matrix.diagnosis.upgrade.environments import (
     any_version,
     limit_lines,
     of_stage,
+    requirement_of,
     version_key,
 )
 from matrix.diagnosis.upgrade.subject import Subject
@@ -64,7 +65,7 @@ class BoundsResolver:
             own = [r for r in own if r.name in present]
             for requirement in (r for r in own if not is_url(present[r.name])):
                 merged = direct.setdefault(
-                    StagePackage(stage, requirement.name), Requirement(requirement.name)
+                    StagePackage(stage, requirement.name), requirement_of(requirement.name)
                 )
                 merged.specifier &= requirement.specifier
             lowered = {package.name for package in direct if package.stage == stage}
@@ -80,7 +81,7 @@ class BoundsResolver:
 
     def requirements(self, stage: str) -> list[Requirement]:
         """A stage's direct dependencies and tools."""
-        return list(map(Requirement, self.wanted[stage]))
+        return list(map(requirement_of, self.wanted[stage]))
 
     async def oldest_declared(self, package: StagePackage) -> str | None:
         """The oldest release that the declared bound allows and this Python can install."""
@@ -95,7 +96,7 @@ class BoundsResolver:
 
     async def earlier(self, package: StagePackage, version: str) -> Sequence[str]:
         requirement, present = self.direct[package], version_key(package.name, version)
-        excluded = Requirement(
+        excluded = requirement_of(
             package.name + ",".join(str(s) for s in requirement.specifier if s.operator == "!=")
         )
         is_bounded = declared.lower_bound(requirement) is not None
@@ -129,7 +130,7 @@ class BoundsResolver:
         wanted = [r for r in self.requirements(stage) if r.name in present]
         named = {r.name: present[r.name] for r in wanted if not is_url(present[r.name])}
         lowered = {package.name for package in self.direct}
-        limits = [c for c in needs.recipe.constraints if Requirement(c).name not in lowered]
+        limits = [c for c in needs.recipe.constraints if requirement_of(c).name not in lowered]
         chosen = await locks.lock(
             replace(
                 needs.recipe,

@@ -1,8 +1,7 @@
 """Sets of versions as real environments: their packages' releases, and their locks.
 
-This is all that the searches know of indexes and resolvers. `releases_of` is the one place that
-lists releases, `limit_lines` the one that writes limits, and `SetResolver.locked` the one that
-resolves.
+This is all that the searches know of indexes and resolvers. What depends on a package's kind is in
+the functions at the top, and `SetResolver.locked` is the one place that resolves a candidate set.
 """
 
 import asyncio
@@ -57,6 +56,11 @@ def releases_of(index: ReleaseIndex, name: str, python: str, *, pre: bool) -> li
     ]
 
 
+def requirement_of(line: str) -> Requirement:
+    """A line of a recipe, parsed."""
+    return Requirement(line)
+
+
 def version_key(name: str, version: str) -> Version:
     """A sort key for the versions of this package."""
     return Version(version)
@@ -82,7 +86,7 @@ def limit_lines(at_least: Packages, at_most: Packages) -> list[str]:
 
 def any_version(requirement: Requirement) -> str:
     """The requirement with its extras and its marker, and without its range."""
-    free = Requirement(str(requirement))
+    free = requirement_of(str(requirement))
     free.specifier = SpecifierSet()
     return str(free)
 
@@ -103,7 +107,7 @@ class StageNeeds:
     @property
     def direct(self) -> set[str]:
         """The names of the direct requirements."""
-        return {Requirement(line).name for line in self.recipe.requirements}
+        return {requirement_of(line).name for line in self.recipe.requirements}
 
 
 @dataclass(kw_only=True)
@@ -215,7 +219,7 @@ class SetResolver:
         """Those of the other packages that conflict with a release, and the resolver's words."""
         found: list[str] = []
         words = ""
-        roots = list(map(Requirement, self.needs[package.stage].recipe.requirements))
+        roots = list(map(requirement_of, self.needs[package.stage].recipe.requirements))
         for _ in range(MAX_FORBIDDERS_ASKED):
             chosen = {n: v for n, v in others.items() if n not in found} | {package.name: release}
             recipe = self.pinning(package.stage, chosen)

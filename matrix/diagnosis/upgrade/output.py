@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.cache import git, written
 from matrix.db.read import Row
+from matrix.diagnosis.upgrade.environments import requirement_of
 from matrix.diagnosis.upgrade.subject import Subject
 from matrix.envs.lock import Lock, applies, is_url, pin
 from matrix.errors import InputError
@@ -90,7 +90,7 @@ class LockWriter:
             else:
                 yield pin(name, version) + (f"  # {reasons[name]}" if name in reasons else "")
         if others := [
-            line for line in self.subject.listed if not applies(Requirement(line), python)
+            line for line in self.subject.listed if not applies(requirement_of(line), python)
         ]:
             yield "# For other systems or Pythons. These were not tested, and are as they were."
             yield from others
@@ -136,8 +136,8 @@ class LockWriter:
     def _local(self, version: str) -> Path | None:
         """The user's folder or wheel that a lock's URL stands for."""
         for given, fixed in self.setup.layouts.fixed_lines.items():
-            url = Requirement(given).url or ""
-            if url.startswith("file:") and Requirement(fixed).url == version:
+            url = requirement_of(given).url or ""
+            if url.startswith("file:") and requirement_of(fixed).url == version:
                 return Path(unquote(urlsplit(url).path))
         return None
 

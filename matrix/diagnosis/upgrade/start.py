@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 
-from packaging.requirements import Requirement
-
 from matrix.bisection.algorithms.newest_set import newest_set
 from matrix.bisection.algorithms.set_trials import SetTrials, StagePackage, VersionSet
 from matrix.bisection.cause import PYTHON
@@ -20,6 +18,7 @@ from matrix.diagnosis.upgrade.environments import (
     any_version,
     limit_lines,
     of_stage,
+    requirement_of,
     version_key,
 )
 from matrix.diagnosis.upgrade.probes import SetRunner
@@ -134,11 +133,13 @@ class StartFinder:
         named = [d.requirement for d in declared if not d.is_limit_only]
         named = [requirement for requirement in named if requirement.name in present]
         limits = [*declared]
-        limits += [Declaration(Requirement(c), files.get(c, job.place)) for c in start.constraints]
+        limits += [
+            Declaration(requirement_of(c), files.get(c, job.place)) for c in start.constraints
+        ]
         direct = list(map(any_version, named))
         indirect: list[str] = []
         for line in start.requirements:
-            if not applies(requirement := Requirement(line), python):
+            if not applies(requirement := requirement_of(line), python):
                 continue
             is_held = requirement.name in fixed or (lists and line not in files)
             if pinned_version(requirement) and not is_held:
@@ -187,7 +188,7 @@ class StartFinder:
         with suppress(Unresolvable):
             exact = replace(recipe, constraints=tuple(limit_lines(present, present)))
             needed = (await self.resolver.locks.lock(exact)).packages
-        lines = (line for line in listed if Requirement(line).name not in needed)
+        lines = (line for line in listed if requirement_of(line).name not in needed)
         return replace(recipe, requirements=tuple(sorted({*recipe.requirements, *lines})))
 
     async def _passes(self, versions: VersionSet, runs: int) -> bool:
@@ -228,7 +229,7 @@ class StartFinder:
         found = await self._take(
             {stage: recipe for stage, recipe in start.items() if stage in used}
         )
-        return (found and await self._passes(found, 1) and await self._started(found)) or None
+        return await self._started(found) if found and await self._passes(found, 1) else None
 
     async def _other_starts(self, start: Recipes) -> AsyncIterator[tuple[str, VersionSet]]:
         """Sets that may pass where the start does not, each with words for it."""
@@ -284,7 +285,7 @@ class StartFinder:
         """Times just after the direct packages' releases, going back twice as far each time."""
         times: set[datetime] = set()
         for stage, needs in self.resolver.needs.items():
-            is_local = any(Requirement(line).url for line in needs.recipe.requirements)
+            is_local = any(requirement_of(line).url for line in needs.recipe.requirements)
             names = {*needs.direct, *(of_stage(self.before, stage) if is_local else ())}
             for package in (StagePackage(stage, name) for name in sorted(names)):
                 if package in self.before and not is_url(self.before[package]):
@@ -316,5 +317,5 @@ class StartFinder:
 
 
 def _pins(recipe: Recipe, python: str) -> dict[str, str]:
-    wanted = (r for r in map(Requirement, recipe.requirements) if applies(r, python))
+    wanted = (r for r in map(requirement_of, recipe.requirements) if applies(r, python))
     return {r.name: version for r in wanted if (version := pinned_version(r))}

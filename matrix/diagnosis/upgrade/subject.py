@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from matrix.config import declared
@@ -19,6 +18,7 @@ from matrix.config.load import build, draft
 from matrix.config.options import Options
 from matrix.config.requirements import Project, RequirementsReader, read_text
 from matrix.config.translation import translate
+from matrix.diagnosis.upgrade.environments import requirement_of
 from matrix.envs.interpreters import is_path
 from matrix.envs.lock import Recipe, pinned_version
 from matrix.envs.releases import ReleaseIndex, default_python, pythons_with_wheels
@@ -120,7 +120,7 @@ def _with_project(options: Options, project: Project, lists: Sequence[PackageLis
     """Install this folder's project, where the files and flags leave out what its tests need."""
     entries, groups = list(options.further or ()), options.groups
     here = f"{Path.cwd().resolve().as_uri()}"
-    urls = {Requirement(line).url for one in lists for line in one.requirements}
+    urls = {requirement_of(line).url for one in lists for line in one.requirements}
     if here in urls or any(re.match(r"(-e\s+)?\./?(\[|$)", entry) for entry in entries):
         return options
     if declared.is_buildable(project) and (not lists or Path("src").is_dir()):
@@ -142,7 +142,10 @@ def earlier_python(subject: Subject, setup: Setup, asked: str | None) -> str | N
     """The Python that the start was made for, if `--python` asks for another."""
     if not asked or is_path(asked):
         return None
-    earlier, pins = subject.own_python, [r for r in map(Requirement, subject.listed) if not r.url]
+    earlier, pins = (
+        subject.own_python,
+        [r for r in map(requirement_of, subject.listed) if not r.url],
+    )
     if not earlier and (pins := [r for r in pins if pinned_version(r)]):
         found = (setup.index.releases(r.name).get(Version(pinned_version(r) or "")) for r in pins)
         day = max((one.uploaded for one in found if one and one.uploaded), default=setup.now)
