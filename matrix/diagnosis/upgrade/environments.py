@@ -1,8 +1,7 @@
 """Sets of versions as real environments: their packages' releases, and their locks.
 
-This is all that the searches know of indexes and resolvers. `releases_of` is the one place that
-lists releases, `limit_lines` the one that writes limits, and `SetResolver.locked` the one that
-resolves.
+This is all that the searches know of indexes and resolvers. What depends on a package's kind is in
+the functions at the top, and `SetResolver.locked` is the one place that resolves a candidate set.
 """
 
 import asyncio
@@ -137,6 +136,8 @@ class SetResolver:
     until: datetime
     """Later releases do not count."""
     pre: bool
+    tools: Collection[str] = ()
+    """The packages that the job's axes name, on which the others are seldom built."""
     pythons: dict[str, str] = field(default_factory=dict)
     """For each stage, the version of the interpreter for which releases are listed."""
     _known: dict[object, tuple[Recipe, Lock]] = field(default_factory=dict)
@@ -201,7 +202,8 @@ class SetResolver:
     def order(self, package: StagePackage) -> tuple[object, ...]:
         # A new reader takes an old writer's files more often than the other way round, and a new
         # package works with its old dependencies more often than an old one with new ones.
-        return -list(self.needs).index(package.stage), not self.is_direct(package), package.name
+        rank = (package.name not in self.tools) + (not self.is_direct(package))
+        return -list(self.needs).index(package.stage), rank, package.name
 
     async def later(self, package: StagePackage, version: str) -> Sequence[str]:
         usable = (r.version for r in await self.after(package, version) if r.is_installable)

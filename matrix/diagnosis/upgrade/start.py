@@ -229,7 +229,7 @@ class StartFinder:
         found = await self._take(
             {stage: recipe for stage, recipe in start.items() if stage in used}
         )
-        return (found and await self._passes(found, 1) and await self._started(found)) or None
+        return await self._started(found) if found and await self._passes(found, 1) else None
 
     async def _other_starts(self, start: Recipes) -> AsyncIterator[tuple[str, VersionSet]]:
         """Sets that may pass where the start does not, each with words for it."""
