@@ -157,7 +157,9 @@ class CauseSearch:
             # Removing what a new release needs breaks it in another way, which misleads halving.
             kept = [p for p in packages if any(p in versions(s.other) for s in self.swaps.values())]
             suspects = kept if kept and await self._flips(self._changes(kept)) else packages
-        found = await isolate(suspects, lambda some: self._flips(self._changes(some)), self._moved)
+        found = await isolate(
+            suspects, lambda some: self._flips(self._changes(some)), self._moved, is_conda
+        )
         changes = await minimise(self._changes(found), self._flips)
         return changes if await replace(self, firmly=True)._flips(changes) else []
 

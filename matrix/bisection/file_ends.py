@@ -68,7 +68,7 @@ async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
     left = swap.differences
     while await matters(frozenset(left)):
         with context.progress.searching("freeze", f"{len(left)} packages differ"):
-            culprits = await isolate(left, matters, moved)
+            culprits = await isolate(left, matters, moved, is_conda)
         for name in culprits:
             known = len(bisector.boundaries)
             await bisector.follow(await mixes.line(name, culprits))

@@ -231,7 +231,16 @@ class CondaResolution:
     def _at_one_date(self, when: datetime) -> list[Build]:
         keep, otherwise = self._found(self.recipe.keep), self._found(self.recipe.otherwise)
         prefer = (otherwise | keep).values()
-        builds = self._solve_whole(self._specs, when, prefer)
+        specs = self._specs
+        try:
+            builds = self._solve_whole(specs, when, prefer)
+        except Unresolvable:
+            # A full list names its dependencies too. Those that the other side does without may go.
+            spare = {CondaSpec(name) for name in keep.keys() - otherwise.keys() if otherwise}
+            if spare.isdisjoint(specs):
+                raise
+            specs = [spec for spec in specs if spec not in spare]
+            builds = self._solve_whole(specs, when, prefer)
         # What had to move should move to the other side's build, not to a third.
         moved = [
             CondaSpec(build.name, f"=={other.version}", other.string)
@@ -241,7 +250,7 @@ class CondaResolution:
         ]
         if moved:
             with suppress(Unresolvable):
-                return self._solve_whole([*self._specs, *moved], when, prefer)
+                return self._solve_whole([*specs, *moved], when, prefer)
         return builds
 
     def _found(self, versions: Versions) -> dict[str, Build]:

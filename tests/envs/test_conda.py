@@ -120,6 +120,17 @@ def test_a_pinned_library_is_the_one_in_use_or_there_is_no_environment(machine, 
         machine.lock("blas", "openblas==1.2")
 
 
+def test_a_swap_drops_a_listed_dependency_that_is_in_its_way(machine, channel):
+    channel.history("lib", ["", ""])
+    channel.add("split", "1.0", needs=["lib 1.1"])
+    channel.history("kept", ["", ""])
+    keep = (("conda:split", "1.0=h0_0"), ("conda:kept", "1.0=h0_0"))
+    sides = {"as_of": "now", "keep": keep, "otherwise": (("conda:kept", "1.1=h0_0"),)}
+    assert "split" in machine.versions("lib==1.1", "split", "kept", **sides)
+    swapped = machine.versions("lib==1.0", "split", "kept", **sides)
+    assert swapped == {"kept": "1.0=h0_0", "lib": "1.0=h0_0"}
+
+
 def test_cuda_packages_solve_against_the_driver(machine, channel):
     channel.add("tool", "1.0", build="cpu_0")
     channel.add("tool", "1.0", build="cuda118_100", needs=["__cuda >=11.8"])

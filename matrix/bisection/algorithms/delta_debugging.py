@@ -40,12 +40,21 @@ async def minimise(changes: Sequence[T], matters: Test[T]) -> list[T]:
 
 
 async def isolate(
-    changes: Sequence[T], matters: Test[T], moved: Callable[[frozenset[T]], Awaitable[frozenset[T]]]
+    changes: Sequence[T],
+    matters: Test[T],
+    moved: Callable[[frozenset[T]], Awaitable[frozenset[T]]],
+    is_ranked: Callable[[T], bool] = lambda _: False,
 ) -> list[T]:
     """`minimise`, where making a change can force others along; `moved` gives all that it moves.
 
-    A change that matters only through what it forces gives way to that.
+    A change that matters only through what it forces gives way to that. Of two that force each
+    other, the later gives way to an earlier one that `is_ranked`.
     """
+
+    def is_earlier(option: frozenset[T]) -> bool:
+        places = [sum(map(changes.index, chosen)) for chosen in (option, found)]
+        return all(map(is_ranked, option.difference(found))) and places[0] < places[1]
+
     found = await minimise(changes, matters)
     while True:
         reach = await moved(frozenset(found))
@@ -58,7 +67,8 @@ async def isolate(
         ]
         reaches = [(await moved(option), option) for option in options]
         for smaller, option in sorted(reaches, key=lambda pair: len(pair[0])):
-            if option <= smaller < reach and await matters(option):
+            is_better = smaller < reach or (smaller == reach and is_earlier(option))
+            if option <= smaller and is_better and await matters(option):
                 found = await minimise([change for change in changes if change in option], matters)
                 break
         else:

@@ -42,3 +42,15 @@ def test_a_change_that_only_forces_the_culprit_along_gives_way_to_it():
         return "onnx" in await moved(changes)
 
     assert asyncio.run(isolate(["tf2onnx", "protobuf", "onnx"], matters, moved)) == ["onnx"]
+
+
+def test_of_two_changes_that_force_each_other_the_one_that_ranks_first_is_named():
+    async def moved(changes):
+        return changes | {"library", "link"} if changes & {"library", "link"} else changes
+
+    async def matters(changes):
+        return "impossible" not in changes and "library" in await moved(changes)
+
+    changes = ["library", "impossible", "link", "other"]
+    assert asyncio.run(isolate(changes, matters, moved)) == ["link"]
+    assert asyncio.run(isolate(changes, matters, moved, lambda _: True)) == ["library"]
