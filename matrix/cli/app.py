@@ -15,6 +15,7 @@ from matrix.cli import (
     repro,
     results,
     run,
+    upgrade,
     workaround,
 )
 from matrix.config.options import VerboseFlag
@@ -62,7 +63,7 @@ def command() -> Any:
 
 
 for module in (
-    *(run, compare, init, nightly, results, repro),
+    *(run, compare, upgrade, init, nightly, results, repro),
     *(reduce, workaround, explain, blame, doctor),
 ):
     app.add_typer(module.commands)

@@ -14,6 +14,7 @@ FINDING = (
     *("signature", "message", "confidence", "rate", "metric", "works", "notes", "workarounds"),
     *("explanation", "blame"),
 )
+NO_ANSWER: Row = {"upgrade": {"lock": None, "held": []}, "bounds": {"lock": None, "bounds": []}}
 
 
 def run_document(db: Database, number: int) -> Row:
@@ -24,6 +25,7 @@ def run_document(db: Database, number: int) -> Row:
     return {
         "run": number,
         **(comparisons_document(figures.comparisons(db, number)) if is_comparison else {}),
+        **(answers.of_run(db, number) or NO_ANSWER.get(run["verb"], {})),
         "cells": [{"id": cell["cell"], **{name: cell[name] for name in CELL}} for cell in cells],
         "findings": [{name: finding[name] for name in FINDING} for finding in findings],
         "notes": run["notes"],

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from matrix.config import steps
 from matrix.config.job import Stage
 from matrix.envs import cuda
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.envs.lock import Lock, Recipe
 from matrix.errors import InfrastructureError, MatrixError, Unplaceable, Unresolvable
 from matrix.executor.devices import Device
@@ -71,7 +72,8 @@ class Planner:
 
     def recipe(self, stage: Stage, cell: Cell) -> Recipe:
         """The recipe of a stage in this cell: its override, or else what the axes give."""
-        return dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
+        recipe = dict(cell.overrides).get(stage.name) or self.layouts.recipe(stage, cell.values)
+        return self.locks.for_device(recipe, self.layouts.layout(stage, cell.values).demand)
 
     def was_locked_before(self, cell: Cell) -> bool:
         """Whether some run has locked this cell before, and so may have left attempts."""
@@ -107,13 +109,17 @@ class Planner:
         except (Unresolvable, InfrastructureError) as error:
             return Blocker(stage.name, status_for(error), untested_fault(str(error)))
         demand = replace(layout.demand, hardware=str(device.hardware)) if device else layout.demand
+        variables = self.layouts.variables(stage, cell.values)
+        for variable, package in stage.version_variables.items():
+            version = lock.packages.get(package, lock.python)
+            variables[variable] = without_build(version) if is_conda(package) else version
         spec = TaskSpec(
             command=layout.command,
             lock=lock,
             image=layout.image,
             files=layout.files,
             tools=tuple(self.layouts.folder(name, cell.values[name]) for name in stage.tools),
-            variables=self.layouts.variables(stage, cell.values),
+            variables=variables,
             network=stage.network,
             timeout=stage.timeout,
             memory=stage.memory,
