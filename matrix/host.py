@@ -20,7 +20,10 @@ _calls: set[subprocess.Popen[str]] = set()
 
 
 def call(
-    command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
+    command: Sequence[str | Path],
+    *,
+    variables: Mapping[str, str] = VARIABLES,
+    timeout: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a program to its end and capture its output. `end_calls` can interrupt it."""
     logger.debug("calling %s", shlex.join(map(str, command)))
@@ -37,7 +40,11 @@ def call(
     except OSError as error:
         raise InfrastructureError(f"cannot run {command[0]}: {error.strerror}.") from error
     _calls.add(process)
-    stdout, stderr = process.communicate()
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()  # With no wait: one that hangs in a driver may never end.
+        raise InfrastructureError(f"{command[0]} gave no answer in {timeout} s.") from None
     _calls.discard(process)
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from matrix import host
 from matrix.config import steps
+from matrix.config.accelerators import for_accelerators
 from matrix.config.axes import axis_spec
 from matrix.config.axes.listed import EDGETPU_COMPILER
 from matrix.config.flags import Raw, apply_flags
@@ -92,7 +93,7 @@ def build(
         memory=_memory(options.memory),
         uses_every_axis=bool(options.command),
     )
-    stages = binder.stages()
+    axes, stages = for_accelerators(axes, binder.stages())
     return Job(
         name=table.name or (file.stem if file else COMMAND_LINE),
         file=file.resolve() if file else None,

@@ -1,7 +1,8 @@
 """The CUDA libraries that a release was built for, and the GPUs that can run a lock."""
 
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,14 @@ RELEASE_RANGES = {
 }
 UNDATED_WHEELS = _wheels("-cu11", f"{_TENSORFLOW} cudnn")
 """CUDA 11's wheels. They came years after its first users, so no date may hide them."""
+CPU_BUILD, GPU_BUILD = "onnxruntime", "onnxruntime-gpu"
+XLA_DATA_FLAG = "--xla_gpu_cuda_data_dir"
+
+FIRST_SUPPORT = {
+    "CUDA": {8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)},
+    "cuDNN": {8: (8, 0), 9: (8, 6), 10: (9, 7)},
+}
+"""The first release with kernels for each major compute capability. They run on its minor ones."""
 
 GENERATIONS = {11: ("450.80.02", "3.5"), 12: ("525.60.13", "5.0"), 13: ("580", "7.5")}
 """For each major version of CUDA, the oldest driver and the lowest compute capability."""
@@ -78,9 +87,35 @@ def is_library(package: str) -> bool:
     return package.startswith(("nvidia-", "cuda-"))
 
 
+def refuse_overwriting(own: Collection[str], packages: Collection[str]) -> None:
+    """Raise if a wheel that was added to a stage's `own` packages shares its files with another.
+
+    `nvidia-X-cu11` and `nvidia-X-cu12` both install into `nvidia/X`, and a process could not load
+    both anyway: their cuDNN and cuRAND have the same names.
+    """
+    folders: dict[str, list[str]] = {}
+    # cuDNN first, since users know it best.
+    for name in sorted(packages, key=lambda name: ("cudnn" not in name, name)):
+        if match := re.fullmatch(r"(nvidia-.+)-cu\d+", name):
+            folders.setdefault(match[1], []).append(name)
+    for names in folders.values():
+        if len(names) > 1 and any(name not in own for name in names):
+            tools = " and ".join(name for name in packages if name in RELEASE_RANGES)
+            raise Unresolvable(
+                f"{' and '.join(names)} would overwrite each other: the CUDA that {tools} needs "
+                "is not that of the stage's other packages. Pin releases that were built for one "
+                "CUDA, put them in separate stages, or give the stage an image of your own."
+            )
+
+
+def replaced_builds(packages: Collection[str], required: Collection[str]) -> set[str]:
+    """The CPU builds that only a dependency asks for, and that would overwrite the GPU's."""
+    return {CPU_BUILD} if GPU_BUILD in packages and CPU_BUILD not in required else set()
+
+
 def gpu_build(requirement: str) -> str:
-    """The package to install on a GPU in place of a step's default one."""
-    return "onnxruntime-gpu" if requirement == "onnxruntime" else requirement
+    """A step's requirement as it is on a GPU: the same releases, of the package built for one."""
+    return re.sub(rf"^{CPU_BUILD}(?= *($|[<>=!~;]))", GPU_BUILD, requirement)
 
 
 def gpu_mismatch(packages: Mapping[str, str], driver: str, capability: str) -> str | None:
@@ -90,15 +125,36 @@ def gpu_mismatch(packages: Mapping[str, str], driver: str, capability: str) -> s
             return f"{name} needs driver {oldest} or newer, not {driver}"
         if capability and _numbers(capability) < _numbers(lowest):
             return f"{name} needs compute capability {lowest} or higher, not {capability}"
-    for major, minor in _releases(packages, "cuda-runtime"):
-        if (major, minor) < (12, 8) and _numbers(capability) >= (10,):
-            return f"CUDA {major}.{minor} is older than GPUs of compute capability {capability}"
+    architecture = _numbers(capability)[:1]
+    for name, release in _kernel_sources(packages):
+        # An architecture that is not listed yet needs no less than the last one that is.
+        known = [first for major, first in FIRST_SUPPORT[name].items() if (major,) <= architecture]
+        if known and release < known[-1]:
+            found, needed = (".".join(map(str, numbers)) for numbers in (release, known[-1]))
+            return (
+                f"{name} {found} is older than GPUs of compute capability {capability}, "
+                f"which need {needed}"
+            )
     return None
 
 
 def library_path(environment: Path) -> list[Path]:
     """The folders that the dynamic loader must search: it does not look in site-packages."""
     return sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
+
+
+def compiler_folders(environment: Path) -> list[Path]:
+    """The folder of the wheel with `bin/ptxas` and libdevice, if the environment has it."""
+    return sorted(environment.glob("lib/python*/site-packages/nvidia/cuda_nvcc"))
+
+
+def xla_variables(compilers: Sequence[Path], given: Mapping[str, str]) -> dict[str, str]:
+    """The stage's XLA_FLAGS with the way to libdevice: old TensorFlows look in no wheel for it."""
+    flags = given.get("XLA_FLAGS", "").strip()
+    is_file = flags[:2] not in ("", "--")  # XLA then reads its flags from there.
+    if not compilers or is_file or XLA_DATA_FLAG in flags:
+        return {}
+    return {"XLA_FLAGS": f"{XLA_DATA_FLAG}={shlex.quote(str(compilers[0]))} {flags}".strip()}
 
 
 def _requirements(tool: str, version: str) -> tuple[str, ...]:
@@ -114,7 +170,7 @@ def _requirements(tool: str, version: str) -> tuple[str, ...]:
 
 def _minimums(packages: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     """Each part of a lock that limits the GPU, with its oldest driver and lowest capability."""
-    for major, _ in _releases(packages, "cuda-runtime"):
+    for major, _ in (*_releases(packages, "cuda-runtime"), *_bundled(packages)):
         # A generation that is not listed yet needs no less than the last one that is.
         if known := [generation for generation in GENERATIONS if generation <= major]:
             yield f"CUDA {major}", *GENERATIONS[known[-1]]
@@ -124,6 +180,20 @@ def _minimums(packages: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     if not {"iree-base-runtime", "iree-runtime"}.isdisjoint(packages):
         # Its kernels are PTX 7.6 for sm_60, which the driver must compile.
         yield "IREE", "510", "6.0"
+
+
+def _kernel_sources(packages: Mapping[str, str]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The releases of CUDA and cuDNN whose kernels or compilers a lock holds."""
+    for part in ("cuda-runtime", "cuda-nvrtc", "cuda-nvcc"):
+        yield from (("CUDA", release) for release in _releases(packages, part))
+    yield from (("CUDA", release) for release in _bundled(packages))
+    yield from (("cuDNN", release) for release in _releases(packages, "cudnn"))
+
+
+def _bundled(packages: Mapping[str, str]) -> list[tuple[int, int]]:
+    """The releases of CUDA that versions such as PyTorch's `2.0.1+cu117` name."""
+    matches = (re.fullmatch(r"[\w.]+\+cu(\d+)(\d)", version) for version in packages.values())
+    return [(int(match[1]), int(match[2])) for match in matches if match]
 
 
 def _releases(packages: Mapping[str, str], part: str) -> list[tuple[int, int]]:

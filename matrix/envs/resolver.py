@@ -196,7 +196,12 @@ class Resolution:
             if not self.recipe.as_of:
                 with suppress(Unresolvable):
                     prefer |= self._solve(list(libraries), self._date(released) or when, {})
-        return self._solve_whole(lines, when, prefer | packages)
+        found = self._solve_whole(lines, when, prefer | packages)
+        cuda.refuse_overwriting(packages, found)
+        if self.recipe.image != "cuda":  # Only for a step is the GPU's build our own choice.
+            return found
+        replaced = cuda.replaced_builds(found, [Requirement(line).name for line in lines])
+        return {name: version for name, version in found.items() if name not in replaced}
 
     def _solve_whole(
         self, lines: Iterable[str], when: datetime, prefer: Packages, *, lasting: bool = False

@@ -167,7 +167,7 @@ def _as_ray_counts(found: NodeResources, connection: NodeConnection) -> NodeReso
         usable = int(counted.get("GPU", 0)) * (len({gpu.hardware for gpu in gpus}) == 1)
         devices = tuple(device for device in devices if device not in gpus[usable:])
     cpu, memory = counted["CPU"], counted.get("memory", 0)
-    return NodeResources(name=connection.name, cpu=cpu, memory=memory, devices=devices)
+    return replace(found, name=connection.name, cpu=cpu, memory=memory, devices=devices)
 
 
 async def _answer(reference: Any, node: str, timeout: int | None = TIMEOUT) -> Any:

@@ -1,23 +1,22 @@
 """Finds a node's GPUs, Vulkan devices and Edge TPUs, and matches them to what stages ask for."""
 
-import csv
 import json
 import re
-import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from matrix import host
+from matrix.executor import nvidia
 from matrix.formatting import format_bytes
 from matrix.steps import _vulkan
 
 DEVICE_KINDS = ("gpu", "vulkan", "edgetpu")
-NVIDIA_FIELDS = "index,uuid,name,memory.total,driver_version,compute_cap"
 CORAL_USB_IDS = {"1a6e:089a", "18d1:9302"}
 """A USB Edge TPU's ids before and after it has loaded its firmware."""
 USB = "/dev/bus/usb"
@@ -54,6 +53,19 @@ class Device:
     def hardware(self) -> Hardware:
         """Its model and driver."""
         return Hardware(self.model, self.driver)
+
+    @property
+    def nominal_memory(self) -> int:
+        """The size that it is sold with. An H100 80GB reports 79.6 GB, and a T4 of 16GB only 15."""
+        # Firmware takes part of a gigabyte, and error correction of GDDR a sixteenth of the whole.
+        plain, with_ecc = (ceil(self.memory * factor / 2**30) for factor in (1, 16 / 15))
+        has_ecc = plain % 8 and not with_ecc % 8 and not self.is_partition
+        return (with_ecc if has_ecc else plain) << 30
+
+    @property
+    def is_partition(self) -> bool:
+        """Whether it is a MIG instance, of which CUDA gives a process only one."""
+        return self.uuid.startswith("MIG-")
 
     def __str__(self) -> str:
         facts = [str(self.hardware)]
@@ -104,13 +116,14 @@ class ResourceDemand:
         return (
             self.kind in device.kinds
             and self.hardware in ("", str(device.hardware))
-            and self.device_memory <= device.memory
+            and self.device_memory <= device.nominal_memory
+            and not (device.is_partition and self.count > 1)
             and bool(re.search(model, device.model, re.IGNORECASE))
         )
 
     def share_of(self, device: Device) -> float:
         """The fraction of this device that it takes, grown to cover the memory that it asks for."""
-        for_memory = self.device_memory / device.memory if self.device_memory else 0
+        for_memory = self.device_memory / device.nominal_memory if self.device_memory else 0
         return ceil(round(100 * max(min(self.amount, 1), for_memory), 6)) / 100
 
     def __str__(self) -> str:
@@ -125,39 +138,16 @@ class ResourceDemand:
         return " and ".join(parts)
 
 
-def discover(declared: Mapping[str, int], *, contained: bool) -> tuple[Device, ...]:
-    """This node's devices. `declared` overrides how many there are of a kind."""
-    devices = [*_with_vulkan(nvidia_gpus(), contained=contained), *edge_tpus()]
+def discover(declared: Mapping[str, int], *, contained: bool) -> tuple[tuple[Device, ...], str]:
+    """This node's devices, and why a GPU is missing. `declared` overrides a kind's count."""
+    gpus, problem = nvidia.find_gpus()
+    devices = [*_with_vulkan(list(map(_gpu, gpus)), contained=contained), *edge_tpus()]
     for kind in DEVICE_KINDS:
         if kind in declared:
             found = [device for device in devices if kind in device.kinds]
             devices = [_without(kind, d) if d in found[declared[kind] :] else d for d in devices]
-            devices += [
-                Device(name=f"{kind}-{number}", kinds=(kind,), model=f"declared {kind}")
-                for number in range(len(found), declared[kind])
-            ]
-    return tuple(device for device in devices if device.kinds)
-
-
-def nvidia_gpus() -> list[Device]:
-    """The GPUs that nvidia-smi lists, and that CUDA_VISIBLE_DEVICES leaves to us if it is set."""
-    visible = host.VARIABLES.get("CUDA_VISIBLE_DEVICES")
-    chosen = [name.strip() for name in (visible or "").split(",") if name.strip()]
-    return [
-        Device(
-            name=f"gpu-{index}",
-            kinds=("gpu",),
-            model=model,
-            driver=driver,
-            memory=int(megabytes) << 20 if megabytes.isdigit() else 0,
-            capability="".join(capability),
-            uuid=uuid,
-        )
-        # Drivers before 510 refuse the question about compute capability.
-        for index, uuid, model, megabytes, driver, *capability in _nvidia_smi(NVIDIA_FIELDS)
-        or _nvidia_smi(NVIDIA_FIELDS.removesuffix(",compute_cap"))
-        if visible is None or index in chosen or any(map(uuid.startswith, chosen))
-    ]
+            devices += islice(_undiscovered(kind, found), max(0, declared[kind] - len(found)))
+    return tuple(device for device in devices if device.kinds), problem
 
 
 def edge_tpus(root: Path = Path("/")) -> list[Device]:
@@ -185,12 +175,26 @@ def _without(kind: str, device: Device) -> Device:
     return replace(device, kinds=tuple(other for other in device.kinds if other != kind))
 
 
-def _nvidia_smi(fields: str) -> list[list[str]]:
-    if not (program := shutil.which("nvidia-smi", path=host.VARIABLES.get("PATH"))):
-        return []
-    done = host.call([program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"])
-    rows = csv.reader([] if done.returncode else done.stdout.splitlines(), skipinitialspace=True)
-    return [row for row in rows if len(row) == len(fields.split(","))]
+def _gpu(gpu: nvidia.Gpu) -> Device:
+    return Device(
+        name=f"gpu-{gpu.index}",
+        kinds=("gpu",),
+        model=gpu.model,
+        driver=gpu.driver,
+        memory=gpu.memory,
+        capability=gpu.capability,
+        uuid=gpu.uuid,
+    )
+
+
+def _undiscovered(kind: str, found: Sequence[Device]) -> Iterator[Device]:
+    """Devices to make up a declared count. GPUs stay within CUDA_VISIBLE_DEVICES."""
+    ids: Iterable[object] = count()
+    if kind == "gpu" and nvidia.VISIBLE in host.VARIABLES:
+        ids = [name for name in nvidia.visible_names()[len(found) :] if "/" not in name]
+    for name in (f"{kind}-{each}" for each in ids):
+        if all(device.name != name for device in found):
+            yield Device(name=name, kinds=(kind,), model=f"declared {kind}")
 
 
 def _with_vulkan(gpus: list[Device], *, contained: bool) -> list[Device]:

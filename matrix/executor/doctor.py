@@ -3,7 +3,7 @@
 import fcntl
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -13,7 +13,6 @@ from matrix.envs import interpreters
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.releases import ReleaseIndex
 from matrix.errors import InfrastructureError, MatrixError
-from matrix.executor.devices import Device
 from matrix.executor.resources import NodeResources
 from matrix.formatting import format_bytes
 from matrix.sandbox import images
@@ -24,7 +23,7 @@ from matrix.sandbox.launch import Launch, Sandbox
 
 ENOUGH_FREE_BYTES = 10 << 30
 NO_DEVICE = {
-    "gpu": "nvidia-smi lists none, so stages that ask for one are unplaceable",
+    "gpu": "none, so stages that ask for one are unplaceable",
     "vulkan": "none. On Debian, install libvulkan1 and mesa-vulkan-drivers",
     "edgetpu": "none at /dev/apex_N or on USB, so edgetpu-run is unplaceable",
 }
@@ -86,7 +85,7 @@ def examine(indexes: IndexSettings) -> list[Check]:
         _index(indexes),
         *(_docker() if contained else _processes()),
         attempt,
-        *_devices(node.devices, contained=contained),
+        *_devices(node, contained=contained),
         _program("git", "git axes and requirements"),
     ]
 
@@ -194,10 +193,14 @@ def _processes() -> Iterator[Check]:
     yield _program("edgetpu_compiler", "the step edgetpu")
 
 
-def _devices(devices: Sequence[Device], *, contained: bool) -> Iterator[Check]:
+def _devices(node: NodeResources, *, contained: bool) -> Iterator[Check]:
+    devices = node.devices
     for kind, lack in NO_DEVICE.items():
         found = [Check(kind, Health.OK, str(device)) for device in devices if kind in device.kinds]
-        yield from found or [Check(kind, Health.MISSING, lack)]
+        yield from found
+        lacking = [lack * (not found), node.gpu_problem * (kind == "gpu")]
+        if any(lacking):
+            yield Check(kind, Health.MISSING, ": ".join(filter(None, lacking)))
     if contained and any("gpu" in device.kinds for device in devices):
         yield _program("nvidia-ctk", "GPUs in containers. Install the NVIDIA Container Toolkit")
 

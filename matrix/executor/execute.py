@@ -17,7 +17,7 @@ from matrix.envs import cuda
 from matrix.envs.environments import environment, private_copy
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter_of
-from matrix.executor import outside_paths
+from matrix.executor import nvidia, outside_paths
 from matrix.executor.task import FOLDER_MARKS, TaskSpec
 from matrix.sandbox.launch import Ending, GrantedDevices, Launch, read_untrusted
 
@@ -107,6 +107,10 @@ def launch_for(
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
     for folder, files in zip(tools, spec.tools, strict=True):
         lay_out(installer.cache, files, folder, link=not private)
+    # In a container, NVIDIA's runtime brings the driver.
+    has_driver = devices.gpus and not installer.sandbox.is_container
+    driver = [nvidia.link_driver(scratch / "driver")] if has_driver else []
+    toolkits = cuda.compiler_folders(packages) if devices.gpus else []
     (scratch / "out").mkdir()
     (scratch / "in").mkdir()
     for stage, uid in inputs.items():
@@ -129,15 +133,22 @@ def launch_for(
             "PYTHONFAULTHANDLER": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             **spec.variables,
+            **cuda.xla_variables(toolkits, spec.variables),
             "VIRTUAL_ENV": str(packages),
             "MATRIX_IN": str(scratch / "in"),
             "MATRIX_OUT": str(scratch / "out"),
             "MATRIX_METRICS": str(scratch / "metrics.json"),
         },
-        path=(packages / "bin", *tools, *(t / "bin" for t in tools if (t / "bin").is_dir())),
+        path=(
+            packages / "bin",
+            *tools,
+            *(t / "bin" for t in (*tools, *toolkits) if (t / "bin").is_dir()),
+            *driver,
+        ),
         libraries=(
             *(f for tool in tools for f in (tool, tool / "lib") if any(f.glob("*.so*"))),
             *(cuda.library_path(packages) if devices.gpus else ()),
+            *driver,
         ),
         readable=(python.prefix, packages, scratch / "in", *tools, *shared),
         network=spec.network,

@@ -33,16 +33,20 @@ class NodeResources:
     cpu: float
     memory: float
     devices: tuple[Device, ...] = ()
+    gpu_problem: str = ""
+    """Why it has no GPU, or fewer than it should."""
 
     @classmethod
     def here(cls, *, contained: bool | None = None) -> Self:
         """Measure this node. Devices are listed only if `contained` says where stages run."""
         counts = declared_counts()
+        devices, problem = ((), "") if contained is None else discover(counts, contained=contained)
         return cls(
             name=socket.gethostname(),
             cpu=counts.get("cpu", usable_cores()),
             memory=usable_memory(),
-            devices=() if contained is None else discover(counts, contained=contained),
+            devices=devices,
+            gpu_problem=problem,
         )
 
     def suits(self, demand: ResourceDemand) -> bool:
@@ -58,6 +62,7 @@ class NodeResources:
         devices = [str(device) for device in self.devices if kind in device.kinds]
         listed = "; ".join(f"{devices.count(text)} {text}" for text in dict.fromkeys(devices))
         accelerators = f" and {listed or f'no {kind}'}" * bool(kind)
+        accelerators += f" ({self.gpu_problem})" * bool(kind == "gpu" and self.gpu_problem)
         memory = format_bytes(self.memory)
         return f"{self.name} has {self.cpu:g} cpu, {memory} of memory{accelerators}"
 

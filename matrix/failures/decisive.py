@@ -3,6 +3,7 @@
 import re
 from signal import Signals
 
+from matrix.failures.edgetpu import edgetpu_error
 from matrix.failures.lines import (
     NEARBY,
     ErrorText,
@@ -80,6 +81,8 @@ def decisive_error(lines: Lines, exit_code: int | None, *, relays: int = 0) -> E
         return _plain(said[-1], exit_code)
     if signal := announced_signal(lines):
         return crash_in(lines, signal)
+    if refusal := edgetpu_error(lines):
+        return refusal
     if diagnostic := diagnostic_in(lines):
         return diagnostic
     if said:

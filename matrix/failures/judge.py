@@ -14,7 +14,7 @@ from matrix.failures.suites import why_untested
 from matrix.sandbox.launch import Ending
 from matrix.steps._step import MISMATCH_EXIT, SKIP_EXIT, UNPLACEABLE_EXIT
 
-RULES = 2
+RULES = 3
 """Raised whenever the rules change, so that stored attempts are judged again."""
 
 MAX_SIGNATURE = 400

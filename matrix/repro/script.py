@@ -309,7 +309,13 @@ def search_paths(stage: dict[str, Any], environment: Path, tools: list[Path]) ->
         libraries += sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
     programs = [environment / "bin", *tools, *(tool / "bin" for tool in tools)]
     given = {"PATH": os.defpath, **os.environ, **stage["variables"]}
-    return {
+    xla, flags = {}, stage["variables"].get("XLA_FLAGS", "")
+    compilers = environment.glob("lib/python*/site-packages/nvidia/cuda_nvcc")
+    for compiler in compilers if stage["gpu"] else ():
+        programs.append(compiler / "bin")
+        if "--xla_gpu_cuda_data_dir" not in flags and flags.lstrip()[:2] in ("", "--"):
+            xla["XLA_FLAGS"] = f'--xla_gpu_cuda_data_dir="{compiler}" {unmasked(flags, stage)}'
+    return xla | {
         name: os.pathsep.join(filter(None, [*map(str, folders), given.get(name)]))
         for name, folders in (("PATH", programs), ("LD_LIBRARY_PATH", libraries))
         if folders

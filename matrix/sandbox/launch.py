@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from matrix import liveness
+from matrix import host, liveness
 from matrix.sandbox import filesystems, images
 from matrix.steps.switches._switch import RECORD
 
@@ -25,6 +25,7 @@ PROCESS_LIMIT = 1024
 DISK_LIMIT = 64 << 30
 HEARTBEAT_SECONDS = 1
 MAX_MISSED_HEARTBEATS = 20
+VULKAN_DRIVER_VARIABLES = {"VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "VK_ICD_FILENAMES"}
 PYTEST_FOUND_NOTHING = "[matrix: pytest's exit code 5 means that it collected no test]"
 ENDS_IN_PYTEST = re.compile(
     r"(^|[;&\n] *|-c |-m |exec )(\w+=\S* )*(\S*/)?py\.?test( [^;&|\n]*)?\s*$"
@@ -45,6 +46,8 @@ class GrantedDevices:
         variables = {"MATRIX_DEVICES": " ".join(self.names)}
         if self.has_vulkan_hardware:
             variables["MATRIX_VULKAN"] = "hardware"
+            found_by = () if contained else host.VARIABLES.keys() & VULKAN_DRIVER_VARIABLES
+            variables |= {name: host.VARIABLES[name] for name in found_by}
         elif not contained:
             variables["VK_LOADER_DRIVERS_SELECT"] = "*lvp*"
         return variables if contained else variables | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}

@@ -1,6 +1,8 @@
 """Convert a SavedModel to TFLite, and record which version of each operator was written."""
 
-from typing import Any, Dict, Iterator, List, Mapping
+import functools
+import tempfile
+from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 from . import _flatbuffer, _interpreter, _tensorflow
 from ._step import TENSORFLOW, Option, Step, need, options, output, record_size, timed
@@ -10,6 +12,7 @@ STEP = Step(
     options={
         "precision": Option(str, "float", choices=["float", "int8"]),
         "calibration_samples": Option(int, 32),
+        "static_shapes": Option(bool, False),
     },
 )
 
@@ -33,9 +36,55 @@ def _converter() -> Any:
     import tensorflow as tf
 
     load = tf.lite.TFLiteConverter.from_saved_model
+    name, is_static = signature or "serving_default", options().static_shapes
     if _tensorflow.version() < (2, 0):
-        return load(str(folder), signature_key=signature)
-    return load(str(folder), signature_keys=[signature or "serving_default"])
+        shapes = _graph_shapes(str(folder), name) if is_static else None
+        return load(str(folder), signature_key=signature, input_shapes=shapes)
+    source = _with_static_shapes(str(folder), name) if is_static else str(folder)
+    return load(source, signature_keys=[name])
+
+
+@functools.lru_cache()
+def _with_static_shapes(folder: str, signature: str) -> str:
+    """A SavedModel whose signature has no open dimension. The converter has no setting for it."""
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(folder, tags=["serve"])
+    function = loaded.signatures[signature]
+    declared = dict(sorted(function.structured_input_signature[1].items()))
+    shapes = _static_shapes({name: spec.shape for name, spec in declared.items()})
+    if shapes is None:
+        return folder
+    specs = [tf.TensorSpec(shapes[name], spec.dtype, name) for name, spec in declared.items()]
+    serve = tf.function(lambda *tensors: function(**dict(zip(declared, tensors))))
+    copy = tempfile.mkdtemp()
+    tf.saved_model.save(loaded, copy, {signature: serve.get_concrete_function(*specs)})
+    return copy
+
+
+def _graph_shapes(folder: str, signature: str) -> Optional[Dict[str, List[int]]]:
+    """The static shapes as TensorFlow 1's converter takes them: by the graph's own names."""
+    import tensorflow as tf
+
+    with tf.Session(graph=tf.Graph()) as session:
+        inputs = (
+            tf.saved_model.loader.load(session, ["serve"], folder).signature_def[signature].inputs
+        )
+    shapes = _static_shapes({n: tf.TensorShape(inputs[n].tensor_shape) for n in sorted(inputs)})
+    return shapes and {inputs[name].name.split(":")[0]: shape for name, shape in shapes.items()}
+
+
+def _static_shapes(declared: Mapping[str, Any]) -> Optional[Dict[str, List[int]]]:
+    """An open batch as 1, and other open dimensions as the inputs have them. None if none is."""
+    from . import _tensors
+
+    if all(shape.is_fully_defined() for shape in declared.values()):
+        return None
+    shapes = {}
+    for name, example in _tensors.input_batches(list(declared))[0].items():
+        sizes = [None] * example.ndim if declared[name].ndims is None else declared[name].as_list()
+        shapes[name] = [size or given for size, given in zip(sizes, (1, *example.shape[1:]))]
+    return shapes
 
 
 def _ask_for_int8(converter: Any, count: int) -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from matrix.bisection.cause import LockSwap
 from matrix.cache.directory import Cache
 from matrix.config.steps import FOLDER
-from matrix.envs.cuda import gpu_mismatch, library_path
+from matrix.envs.cuda import gpu_mismatch, library_path, xla_variables
 from matrix.envs.environments import environment
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.installer import Installer
@@ -78,6 +79,29 @@ def test_the_users_pin_wins(lock):
     assert lock(recipe("onnxruntime-gpu==1.19.0", f"{CUDNN}==8.9")).packages[CUDNN] == "8.9"
 
 
+def test_no_wheel_that_is_added_overwrites_another(lock, index):
+    index.add("torch", "2.0", requires=["nvidia-cudnn-cu11"], day="2023-05-01")
+    index.add("torch", "2.2", requires=[CUDNN], day="2024-01-01")
+    index.add("onnxruntime-gpu", "1.17.1", day="2024-02-01")
+    with pytest.raises(Unresolvable, match=f"nvidia-cudnn-cu11 and {CUDNN} would overwrite"):
+        lock(recipe("onnxruntime-gpu==1.17.1", "torch"))
+    assert generations(lock(recipe("onnxruntime-gpu==1.17.1", "torch==2.0"))) == {"11"}
+    assert generations(lock(recipe("onnxruntime-gpu==1.19.0", "torch"))) == {"12"}
+    assert generations(lock(recipe("torch==2.0", CUDNN))) == {"11", "12"}, "they are the user's"
+
+    index.add("onnxruntime", "1.19.0", day="2024-08-01")
+    index.add("helper", "1.0", requires=["onnxruntime"], day="2024-08-01")
+    assert "onnxruntime" not in lock(recipe("onnxruntime-gpu==1.19.0", "helper")).packages
+
+
+def test_the_users_own_way_to_libdevice_wins():
+    for flags in ("--xla_gpu_cuda_data_dir=/opt/cuda", "flags.txt"):
+        assert xla_variables([Path("/wheel")], {"XLA_FLAGS": flags}) == {}
+    assert xla_variables([Path("/my cache")], {}) == {
+        "XLA_FLAGS": "--xla_gpu_cuda_data_dir='/my cache'"
+    }
+
+
 def test_a_release_for_cuda_10_is_untestable_and_says_why(lock):
     with pytest.raises(Unresolvable, match=r"1\.4\.0 was built for CUDA 10"):
         lock(recipe("onnxruntime-gpu==1.4.0"))
@@ -102,6 +126,14 @@ def test_libraries_follow_a_swapped_tool_and_are_never_taken_from_it(lock):
         ({"nvidia-cuda-runtime": "13.0.96"}, "", "7.0", "capability 7.5"),
         ({"nvidia-cuda-runtime": "13.0.96"}, "", "", None),
         ({"nvidia-cuda-runtime": "14.0.1"}, "535.104.05", "9.0", "CUDA 14 needs driver"),
+        ({"nvidia-cuda-runtime-cu11": "11.7.99"}, "535.104.05", "9.0", "which need 11.8"),
+        ({"nvidia-cuda-runtime-cu11": "11.7.99"}, "535.104.05", "8.9", None),
+        ({"nvidia-cuda-runtime-cu11": "11.8.89"}, "535.104.05", "9.0", None),
+        ({"nvidia-cuda-nvcc-cu11": "11.7.99"}, "535.104.05", "9.0", "which need 11.8"),
+        ({"torch": "2.0.1+cu117"}, "535.104.05", "9.0", "CUDA 11.7 is older"),
+        ({"torch": "2.5.1+cu124"}, "470.256.02", "8.0", "driver 525.60.13"),
+        ({"nvidia-cudnn-cu11": "8.5.0.96"}, "535.104.05", "9.0", "cuDNN 8.5 is older"),
+        ({CUDNN: "9.1.0.70"}, "580.65.06", "12.0", "which need 9.7"),
         ({CUDNN: "9.10.2.21"}, "535.104.05", "7.0", None),
         ({CUDNN: "9.11.0.98"}, "535.104.05", "7.0", "cuDNN 9.11"),
         ({"iree-base-runtime": "3.6.0"}, "470.256.02", "8.0", "IREE needs driver"),

@@ -8,7 +8,7 @@ import pytest
 
 from matrix import host
 from matrix.errors import Unplaceable
-from matrix.executor.devices import Device, ResourceDemand, edge_tpus, nvidia_gpus
+from matrix.executor.devices import Device, ResourceDemand, discover, edge_tpus
 from matrix.executor.resources import NodeResources, choose_device
 from matrix.steps import _vulkan
 from tests.watching import rows
@@ -19,6 +19,10 @@ STAND_INS = f"{Path(__file__).parent}:{os.environ['PATH']}"
 def cards(driver="535.104.05", count=1):
     lines = (f"{n}, GPU-ab{n}, NVIDIA A100, 40960, {driver}, 8.0" for n in range(count))
     return {"PATH": STAND_INS, "CARDS": "\n".join(lines)}
+
+
+def nvidia_gpus():
+    return [device for device in discover({}, contained=False)[0] if "gpu" in device.kinds]
 
 
 def test_discovery_reads_old_drivers_and_keeps_to_the_visible_cards(monkeypatch):
@@ -121,6 +125,8 @@ def test_doctor_names_what_is_there_what_is_missing_and_what_is_broken(matrix, i
     assert "ok       gpu               NVIDIA A100, driver 535.104.05" in fine.stdout
     assert "missing  sandbox           no Docker engine answers" in fine.stdout
     index.refusal = ("/", 401)
-    broken = matrix.plain("doctor", "--json", "--index-url", index.url)
+    no_driver = cards(count=0) | {"SMI_ERROR": "Failed to initialize NVML: Unknown Error"}
+    broken = matrix.plain("doctor", "--json", "--index-url", index.url, **no_driver)
+    assert any(no_driver["SMI_ERROR"] in check["detail"] for check in broken.checks)
     assert broken.code == 3
     assert [check["name"] for check in broken.checks if check["health"] == "broken"] == ["index"]
