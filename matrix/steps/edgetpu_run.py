@@ -35,7 +35,7 @@ def why_unpaired(library: str, package: str, version: str) -> str:
     """Why an interpreter would crash in the libedgetpu with this build label, or "".
 
     The two share structures that changed. Google's builds, all of 2021 or before, are told from
-    later ones by their compiler: every one calls itself runtime 14 or lower.
+    others' later ones by their GCC, since both call themselves runtime 14.
     """
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     is_later = package == "ai_edge_litert" or release >= (2, 10)

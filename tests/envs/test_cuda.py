@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,6 +21,7 @@ from matrix.envs.lock import Recipe
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import resolve
 from matrix.errors import Unresolvable
+from matrix.repro.script import search_paths
 from matrix.sandbox.process import ProcessSandbox
 
 NOW = datetime.now(UTC)
@@ -100,6 +102,15 @@ def test_the_users_own_way_to_libdevice_wins():
     assert xla_variables([Path("/my cache")], {}) == {
         "XLA_FLAGS": "--xla_gpu_cuda_data_dir='/my cache'"
     }
+
+
+def test_a_repro_finds_cudas_compiler_as_its_stage_did(tmp_path):
+    (compiler := tmp_path / "lib/python3.9/site-packages/nvidia/cuda_nvcc").mkdir(parents=True)
+    stage = {"gpu": True, "variables": {"XLA_FLAGS": "--xla_dump_to=x"}, "masked": []}
+    found = search_paths(stage, tmp_path, [])
+    assert str(compiler / "bin") in found["PATH"].split(":")
+    original = xla_variables([compiler], stage["variables"])
+    assert shlex.split(found["XLA_FLAGS"]) == shlex.split(original["XLA_FLAGS"])
 
 
 def test_a_release_for_cuda_10_is_untestable_and_says_why(lock):

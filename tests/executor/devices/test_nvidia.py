@@ -142,6 +142,13 @@ def test_a_card_has_the_memory_that_it_is_sold_with_and_no_more(megabytes, sold_
     assert (half.share_of(card), whole.share_of(card)) == (0.5, 1)
 
 
+def test_a_plain_process_gets_the_variable_by_which_its_vulkan_driver_was_found(monkeypatch):
+    monkeypatch.setitem(host.VARIABLES, "VK_DRIVER_FILES", "/opt/nvidia_icd.json")
+    granted = grant_devices("vulkan", [Device(name="gpu-0", kinds=("gpu", "vulkan"), model="T4")])
+    assert granted.variables(contained=False)["VK_DRIVER_FILES"] == "/opt/nvidia_icd.json"
+    assert "VK_DRIVER_FILES" not in granted.variables(contained=True)
+
+
 def test_a_stage_finds_the_driver_and_cudas_compiler_but_no_other_library(matrix, driver):
     shutil.copytree(driver, libraries := matrix.folder / "system")
     shutil.copy(libraries / "libcuda.so.1", libraries / "libcudnn.so.8")
