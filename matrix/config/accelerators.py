@@ -11,8 +11,8 @@ from matrix.envs import cuda
 Axes = Mapping[str, AxisSpec]
 Stages = Mapping[str, Stage]
 TFLITE_RUNTIME = "tflite-runtime"
-CORAL_RUNTIME, CORAL_PYTHON = f"{TFLITE_RUNTIME}==2.5.0", "3.8"
-"""What Google's last libedgetpu was built against, and the newest Python that has its wheel."""
+CORAL_RUNTIME, CORAL_PYTHON = f"{TFLITE_RUNTIME}==2.7.0", "3.9"
+"""Google's last libedgetpu was built against 2.5. This is PyPI's nearest release for Linux."""
 
 
 def for_accelerators(axes: Axes, stages: Stages) -> tuple[Axes, Stages]:

@@ -74,7 +74,7 @@ def test_the_edge_tpus_default_runtime_is_of_libedgetpus_time_unless_one_is_name
         ]""",
     )
     assert {name: (s.python, s.axes, *s.requirements) for name, s in found.items()} == {
-        "default": ("3.8", (), "tflite-runtime==2.5.0", "numpy<2"),
+        "default": ("3.9", (), "tflite-runtime==2.7.0", "numpy<2"),
         "pinned": (None, ("python",), "tflite-runtime==2.14.0", "numpy"),
         "cpu": (None, ("python",), "tflite-runtime", "numpy<2"),
     }
