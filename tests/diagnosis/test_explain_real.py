@@ -66,7 +66,9 @@ def build():
     n = os.environ["SIZE"]
     return onnx.parser.parse_model(f'''
         <ir_version: 8, opset_import: ["" : 17]>
-        square (float[{n}, {n}] x) => (float[{n}, {n}] y) {{ a = MatMul (x, x)  y = Softmax (a) }}
+        square (float[{n}, {n}] x) => (float[1, 1] y) {{
+            a = MatMul (x, x)  b = Softmax (a)  c = ReduceSum (b)  y = Tanh (c)
+        }}
     ''')
 """
 SIZED_JOB = """
@@ -98,7 +100,7 @@ def suspects(real, *arguments):
 
 
 def timed_cell(real, *arguments):
-    (comparison,) = real("compare", *FLAGS, "--budget", "30s", *arguments).comparisons
+    (comparison,) = real("compare", *FLAGS, "--budget", "5s", *arguments).comparisons
     return comparison["cell"]
 
 

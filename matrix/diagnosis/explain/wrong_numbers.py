@@ -77,7 +77,7 @@ class WrongNumbers:
             except ProbeFailed as why:
                 reasons.append(str(why))
         raise NoExplanation(
-            " ".join([*dict.fromkeys(reasons)][:3])
+            " Also, ".join([*dict.fromkeys(reasons)][:3])
             or f"no ONNX model was seen to run in {self.question.stage}, so no node can be named."
         )
 
@@ -88,14 +88,14 @@ class WrongNumbers:
         if ours.source is not theirs.source:
             given = await self._compare(like, ours.source, theirs.source, INPUTS, in_order=True)
             if largest(given["errors"]):
-                raise SameOutputs("Each side gives it other inputs, so they part before it runs.")
+                raise SameOutputs("the sides give the model other inputs, so they part before it.")
         baseline = theirs.running(theirs.source)
         found = await self._compare(like, ours.running(ours.source), baseline, in_order=True)
         error, rounding = largest(found["errors"]), ROUNDING[outline["precision"]]
         rounding = min(rounding, error / JUMP) if self.is_judged else rounding
         if error <= rounding:
-            how = f"only by {error:.1g} of their size, as rounding may" if error else "not at all"
-            raise SameOutputs(f"the model's outputs differ from those of {theirs.name} {how}.")
+            but = f", but for rounding of {error:.1g}" * bool(error)
+            raise SameOutputs(f"{theirs.name} gives the same outputs for the model{but}.")
         repeated = _repeated(theirs.running(theirs.again or theirs.source))
         noise = largest((await self._compare(like, repeated, baseline, in_order=True))["errors"])
         if noise * JUMP > error:
@@ -137,8 +137,8 @@ class WrongNumbers:
             models = [varied(side, variant) for side in sides]
             if not (await self.probes.ask(models[0]))["outputs"]:
                 return {}
-            runs = (side.running(model) for side, model in zip(sides, models, strict=True))
-            return dict((await self._compare(like, *runs, in_order=False))["errors"])
+            ours, theirs = (side.running(one) for side, one in zip(sides, models, strict=True))
+            return dict((await self._compare(like, ours, theirs, in_order=False))["errors"])
         return None
 
     async def _compare(

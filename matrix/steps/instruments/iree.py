@@ -37,7 +37,8 @@ class FunctionCalls:
             (folder / "model.vmfb").write_bytes(self._module.stashed_flatbuffer_blob)
             self._flags.append(f"--module={folder / 'model.vmfb'}")
             for number, argument in enumerate(arguments):
-                np.save(str(folder / f"{number}.npy"), np.asarray(argument))
+                array = argument.to_host() if hasattr(argument, "to_host") else argument
+                np.save(str(folder / f"{number}.npy"), array)
                 self._flags.append(f"--input=@{folder / f'{number}.npy'}")
 
     def report(self, program: Path) -> None:
