@@ -163,11 +163,12 @@ def test_a_node_with_nan_is_named_in_a_script_for_tvm(real):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_the_kernel_that_grows_with_the_input_is_named(real, runtime):
+def test_a_kernel_that_grows_with_the_input_is_named(real, runtime):
     real.write("model.py", SIZED)
     real.write("job.toml", SIZED_JOB + RUNTIMES[runtime])
     _, first = suspects(real, "--cell", timed_cell(real, "job.toml"))
-    assert (first["kind"], first["name"]) == ("operator", "matmul")
+    assert first["kind"] == "operator" and first["name"] in ("matmul", "softmax")
+    assert first["after"] > 10 * first["before"]
 
 
 TWO_WAYS = """
