@@ -10,6 +10,7 @@ from matrix.db import read
 from matrix.db.database import Database, transaction
 from matrix.db.read import Row
 from matrix.digest import digest
+from matrix.envs.conda_specs import pypi_name
 from matrix.executor.task import JUDGE
 from matrix.steps.switches import TOOLS
 
@@ -68,7 +69,7 @@ def with_answers(db: Database, finding: Row) -> Row:
         WHERE s.cell = ? AND s.key NOT NULL AND s.stage NOT LIKE '%' || ?
     """
     cell = finding["before_cell" if finding["kind"] == "fix" else "after_cell"]
-    packages = {name for (name,) in db.execute(query, [cell, JUDGE])}
+    packages = {pypi_name(name) for (name,) in db.execute(query, [cell, JUDGE])}
     has_switches = any(packages.intersection(tool.packages) for tool in TOOLS.values())
     return finding | latest(db, subject_of_finding(db, finding)) | {"has_switches": has_switches}
 

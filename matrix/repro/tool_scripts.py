@@ -162,8 +162,7 @@ class ToolScripts:
             facts["is_by_row"] = all(port.shape[:1] == [1] for port in interface.inputs) and any(
                 x.shape[:1] > (1,) for x in batch.values()
             )
-            packages = task.spec.lock.packages
-            own = (name for name in ("ai-edge-litert", "tflite-runtime") if name in packages)
+            own = filter(task.spec.lock.version_of, ("ai-edge-litert", "tflite-runtime"))
             facts["module"] = next(own, "tensorflow.lite.python").replace("-", "_")
         return facts
 

@@ -31,6 +31,7 @@ from matrix.diagnosis.session import DiagnosisSession, open_diagnosis
 from matrix.diagnosis.workaround.hook import HookInstaller
 from matrix.diagnosis.workaround.probes import ProbeRunner
 from matrix.diagnosis.workaround.problem import Problem
+from matrix.envs.conda_specs import is_conda, without_build
 from matrix.errors import InfrastructureError, InputError
 from matrix.executor.resources import usable_cores
 from matrix.failures.status import Failure, Outcome
@@ -179,6 +180,7 @@ class BlameRun:
 
         def installed(side: Side, version: str) -> InstalledRelease:
             loader.user_files.restore(task := side.task(package.stages[0]))
+            version = without_build(version) if is_conda(package.name) else version
             return InstalledRelease.of(loader.installer, task.spec, package.project, version)
 
         before, after = self.problem.case.sides

@@ -161,4 +161,6 @@ class ExplainProbes:
 
 def has_tool(task: Task, instrument: str) -> bool:
     """Whether a task's environment has a runtime that the instrument can get into."""
-    return any(task.spec.lock.packages.keys() & set(tool.packages) for tool in TOOLS[instrument])
+    return any(
+        task.spec.lock.version_of(name) for tool in TOOLS[instrument] for name in tool.packages
+    )

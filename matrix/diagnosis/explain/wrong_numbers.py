@@ -218,7 +218,7 @@ class WrongNumbers:
             ("evaluator", "ONNX's reference evaluator", ("onnx", "onnx-weekly")),
         ):
             tasks = (model.task, *model.task.inputs.values())
-            for task in [t for t in tasks if t.spec.lock.packages.keys() & set(packages)][:1]:
+            for task in [t for t in tasks if any(map(t.spec.lock.version_of, packages))][:1]:
                 running = partial(
                     self._in_place_of, task, name, "explaining.runtimes", {"verb": verb}
                 )

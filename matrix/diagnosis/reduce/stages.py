@@ -13,6 +13,7 @@ from matrix.config.options import DEFAULT_MEMORY, DEFAULT_TIMEOUT
 from matrix.db import read
 from matrix.db.database import Database
 from matrix.diagnosis.session import require_result
+from matrix.envs.interpreters import request_for
 from matrix.envs.lock import Recipe
 from matrix.errors import MatrixError, Unresolvable
 from matrix.executor.task import Chain, Task, TaskSpec
@@ -66,7 +67,7 @@ class ReductionStages:
         for task in among:
             if any(map(task.spec.lock.version_of, packages)):
                 return task.spec
-        python, wanted = like.spec.lock.python, (packages[0],)
+        python, wanted = request_for(like.spec.lock), (packages[0],)
         recipe = Recipe(python=python, requirements=wanted, image="cpu", as_of=self.as_of)
         try:
             lock = await self.locks.lock(recipe)
