@@ -215,7 +215,9 @@ def _seeded(tensor: np.ndarray, seed: int) -> str | None:
 
 def _literal(tensor: np.ndarray) -> str:
     kind = "str" if tensor.dtype.kind == "U" else tensor.dtype
-    return f'np.array({_values(tensor.ravel())}, "{kind}").reshape({tensor.shape})'
+    return f'np.array({_values(tensor.ravel())}, "{kind}")' + f".reshape({tensor.shape})" * (
+        tensor.ndim != 1
+    )
 
 
 def _values(flat: np.ndarray) -> str:
@@ -247,7 +249,7 @@ def _deviations(batch: int, outputs: Tensors, reference: Tensors) -> Iterator[De
             tolerance = None if is_text else error / 2 if error < np.inf else scale / 100
             yield place(
                 indexes=worst,
-                expected=_values(want[worst]),
+                expected=_literal(want[worst]),
                 tolerance=tolerance,
                 error=error / scale,
             )

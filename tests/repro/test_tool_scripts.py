@@ -233,5 +233,5 @@ def test_chains_of_scripts_give_the_very_numbers_that_the_steps_gave(real):
         for stage, text in scripts.items():
             (real.folder / f"repro_{stage}.py").write_text(text)
         said = ran(real, " ".join(f"python repro_{s}.py" for s in scripts), cell["id"]).stderr
-        found = re.search(r"(?s)rtol=0, atol=(\S+).*?absolute difference.*?: (\S+)", said)
+        found = re.search(r"(?s)tolerance rtol=0, atol=(\S+).*?absolute difference.*?: (\S+)", said)
         assert found and 1.2 < float(found[2]) / float(found[1]) < 3, said
