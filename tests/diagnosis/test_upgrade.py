@@ -60,6 +60,7 @@ def test_each_held_package_has_its_reason_and_the_output_installs(matrix, index,
     }
     assert (done.lock["free"], done.lock["mended"]) == ("1.2", "1.2")
     assert done.boundaries == [("break", "core", "1.1", "1.2")]
+    assert done.findings[0]["confidence"] > 0.95
     (core,) = [row for row in done.held if row["package"] == "core"]
     assert (core["signature"], core["newest"]) == ("RuntimeError: core is broken", "1.3")
     assert (core["constraint"], core["finding"]) == ("core<1.2", done.findings[0]["id"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 
+from matrix.bisection.algorithms.posterior import Tally, posterior_of
 from matrix.bisection.algorithms.set_trials import (
     SetTrials,
     StagePackage,
@@ -111,6 +112,22 @@ async def _confirm(trials: SetTrials, answer: PassingSet) -> bool:
     ):
         passed = await trials.outcome(answer.versions, passes=RUNS_TO_RECUR)
     return passed is None and None not in failed
+
+
+def confidence(trials: SetTrials, answer: PassingSet, hold: Hold) -> float:
+    """The chance that a proof's failure begins at its release, given every run of the search."""
+    assert hold.proof
+    failure, sides = hold.proof.failure, (answer.versions, hold.proof.versions)
+    others = [s for s in (*trials.passes(), *(s for s, _ in trials.failures())) if s not in sides]
+    # A set with another held release may fail alike, and one without the partner may pass.
+    before = [s for s in others if not any(_has(s, one) for one in answer.holds)]
+    beyond = [s for s in others if _has(s, hold) and failure in trials.seen(s)]
+    groups = (before, sides[:1], sides[1:], beyond)
+    runs = [
+        [outcome for versions in group for outcome in trials.seen(versions)] for group in groups
+    ]
+    tallies = (Tally(at, seen.count(failure), seen.count(None)) for at, seen in enumerate(runs))
+    return posterior_of(tuple(tallies)).flips[1]
 
 
 def _has(versions: VersionSet, hold: Hold) -> bool:

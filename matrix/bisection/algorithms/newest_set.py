@@ -1,8 +1,8 @@
 """The search for the newest set of versions that passes.
 
 It keeps one set that has passed, and only ever raises it. It tries everything at its newest, and
-halves the changes to find a package to hold, until the rest passes. Then it raises each held
-package as far as it goes, alone and with the others. What it asks depends on the answers alone.
+halves the changes to find a package to hold, until the rest passes. It raises each held package as
+far as it goes, alone and then with the others. What it asks depends on the answers alone.
 """
 
 import asyncio
@@ -139,6 +139,9 @@ class UpgradeSearch:
             passing, culprit = await self._first_failing(self._good, top, changes, stay)
             await self._adopt(passing)
             self._held.append(culprit)
+            # Left at an old release, it would make much else fail for nothing.
+            if culprit not in self._samples and await self._later(culprit):
+                await self._raise_alone(culprit)
 
     async def _first_failing(
         self, good: VersionSet, bad: VersionSet, changes: Sequence[StagePackage], stay: VersionSet

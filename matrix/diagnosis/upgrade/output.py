@@ -13,14 +13,12 @@ from packaging.version import Version
 from matrix.cache import git, written
 from matrix.db.read import Row
 from matrix.diagnosis.upgrade.environments import requirement_of
-from matrix.diagnosis.upgrade.subject import Subject
+from matrix.diagnosis.upgrade.subject import HEADER, Subject, is_our_output
 from matrix.envs.lock import Lock, applies, is_url, pin
 from matrix.errors import InputError
 from matrix.host import redact
 from matrix.report.upgrade import held_reason
 from matrix.runner.setup import Setup
-
-HEADER = "# Written by matrix upgrade."
 
 
 def output_paths(output: Path, subject: Subject) -> dict[str, Path]:
@@ -36,9 +34,8 @@ def output_paths(output: Path, subject: Subject) -> dict[str, Path]:
         raise InputError(
             f"--output {output}: give a requirements file such as new.txt, or pylock.toml."
         )
-    sources = {Path(one.name).resolve() for one in subject.lists}
     for path in paths.values():
-        if path.resolve() in sources or not _is_free(path):
+        if not _is_free(path):
             raise InputError(
                 f"--output: {path} is your own file, and is never changed. Give another name."
             )
@@ -51,10 +48,7 @@ def output_paths(output: Path, subject: Subject) -> dict[str, Path]:
 def _is_free(path: Path) -> bool:
     if not os.access(path, os.F_OK):
         return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(HEADER)) in (b"", HEADER.encode())
+    return path.is_file() and (not path.stat().st_size or is_our_output(path))
 
 
 @dataclass(frozen=True)

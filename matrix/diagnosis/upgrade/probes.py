@@ -1,11 +1,11 @@
 """Runs a set of versions as cells of the job, and makes a finding of each proved break."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from matrix.bisection.algorithms.holds import Hold, PassingSet, ProvedBreak
-from matrix.bisection.algorithms.posterior import Tally, posterior_of
 from matrix.bisection.algorithms.set_trials import SetOutcome, Untestable, VersionSet, changed
 from matrix.bisection.context import SearchContext
 from matrix.bisection.failure_search import evidence
@@ -104,14 +104,15 @@ class SetRunner:
                 return False
         return True
 
-    async def finding(self, good: VersionSet, hold: Hold, *, is_older: bool) -> Finding:
+    async def finding(
+        self, good: VersionSet, hold: Hold, confidence: float, *, is_older: bool
+    ) -> Finding:
         """The break of a held package. If its release `is_older` than the good one, the fix."""
         proof, name = hold.proof, hold.package.name
         assert proof, "only a release that failed makes a finding"
         sides, values = self._sides(good, proof), (good[hold.package], proof.release)
         trials = [self._trials(cell) for cell in sides]
         hits = [[t for t in side if t.outcome == proof.failure] for side in trials]
-        tallies = (Tally(at, len(hits[at]), len(trials[at]) - len(hits[at])) for at in (0, 1))
         named = [replace(c, axes=(*c.axes, (name, v))) for c, v in zip(sides, values, strict=True)]
         await asyncio.gather(*map(self.context.runner.run, named))
         step = -1 if is_older else 1
@@ -129,7 +130,7 @@ class SetRunner:
             before=before,
             after=after,
             stage=proof.failure.stage,
-            confidence=int(posterior_of(tuple(tallies)).flips[0] * 1000) / 1000,
+            confidence=int(confidence * 1000) / 1000,
             cells=(named[::step][0], named[::step][1]),
             evidence=", ".join(said[::step]),
             attempt=hits[1][0].attempt,
@@ -156,7 +157,9 @@ class SetRunner:
             return outcome.reason
         trials = (trial for cell in self.cells_of(versions) for trial in self._trials(cell))
         fault = next(t.attempt.fault for t in trials if t.outcome == outcome)
-        return error_line(outcome.signature, fault.message if fault else None)
+        # It is pasted into files and pull requests, where this machine's folders mean nothing.
+        message = re.sub(r"/[^\s'\"(]*/site-packages/", "", fault.message) if fault else None
+        return error_line(outcome.signature, message)
 
     async def _outcome(self, cell: Cell, number: int) -> SetOutcome:
         runner, fresh = self.context.runner, self._fresh(cell)

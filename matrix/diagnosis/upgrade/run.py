@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
-from matrix.bisection.algorithms.holds import PassingSet, Unsettled
+from matrix.bisection.algorithms.holds import PassingSet, Unsettled, confidence
 from matrix.bisection.algorithms.lowest_set import lowest_set
 from matrix.bisection.algorithms.newest_set import newest_set
 from matrix.bisection.algorithms.set_trials import SetTrials, StagePackage, VersionSet, key_of
@@ -184,7 +184,10 @@ class SetSearch:
         first = {proved[h.package]: h for h in reversed(answer.holds) if h.proof}
         holds = sorted(first.values(), key=lambda hold: hold.package)
         self.findings = [
-            await self.runner.finding(answer.versions, h, is_older=is_older) for h in holds
+            await self.runner.finding(
+                answer.versions, h, confidence(self.trials, answer, h), is_older=is_older
+            )
+            for h in holds
         ]
         self.session.store.save_findings(self.findings)
         rows = read.of_runs(self.run.db, "findings", [self.session.store.run])

@@ -33,6 +33,7 @@ LOCK_FILES = (
 )
 """What a project starts from, by preference."""
 MAX_JOB_STARTS = 6
+HEADER = "# Written by matrix upgrade."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,8 @@ def load_subject(options: Options, sources: Sequence[str], *, for_bounds: bool =
     if not (sources or for_bounds) and options.further_files:
         sources, options = options.further_files, replace(options, further_files=None)
     if not (sources or options.axes or (for_bounds and project.tables)):
-        sources = [name for name in LOCK_FILES if Path(name).is_file()][:1]
+        found = (Path(name) for name in LOCK_FILES if Path(name).is_file())
+        sources = [path.name for path in sorted(found, key=is_our_output)][:1]
         reader.notes += [f"Starting from {name}; --from gives another file." for name in sources]
     lists = [read_package_list(name, reader) for name in sources]
     if not options.axes:
@@ -90,6 +92,12 @@ def load_subject(options: Options, sources: Sequence[str], *, for_bounds: bool =
         project=project if project.tables else None,
         own_python=own,
     )
+
+
+def is_our_output(path: Path) -> bool:
+    """Whether `--output` wrote this file."""
+    with path.open("rb") as file:
+        return file.read(len(HEADER)) == HEADER.encode()
 
 
 def _subject(
