@@ -95,6 +95,7 @@ class BoundsResolver:
         )
 
     async def earlier(self, package: StagePackage, version: str) -> Sequence[str]:
+        """The releases before this one that this Python can install, and that no `!=` rules out."""
         requirement, present = self.direct[package], version_key(package.name, version)
         excluded = requirement_of(
             package.name + ",".join(str(s) for s in requirement.specifier if s.operator == "!=")
@@ -113,6 +114,7 @@ class BoundsResolver:
         ]
 
     async def lower(self, base: VersionSet, pins: VersionSet) -> VersionSet | None:
+        """Resolve the direct dependencies, then date the others, then add the project unchecked."""
         with suppress(Unresolvable):
             stages = list(self.resolver.needs)
             recipes = await asyncio.gather(*(self._recipe(s, base, pins) for s in stages))
@@ -141,10 +143,12 @@ class BoundsResolver:
         )
         lines = (*self.wanted[stage], *(pin(n, chosen.packages[n]) for n in sorted(named)))
         dated = replace(needs.recipe, requirements=lines, constraints=tuple(limits), as_of=None)
-        if not self.projects[stage]:
-            return dated
-        packages = (await locks.lock(dated)).packages | {PYTHON: present[PYTHON]}
-        return self.resolver.pinning(stage, packages | dict(self.projects[stage]), exact=True)
+        # What was new beside an old release may be older than this Python, and have no wheel.
+        with suppress(Unresolvable):
+            lock = await locks.lock(dated)
+            chosen = lock if set(lock.from_source) <= set(chosen.from_source) else chosen
+        packages = {**chosen.packages, **self.projects[stage], PYTHON: present[PYTHON]}
+        return self.resolver.pinning(stage, packages, exact=True)
 
 
 async def _required_by(

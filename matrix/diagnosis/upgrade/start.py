@@ -110,10 +110,10 @@ class StartFinder:
             if not versions:
                 pins = _pins(recipe, python).items()
                 self.before = {**self.before, **{StagePackage(stage, n): v for n, v in pins}}
-            resolver.needs[stage] = await self._needs(stage, recipe, is_locked=bool(versions))
+            resolver.needs[stage] = await self._needs(stage, recipe)
         return versions
 
-    async def _needs(self, stage: str, start: Recipe, *, is_locked: bool) -> StageNeeds:
+    async def _needs(self, stage: str, start: Recipe) -> StageNeeds:
         """A pin says where a package starts, and a range or a declaration how far it may go."""
         python, present = self.resolver.pythons[stage], of_stage(self.before, stage)
         job, lists = self.subject.job, self.subject.lists
@@ -158,7 +158,7 @@ class StartFinder:
             as_of=job.as_of or "now",
         )
         if indirect:
-            recipe = await self._with_unclaimed(recipe, indirect, present if is_locked else {})
+            recipe = await self._with_unclaimed(recipe, indirect, present)
         return StageNeeds(recipe, limits)
 
     def _is_met(self, declaration: Declaration, present: Mapping[str, str]) -> bool:
@@ -186,8 +186,8 @@ class StartFinder:
         """Add those of a lock's packages that nothing declared needs, so that none is lost."""
         needed: Mapping[str, str] = {}
         with suppress(Unresolvable):
-            exact = replace(recipe, constraints=tuple(limit_lines(present, present)))
-            needed = (await self.resolver.locks.lock(exact)).packages
+            keep = tuple((n, v) for n, v in present.items() if n != PYTHON and not is_url(v))
+            needed = (await self.resolver.locks.lock(replace(recipe, keep=keep))).packages
         lines = (line for line in listed if requirement_of(line).name not in needed)
         return replace(recipe, requirements=tuple(sorted({*recipe.requirements, *lines})))
 
@@ -237,6 +237,9 @@ class StartFinder:
         is_locked = all(StagePackage(stage, PYTHON) in self.before for stage in start)
         if not is_locked and (nearest := await self._at_least(pins, keeps=True)):
             yield "at the nearest releases that this Python can install", nearest
+        in_lock = dict.fromkeys(start, self.subject.locked)
+        if self.subject.locked and (locked := await self._at_least(in_lock, keeps=True)):
+            yield "at the versions of the project's lock", locked
         if newest := await self._at_least(pins):
             yield "at the newest releases", newest
         is_open = self.earlier_python or not any(pins.values())
@@ -282,7 +285,7 @@ class StartFinder:
         )
 
     async def _earlier_days(self) -> list[datetime]:
-        """Times just after the direct packages' releases, going back twice as far each time."""
+        """Days of the direct packages' releases, going back in growing steps."""
         times: set[datetime] = set()
         for stage, needs in self.resolver.needs.items():
             is_local = any(requirement_of(line).url for line in needs.recipe.requirements)
@@ -294,9 +297,8 @@ class StartFinder:
         days = sorted(
             {time.replace(hour=23, minute=59, second=59, microsecond=0) for time in times}
         )[::-1]
-        steps = [2**n for n in range(len(days).bit_length()) if 2**n < len(days)]
-        rest = [(steps[-1] + len(days)) // 2, len(days) - 1] if steps else []
-        return [days[at] for at in dict.fromkeys([*steps, *rest])]
+        steps = (round(1.5**n) for n in range(2 * len(days).bit_length()))
+        return [days[at] for at in dict.fromkeys(min(step, len(days) - 1) for step in steps)]
 
     async def _upgraded_on_earlier_python(self, start: Recipes) -> VersionSet | None:
         """Old releases may need the old Python, and only some new ones work at all."""

@@ -1,8 +1,9 @@
 """What is upgraded: a command with an environment file or this folder's project, or a job."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
@@ -47,6 +48,8 @@ class Subject:
     project: Project | None = None
     own_python: str | None = None
     """The Python that the files were made for, if they say."""
+    locked: Mapping[str, str] = field(default_factory=dict)
+    """For `bounds`, the versions in the project's lock, which may pass where the newest do not."""
     index_options: Sequence[str] = ()
     """The lines by which the files name their indexes."""
 
@@ -67,8 +70,7 @@ def load_subject(options: Options, sources: Sequence[str], *, for_bounds: bool =
     if not (sources or for_bounds) and options.further_files:
         sources, options = options.further_files, replace(options, further_files=None)
     if not (sources or options.axes or (for_bounds and project.tables)):
-        found = (Path(name) for name in LOCK_FILES if Path(name).is_file())
-        sources = [path.name for path in sorted(found, key=is_our_output)][:1]
+        sources = _lock_of_folder()
         reader.notes += [f"Starting from {name}; --from gives another file." for name in sources]
     lists = [read_package_list(name, reader) for name in sources]
     if not options.axes:
@@ -91,6 +93,7 @@ def load_subject(options: Options, sources: Sequence[str], *, for_bounds: bool =
         declarations=beside,
         project=project if project.tables else None,
         own_python=own,
+        locked=_locked_versions() if for_bounds and not lists else {},
     )
 
 
@@ -98,6 +101,20 @@ def is_our_output(path: Path) -> bool:
     """Whether `--output` wrote this file."""
     with path.open("rb") as file:
         return file.read(len(HEADER)) == HEADER.encode()
+
+
+def _lock_of_folder() -> list[str]:
+    found = (Path(name) for name in LOCK_FILES if Path(name).is_file())
+    return [path.name for path in sorted(found, key=is_our_output)][:1]
+
+
+def _locked_versions() -> dict[str, str]:
+    """The lock is only a second choice, so one that cannot be read is passed over."""
+    with suppress(InputError):
+        lists = [read_package_list(name, RequirementsReader()) for name in _lock_of_folder()]
+        wanted = (requirement_of(line) for one in lists for line in one.requirements)
+        return {r.name: version for r in wanted if (version := pinned_version(r))}
+    return {}
 
 
 def _subject(
