@@ -18,7 +18,7 @@ from matrix.bisection.algorithms.transitions import (
 )
 from matrix.failures.status import Failure
 
-RELEASES, HISTORIES, UPGRADES = 64, 1000, 200
+RELEASES, HISTORIES, UPGRADES = 64, 1000, 100
 FAULT = Failure("check", "the planted fault")
 
 

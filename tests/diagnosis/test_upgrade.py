@@ -257,4 +257,3 @@ assert p19.VERSION < "1.5" or p52.VERSION < "1.2", "pair"
     assert done.lock == newest | {"p07": "1.2", "p41": "1.5", "p19": "1.4"}
     assert done.reused >= 20 and done.executed + done.reused <= 80
     assert [f["requires"] for f in done.findings] == [{}, {"p52": ["1.7"]}, {}]
-    print(done.executed, done.reused)

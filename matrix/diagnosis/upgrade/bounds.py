@@ -131,6 +131,7 @@ class BoundsResolver:
         )
         wanted = [r for r in self.requirements(stage) if r.name in present]
         named = {r.name: present[r.name] for r in wanted if not is_url(present[r.name])}
+        stay = sorted(item for item in present.items() if not is_url(item[1]))
         lowered = {package.name for package in self.direct}
         limits = [c for c in needs.recipe.constraints if requirement_of(c).name not in lowered]
         chosen = await locks.lock(
@@ -138,7 +139,7 @@ class BoundsResolver:
                 needs.recipe,
                 requirements=(*self.wanted[stage], *(pin(*item) for item in sorted(asked.items()))),
                 constraints=(*limits, *limit_lines({}, named)),
-                keep=tuple(sorted(item for item in named.items() if item[0] not in asked)),
+                keep=tuple(item for item in stay if item[0] not in (PYTHON, *asked)),
             )
         )
         lines = (*self.wanted[stage], *(pin(n, chosen.packages[n]) for n in sorted(named)))
