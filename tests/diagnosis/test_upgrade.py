@@ -63,6 +63,7 @@ def test_each_held_package_has_its_reason_and_the_output_installs(matrix, index,
     }
     assert (done.lock["free"], done.lock["mended"]) == ("1.2", "1.2")
     assert done.boundaries == [("break", "core", "1.1", "1.2")]
+    assert done.findings[0]["confidence"] > 0.95
     (core,) = [row for row in done.held if row["package"] == "core"]
     assert (core["signature"], core["newest"]) == ("RuntimeError: core is broken", "1.3")
     assert (core["constraint"], core["finding"]) == ("core<1.2", done.findings[0]["id"])
@@ -259,7 +260,6 @@ assert p19.VERSION < "1.5" or p52.VERSION < "1.2", "pair"
     assert done.lock == newest | {"p07": "1.2", "p41": "1.5", "p19": "1.4"}
     assert done.reused >= 20 and done.executed + done.reused <= 80
     assert [f["requires"] for f in done.findings] == [{}, {"p52": ["1.7"]}, {}]
-    print(done.executed, done.reused)
 
 
 def test_conda_packages_are_upgraded_and_keep_their_builds(matrix, index, channel):

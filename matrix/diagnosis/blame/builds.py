@@ -106,7 +106,7 @@ class CommitBuilder:
     def _build(self, spec: TaskSpec, url: str) -> None:
         """Put the wheel into the cache, where the resolver and the nodes will find it."""
         installer = self.locks.installer
-        python = interpreter_of(installer.cache, spec.lock)
+        python = interpreter_of(installer.cache, spec.lock, installer.indexes)
         image = "compilers" if self.is_native and spec.image == "cpu" else None
         try:
             sources.wheel(

@@ -96,6 +96,7 @@ class BoundsResolver:
         )
 
     async def earlier(self, package: StagePackage, version: str) -> Sequence[str]:
+        """The releases before this one that this Python can install, and that no `!=` rules out."""
         requirement, present = self.direct[package], version_key(package.name, version)
         excluded = requirement_of(
             package.name + ",".join(str(s) for s in requirement.specifier if s.operator == "!=")
@@ -114,6 +115,7 @@ class BoundsResolver:
         ]
 
     async def lower(self, base: VersionSet, pins: VersionSet) -> VersionSet | None:
+        """Resolve the direct dependencies, then date the others, then add the project unchecked."""
         with suppress(Unresolvable):
             stages = list(self.resolver.needs)
             recipes = await asyncio.gather(*(self._recipe(s, base, pins) for s in stages))
@@ -130,6 +132,7 @@ class BoundsResolver:
         )
         wanted = [r for r in self.requirements(stage) if r.name in present]
         named = {r.name: present[r.name] for r in wanted if not is_url(present[r.name])}
+        stay = sorted(item for item in present.items() if not is_url(item[1]))
         lowered = {package.name for package in self.direct}
         limits = [c for c in needs.recipe.constraints if requirement_of(c).name not in lowered]
         chosen = await locks.lock(
@@ -137,15 +140,17 @@ class BoundsResolver:
                 needs.recipe,
                 requirements=(*self.wanted[stage], *(pin(*item) for item in sorted(asked.items()))),
                 constraints=(*limits, *limit_lines({}, named)),
-                keep=tuple(sorted(item for item in named.items() if item[0] not in asked)),
+                keep=tuple(item for item in stay if item[0] not in (PYTHON, *asked)),
             )
         )
         lines = (*self.wanted[stage], *(pin(n, chosen.packages[n]) for n in sorted(named)))
         dated = replace(needs.recipe, requirements=lines, constraints=tuple(limits), as_of=None)
-        if not self.projects[stage]:
-            return dated
-        packages = (await locks.lock(dated)).packages | {PYTHON: present[PYTHON]}
-        return self.resolver.pinning(stage, packages | dict(self.projects[stage]), exact=True)
+        # What was new beside an old release may be older than this Python, and have no wheel.
+        with suppress(Unresolvable):
+            lock = await locks.lock(dated)
+            chosen = lock if set(lock.from_source) <= set(chosen.from_source) else chosen
+        packages = {**chosen.packages, **self.projects[stage], PYTHON: present[PYTHON]}
+        return self.resolver.pinning(stage, packages, exact=True)
 
 
 async def _required_by(
