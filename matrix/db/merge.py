@@ -66,6 +66,7 @@ class _Merge:
         """The same for all their runs, with those that need not be taken in."""
 
     def run(self) -> Merged:
+        """Take in every table, each after those that it refers to."""
         self._take_runs()
         for table in BY_CONTENT:
             self._ours.table(table).insert_all(self._theirs.table(table).rows, ignore=True)

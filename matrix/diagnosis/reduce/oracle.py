@@ -81,7 +81,7 @@ class Oracle(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FailureOracle:
+class SignatureOracle:
     """Runs candidates on both sides, and compares their failures with the original's."""
 
     stages: ReductionStages

@@ -7,7 +7,6 @@ from matrix.bisection.algorithms.delta_debugging import neighbourhoods, shorten,
 from matrix.cache.files import File
 from matrix.db.read import Row
 from matrix.diagnosis.reduce.cutter import ModelCutter
-from matrix.diagnosis.reduce.metric_oracle import MetricOracle
 from matrix.diagnosis.reduce.models import (
     TFLITE,
     ModelFormat,
@@ -20,12 +19,13 @@ from matrix.diagnosis.reduce.models import (
 from matrix.diagnosis.reduce.oracle import (
     NO_ALIASES,
     Aliases,
-    FailureOracle,
     Oracle,
     ProbeSide,
+    SignatureOracle,
     Verdict,
 )
 from matrix.diagnosis.reduce.output import files_of
+from matrix.diagnosis.reduce.ratio_oracle import RatioOracle
 from matrix.diagnosis.reduce.stages import Irreducible, ReductionStages
 from matrix.errors import InputError
 from matrix.executor.task import Task
@@ -129,11 +129,9 @@ class Reduction:
     def _oracle(self, cutter: ModelCutter) -> Oracle:
         stages, source, bad, good = self.stages, cutter.source, self.bad, self.good
         if self.metric and good:
-            return MetricOracle(
-                stages=stages, bad=bad, good=good, metric=self.metric, source=source
-            )
+            return RatioOracle(stages=stages, bad=bad, good=good, metric=self.metric, source=source)
         assert self.failure, "what is no metric finding has failed"
-        return FailureOracle(
+        return SignatureOracle(
             stages=stages,
             bad=bad,
             good=good,

@@ -28,7 +28,7 @@ MOST_ROUNDS = 20
 
 
 @dataclass(kw_only=True)
-class MetricOracle:
+class RatioOracle:
     """Measures candidates on both sides in turn, and compares them with the finding's step."""
 
     stages: ReductionStages
