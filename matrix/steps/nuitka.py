@@ -87,6 +87,10 @@ def _require_tools(mode: str) -> None:
         unplaceable("a standalone program needs patchelf: install it, or use --sandbox docker")
     if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
         unplaceable("this interpreter has no Python.h: install its headers, or give --python X.Y")
+    folders = [Path(sys.base_prefix, "lib"), *map(sysconfig.get_config_var, ("LIBDIR", "LIBPL"))]
+    if mode != "module" and not any(any(Path(f).glob("libpython*")) for f in folders if f):
+        # conda-forge's 3.15 comes without it.
+        unplaceable("this interpreter has no libpython to link with: give --python 3.14 or older")
 
 
 def _runs_only_as_script(program: Path) -> bool:

@@ -21,7 +21,7 @@ STAGES = {
     "keras": 'with.model = "cnn.py"',
     "onnx": 'with.model = "square.py"',
     "tflite-model": 'with.model = "doubler.py", packages = ["ai-edge-litert"]',
-    "nuitka": 'with = { program = "word_count.py", flags = "--lto=no" }',
+    "nuitka": 'with = { program = "word_count.py", flags = "--lto=no" }, python = "3.14"',
 }
 CHAINS = [
     "keras tf2onnx onnxruntime",
@@ -54,6 +54,12 @@ def test_no_step_is_left_out():
 def test_the_defaults_load_a_model(real, chain):
     cell = real("run", write_job(real, chain)).cell()
     assert cell["status"] == "pass", cell["message"]
+
+
+def test_nuitka_is_not_blamed_for_an_interpreter_without_libpython(real):
+    job = write_job(real, "nuitka", nuitka=STAGES["nuitka"].replace("3.14", "3.15"))
+    cell = real("run", job).cell()
+    assert (cell["status"], "no libpython" in cell["message"]) == ("unplaceable", True)
 
 
 def test_the_edge_tpus_default_interpreter_loads_a_model(real):
