@@ -19,6 +19,7 @@ from matrix.config.axes.listed import ImagesAxis
 from matrix.config.job import Axis, Job, Scalar, Stage, fill
 from matrix.config.requirements import Project, path_from
 from matrix.envs import cuda, sources
+from matrix.envs.conda_specs import is_conda, pypi_name
 from matrix.envs.lock import Recipe
 from matrix.errors import InputError
 from matrix.executor import outside_paths
@@ -97,6 +98,8 @@ class StageLayouts:
 
     def fixed(self, line: str) -> str:
         """The requirement with a branch as its commit, and a local path as its contents."""
+        if is_conda(line):
+            return line
         if line not in self.fixed_lines:
             requirement = Requirement(line)
             requirement.name = canonicalize_name(requirement.name)
@@ -119,7 +122,7 @@ class StageLayouts:
         return {
             **{name: host.VARIABLES[name] for name in stage.pass_env if name in host.VARIABLES},
             **{name: fill(value, used) for name, value in stage.env.items()},
-            **{"MATRIX_AXIS_" + re.sub(r"\W", "_", n).upper(): value for n, value in used.items()},
+            **{axis_variable(name): value for name, value in used.items()},
             "MATRIX_NEEDS": " ".join(stage.ancestors),
         }
 
@@ -210,6 +213,7 @@ class StageLayouts:
         key = (stage.name, *files.items())
         if key not in self._snapshots:
             packages |= {*self.varied}
+            packages = {pypi_name(name) if is_conda(name) else name for name in packages}
             packages |= {*own_package(self.job.folder, stage, files, packages)}
             seen = self.workspace.without_shadows(files, sorted(packages))
             self._snapshots[key] = snapshot(self.workspace.cache, seen)
@@ -235,6 +239,11 @@ class StageLayouts:
         if not url.startswith("file:"):
             return url
         return keep_local(self.workspace, Path(unquote(urlsplit(url).path)))
+
+
+def axis_variable(axis: str) -> str:
+    """The variable that tells a stage its value of an axis."""
+    return "MATRIX_AXIS_" + re.sub(r"\W", "_", axis).upper()
 
 
 def keep_local(workspace: Workspace, path: Path) -> str:
