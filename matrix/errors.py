@@ -40,6 +40,12 @@ class InputsLost(InfrastructureError):
     is_retryable = False
 
 
+class NotStored(InfrastructureError):
+    """A run without a network needs something that its bundle or the cache lacks."""
+
+    is_retryable = False
+
+
 class Unresolvable(MatrixError):
     """An environment cannot be resolved or built. If `lasting`, a later run would find the same."""
 

@@ -35,7 +35,10 @@ async def build_line(context: SearchContext, boundary: Boundary) -> BuildLine | 
     if not (first and second):
         return None
     later, earlier = await context.locks.in_thread(
-        lambda: (_rebuilds(context, first, package)[1], _rebuilds(context, second, package)[0])
+        lambda: (
+            rebuilds_around(context, first, package)[1],
+            rebuilds_around(context, second, package)[0],
+        )
     )
     locked = {found.before: first.packages[package], found.after: second.packages[package]}
     if len(set(map(without_build, locked.values()))) == 1:
@@ -67,7 +70,9 @@ def _lock_with(context: SearchContext, cell: Cell, package: str) -> Lock | None:
     return next((lock for lock in locks if package in lock.packages), None)
 
 
-def _rebuilds(context: SearchContext, lock: Lock, package: str) -> tuple[list[str], list[str]]:
+def rebuilds_around(
+    context: SearchContext, lock: Lock, package: str
+) -> tuple[list[str], list[str]]:
     """The builds like the lock's before it and after it, one for each build number."""
     channels, python = context.locks.index.conda, lock.interpreter.split("-")[1]
     if not (own := channels.find(package, lock.packages[package])):

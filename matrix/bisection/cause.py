@@ -19,6 +19,7 @@ from matrix.bisection.line import Boundary, pin_text
 from matrix.envs.conda_specs import CONDA_PYTHON, as_compared, is_conda, package_of, without_build
 from matrix.envs.lock import Lock, Recipe, is_url, pin
 from matrix.errors import InfrastructureError, Unresolvable
+from matrix.failures.status import Status
 from matrix.formatting import short
 from matrix.records import Cell, Difference, Finding, FindingKind
 from matrix.runner.cells import is_excluded
@@ -286,6 +287,11 @@ async def _with_cause(context: SearchContext, boundary: Boundary, finding: Findi
     # A swap may have passed by luck, which its confirmation then shows.
     if not (changes := await search.culprits() or await replace(search, firmly=True).culprits()):
         return finding
+    probes = (result for cell, result in context.runner.results.items() if cell.overrides)
+    if len({name for _, name in changes}) > 1 and any(r.status is Status.ERROR for r in probes):
+        # A swap that could not be tested may have cleared some of them.
+        note = "its cause is not known, since not every swap of packages could be tested"
+        return replace(finding, notes=[*finding.notes, note])
     locks = {s: (swap.other, swap.base) for s, swap in search.swaps.items()}
     step = 1 if finding.cells[0] == boundary.good else -1
     cause = [

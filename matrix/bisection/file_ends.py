@@ -25,10 +25,8 @@ from matrix.errors import InfrastructureError, Unresolvable
 from matrix.records import Cell
 
 
-async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
-    """Find the changes that make the good file bad, then the release of each."""
-    context = bisector.context
-    bisector.notes += ends.notes
+async def cells_of(context: SearchContext, ends: FileEnds) -> tuple[Cell, Cell]:
+    """The good cell and the bad one, each with its file's recipe as its override."""
     (stage,) = context.job.stages.values()
     as_of = context.job.as_of or await context.locks.in_thread(lambda: _date_of(context, ends))
     plain = context.planner.recipe(stage, Cell(stage.name, ()))
@@ -47,7 +45,16 @@ async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
         Cell(stage.name, (("freeze", end.name),), ((stage.name, recipe),))
         for end, recipe in zip((ends.good, ends.bad), recipes, strict=True)
     )
-    pair = Ends(good, bad, frozenset([stage.name]))
+    return good, bad
+
+
+async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
+    """Find the changes that make the good file bad, then the release of each."""
+    context = bisector.context
+    bisector.notes += ends.notes
+    good, bad = await cells_of(context, ends)
+    recipes = [cell.overrides[0][1] for cell in (good, bad)]
+    pair = Ends(good, bad, frozenset([good.target]))
     ran = await asyncio.gather(*(context.runner.run(end, swept=True) for end in (good, bad)))
     if not bisector.metric:
         await check_ends(context, [pair])

@@ -15,7 +15,7 @@ from matrix import liveness
 from matrix.cache.directory import MADE_IN_PLACE, Cache, remove
 
 OUTPUTS = ("artefacts", "files")
-DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "remade", "private")
+DOWNLOADS = ("uv", "uv-builds", "bytecode", "conda", "git", "pages", "lists", "remade", "private")
 """Stores that others link to. They keep no record of use, so they go whole, and between runs."""
 
 

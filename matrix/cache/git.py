@@ -1,6 +1,7 @@
 """Mirrors of git repositories, and the commits in them."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from matrix.errors import InfrastructureError, InputError
 
 GIT_URL = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]*)(@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
 _fetched: dict[tuple[Cache, str], "Repository"] = {}
+_offline: list[tuple[Path | None, Callable[[str], Exception]]] = []
 
 
 @dataclass(frozen=True)
@@ -100,14 +102,34 @@ def repository(cache: Cache, url: str) -> Repository:
     return _fetched[key]
 
 
+def stay_offline(bundle: Path | None, lacks: Callable[[str], Exception]) -> None:
+    """From now on reach no server. `lacks` makes the error for a repository that has no copy."""
+    _offline[:] = [(bundle, lacks)]
+
+
+def fetched() -> list[Repository]:
+    """The repositories on servers that this run has read."""
+    return [found for found in _fetched.values() if not found.url.startswith("file:")]
+
+
 def _fetch(cache: Cache, url: str) -> Repository:
     cache.lease()
     mirror = cache.folder("git") / digest(host.redact(url))
+    source = url
+    for bundle, lacks in () if url.startswith("file:") else _offline:
+        copies = [bundle / "git" / mirror.name] if bundle else []
+        if not (kept := next((c for c in (*copies, mirror) if (c / "HEAD").exists()), None)):
+            raise lacks(f"the repository {host.redact(url)}")
+        if kept == mirror:
+            return Repository(url, mirror)
+        source = str(kept)
     with FileLock(f"{mirror}.lock"):
         _git(mirror.parent, "init", "--quiet", "--bare", mirror.name)
         refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/default")
         try:
-            _git(mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *refs)
+            _git(
+                mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", source, *refs
+            )
         except InfrastructureError as error:
             if re.search(r"not found|does not appear to be a git repository", str(error)):
                 raise InputError(f"{host.redact(url)} is no git repository.") from error
@@ -118,6 +140,7 @@ def _fetch(cache: Cache, url: str) -> Repository:
 
 def _git(folder: Path, *arguments: str) -> str:
     variables = host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    variables |= {"GIT_ALLOW_PROTOCOL": "file"} if _offline else {}
     done = host.call(["git", "-C", folder, *arguments], variables=variables)
     if done.returncode:
         raise InfrastructureError(f"git failed: {host.redact(done.stderr.strip())}")

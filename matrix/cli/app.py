@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from matrix.cli import (
+    bundle,
     compare,
     doctor,
     init,
@@ -62,3 +63,4 @@ def command() -> Any:
 
 for module in (run, compare, upgrade, init, nightly, results, repro, reduce, workaround, doctor):
     app.add_typer(module.commands)
+app.add_typer(bundle.commands)

@@ -69,7 +69,7 @@ def _with_flags(
     without: Collection[str],
 ) -> Command:
     keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = [field for field in fields(Options) if field.name not in ("job", "command", *without)]
+    shared = [f for f in fields(Options) if f.name not in ("job", "command", "ends", *without)]
     own = dict(list(inspect.signature(command).parameters.items())[1:])
 
     @wraps(command)

@@ -1,11 +1,16 @@
 """`matrix run` and `matrix bisect`."""
 
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from matrix.cli.flags import with_options
 from matrix.config.options import HOW, WHAT, FailOn, Options
+
+if TYPE_CHECKING:
+    from matrix.config.ends import FileEnds, PinnedEnds
+    from matrix.config.job import Job
 
 commands = typer.Typer()
 
@@ -60,17 +65,29 @@ def bisect(
 
     matrix bisect --good date==2024-06-01 --bad date==2024-07-01 --with onnx -- pytest
     """
+    from matrix.cli.execute import execute_job
+
+    job, ends, frozen = load_ends(options, good or [], bad or [])
+    execute_job(job, options, lambda run: run.bisect(ends), frozen)
+
+
+def load_ends(
+    options: Options, good: list[str], bad: list[str]
+) -> "tuple[Job, PinnedEnds | FileEnds, tuple[str, ...]]":
+    """A bisection's job and ends, and the requirements of its two environment files, if any."""
     from matrix.bisection.python_ends import pythons_of_ends
-    from matrix.cli.execute import execute_job, faults_as_json
+    from matrix.cli.execute import faults_as_json
     from matrix.config.conda_files import installable_ends
     from matrix.config.ends import FileEnds, load_bisection
     from matrix.envs.releases import ReleaseIndex
 
-    job, ends = load_bisection(options, good or [], bad or [])
+    typed = [*(("--good", end) for end in good), *(("--bad", end) for end in bad)]
+    options = replace(options, ends=[word for pair in typed for word in pair])
+    job, ends = load_bisection(options, good, bad)
     with faults_as_json(options):
         if not isinstance(ends, FileEnds) and (pythons := pythons_of_ends(job, ends)):
-            good = [*(good or []), f"python=={pythons[0]}"]
-            bad = [*(bad or []), f"python=={pythons[1]}"]
+            good = [*good, f"python=={pythons[0]}"]
+            bad = [*bad, f"python=={pythons[1]}"]
             job, ends = load_bisection(options, good, bad)
     frozen: tuple[str, ...] = ()
     if isinstance(ends, FileEnds):
@@ -79,4 +96,4 @@ def bisect(
         frozen = ends.good.requirements + ends.bad.requirements
         if options.dry_run and ends.notes:
             typer.echo("\n".join(ends.notes), err=True)
-    execute_job(job, options, lambda run: run.bisect(ends), frozen)
+    return job, ends, frozen

@@ -123,6 +123,7 @@ class Downloads:
             client.check(url, response)
             with target.open("wb") as file:
                 file.writelines(response.iter_content(1 << 20))
+        client.keep_archive(url, target)
 
     def _keep_project(self, archive: Path, url: str) -> str:
         with self.cache.scratch() as scratch:

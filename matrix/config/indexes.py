@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import canonicalize_name
 
 from matrix import host
+from matrix.config.offline import with_network_flags
 from matrix.config.options import Options
 from matrix.config.requirements import RequirementsReader, expand_variables, parse, path_from
 from matrix.config.schema import IndexTable, JobTable
@@ -23,6 +24,7 @@ from matrix.envs.index_settings import (
     configured_indexes,
     without_token,
 )
+from matrix.envs.local_urls import path_of
 from matrix.errors import InputError
 
 
@@ -44,13 +46,16 @@ def indexes(
         *(_channel(given, Path.cwd(), "--channel") for given in options.channels or ()),
         *(_channel(given, folder, f"{place}, channels") for given in job.channels),
     ]
-    return IndexSettings(
+    settings = IndexSettings(
         _url(default),
         tuple(map(_url, extra)),
         tuple(links),
         tuple(entries),
         tuple(dict.fromkeys(channels)),
     )
+    if reader.no_index and not links:
+        reader.notes.append("A file's --no-index is not applied, since there is no --find-links.")
+    return with_network_flags(settings, options, reader.no_index and bool(links))
 
 
 def _channel(given: str, start: Path, place: str) -> CondaChannel:
@@ -100,8 +105,14 @@ def _url(url: str, place: str = "") -> str:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and url.split() == [url]:
             return url
+    path = path_of(url) if url.startswith("file:") else Path(url).expanduser()
+    if url and os.path.isdir(path):  # noqa: PTH112
+        if not any(path.glob("*.whl")):
+            return path.resolve().as_uri()
+        raise InputError(f'{place}the index "{url}" is a folder of wheels. Use --find-links.')
     raise InputError(
-        f'{place}the index "{host.redact(url)}" is no http(s) URL. For a folder, use --find-links.'
+        f'{place}the index "{host.redact(url)}" is no http(s) URL, and no folder. '
+        "For a folder of wheels, use --find-links."
     )
 
 

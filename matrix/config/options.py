@@ -108,6 +108,13 @@ class Options:
     find_links: Annotated[
         Many, _flag(WHERE, "--find-links", "FOLDER|URL", "Wheels beside those of the indexes.")
     ] = None
+    no_index: Annotated[bool, _flag(WHERE, "--no-index", None, "Use only --find-links.")] = False
+    offline: Annotated[
+        bool, _flag(WHERE, "--offline", None, "Use only what the cache holds.", envvar="UV_OFFLINE")
+    ] = False
+    bundle: Annotated[
+        Path | None, _flag(WHERE, "--bundle", "FOLDER", "Use only what `matrix bundle` gathered.")
+    ] = None
     channels: Annotated[
         Many, _flag(WHERE, "--channel", "NAME|URL|FOLDER", "For conda:NAME. Default: conda-forge.")
     ] = None
@@ -167,3 +174,5 @@ class Options:
 
     job: str | None = None
     command: Sequence[str] = ()
+    ends: Sequence[str] = ()
+    """A bisection's `--good` and `--bad`, as they were typed."""

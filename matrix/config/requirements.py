@@ -32,7 +32,7 @@ LOCAL_PATH = re.compile(
 )
 BARE_URL = re.compile(r"(?P<url>(git\+|file:|https?://).*?)(?P<marker>(\s+;|;\s).*)?", re.DOTALL)
 URL_HASH = re.compile(r"[#&](md5|sha1|sha224|sha256|sha384|sha512)=(\w+)")
-IGNORED_OPTION = re.compile(r"--(?!req|con|edit|hash|index|pypi|extra|find|prefer)")
+IGNORED_OPTION = re.compile(r"--(?!req|con|edit|hash|index|pypi|extra|find|prefer|no-index)")
 """One of pip's options that is not applied. pip takes abbreviations."""
 
 
@@ -117,6 +117,7 @@ class RequirementsReader:
     index_url: str | None = None
     extra_index_urls: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
+    no_index: bool = False
     origins: dict[str, set[str]] = field(default_factory=dict)
     """The packages that lock files took from each index other than PyPI."""
     constraints: list[str] = field(default_factory=list)
@@ -158,6 +159,7 @@ class RequirementsReader:
         beside = path.parent if path.is_file() else folder
         for place, entry, options in _lines(text, path, self.notes):
             self.index_url = options.index_url or self.index_url
+            self.no_index |= bool(options.no_index)
             self.extra_index_urls += options.extra_index_urls or ()
             for link in options.find_links or ():
                 is_beside = os.path.isdir(beside / link)  # noqa: PTH112

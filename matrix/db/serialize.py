@@ -146,6 +146,8 @@ def _indexes(indexes: IndexSettings) -> Json:
             for r in indexes.entries
         ],
         **({"channels": list(map(_channel, indexes.channels))} if indexes.channels else {}),
+        **({"no_index": True} if indexes.no_index else {}),
+        **({"bundle": indexes.bundle, "arguments": indexes.arguments} if indexes.bundle else {}),
     }
 
 

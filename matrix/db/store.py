@@ -143,6 +143,11 @@ class Store:
             return Lock.loads(lock) if lock else Unresolvable(conflict)
         return None
 
+    def last_lock(self, recipe: str) -> Lock | None:
+        """The lock that the recipe last had, though resolving again might give another."""
+        query = "SELECT lock FROM resolutions WHERE recipe = ? AND lock IS NOT NULL"
+        return next((Lock.loads(lock) for (lock,) in self.db.execute(query, [recipe])), None)
+
     def was_resolved(self, recipe: str) -> bool:
         """Whether any answer to this recipe is stored, lasting or not."""
         query = "SELECT 1 FROM resolutions WHERE recipe = ?"

@@ -10,6 +10,7 @@ from matrix.config.options import AUTO, SandboxKind
 from matrix.db.database import Database
 from matrix.db.store import Store
 from matrix.envs.releases import ReleaseIndex
+from matrix.envs.sources import use_kept_repositories
 from matrix.errors import InfrastructureError
 from matrix.failures.status import Status
 from matrix.progress import Progress
@@ -48,6 +49,7 @@ def open_diagnosis(
     """A new run under the job of a case. If `alone`, its attempts take turns on one node."""
     cache, progress, now = Cache.default(), Progress(), datetime.now(UTC)
     indexes, earlier = indexes_of(case.job), db.row("runs", id=case.bad.cell["run"])
+    use_kept_repositories(indexes)
     kind = SandboxKind(earlier["sandbox"]) if sandbox == AUTO else sandbox
     opened = open_executor(cache, indexes, progress, kind=kind, address=address, is_pinned=alone)
     with opened as (installer, executor):

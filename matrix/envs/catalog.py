@@ -34,6 +34,8 @@ class Catalog:
         if not interpreters.is_installed(self.cache, request):
             known = [*self.minors(), *map(str, interpreters.available(self.index.indexes))]
             if request not in known:
+                # In an outage only this machine's are known, and the request may well exist.
+                interpreters.check_listed(self.index.indexes, request)
                 choices = ", ".join(self.minors())
                 raise InputError(f"{place}: there is no Python {request}. Choose from: {choices}.")
         return request
@@ -42,6 +44,12 @@ class Catalog:
         """The version of what `python` returned, found without installing anything."""
         is_path = interpreters.is_path(request)
         return interpreters.interpreter(self.cache, request).version if is_path else request
+
+    def default_minors(self) -> list[str]:
+        """Those among which a default is chosen. Offline, they are the ones at hand."""
+        indexes = self.index.indexes
+        usable = interpreters.at_hand(self.cache, indexes) if indexes.offline else []
+        return list(dict.fromkeys(f"{v.major}.{v.minor}" for v in usable)) or self.minors()
 
     def minors(self) -> list[str]:
         """The minor versions of Python that conda-forge has, oldest first."""

@@ -137,6 +137,9 @@ class ChannelReader:
             for record in self._records(new):
                 name = record.name.normalized
                 found[name].append(Build(record, name, self.channel))
+            for name in () if self.channel.folder or self._pages.indexes.offline else new:
+                records = [build.record for build in found[name]]
+                self._pages.client.copy.keep_builds(self.channel.url, name, records)
             self._known |= {n: sorted(found[n], key=lambda build: build.order) for n in found}
 
     @cached_property
@@ -172,6 +175,8 @@ class ChannelReader:
                 raise InputError(
                     f"the channel {folder} cannot be read: {_one_line(error)}"
                 ) from None
+        if self._pages.indexes.offline:
+            return [record for name in names for record in self._kept(name)]
         try:
             query = self._gateway.query(
                 [self.channel.url],
@@ -187,6 +192,12 @@ class ChannelReader:
                 f"the channel at {self.channel.url} cannot be read: {clip(said, 400)} "
                 "Check the address and the login, or try again later."
             ) from None
+
+    def _kept(self, name: str) -> list["RepoDataRecord"]:
+        if (records := self._pages.client.copy.builds(self.channel.url, name)) is None:
+            what = f"the list of conda:{name}'s builds on {self.channel.url}"
+            raise self._pages.indexes.lacks(what, f"conda:{name}")
+        return records
 
     @cached_property
     def _in_folder(self) -> Callable[[str], list["RepoDataRecord"]]:

@@ -18,7 +18,7 @@ from matrix.cache.files import File, missing_files, snapshot
 from matrix.envs.conda_specs import is_conda
 from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock
-from matrix.errors import InfrastructureError, Unresolvable
+from matrix.errors import InfrastructureError, NotStored, Unresolvable
 
 if TYPE_CHECKING:
     from matrix.envs.channels import Build
@@ -71,6 +71,8 @@ def sha256_of(installer: Installer, build: "Build") -> str:
         return given.hex()
     try:
         return installer.pages.sha256(build.channel.with_login(build.record.url), installer.cache)
+    except NotStored:
+        raise
     except InfrastructureError as error:
         raise InfrastructureError(build.channel.without_secrets(str(error))) from None
 
@@ -153,6 +155,8 @@ def _download(installer: Installer, file: LockedFile, target: Path) -> None:
                 saved.write(chunk)
         if hashed.hexdigest() != file.sha256:
             raise index_error(url, f"gave a file that does not have the expected hash. {TRY_LATER}")
+    except NotStored:
+        raise
     except InfrastructureError as error:
         said = str(error).replace("the index", "the channel").replace("--index-url", "--channel")
         raise InfrastructureError(channel.without_secrets(said)) from None

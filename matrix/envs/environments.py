@@ -128,6 +128,15 @@ def _install_with_conda(
         conda_prefix.add_wheels(packages, wheels.packages, aside, folder)
 
 
+def build_again(installer: Installer, lock: Lock, image: str) -> None:
+    """Build a lock's sdists and keep nothing, to see which build tools they ask for."""
+    python = interpreter_of(installer.cache, lock, installer.indexes)
+    with installer.cache.scratch() as scratch:
+        folder = scratch / "environment"
+        installer.uv.on_host("venv", "--no-project", "--python", python.executable, folder)
+        _build_sdists(installer, lock, python, image, folder)
+
+
 def _install(
     installer: Installer, lock: Lock, python: Interpreter, image: str, folder: Path
 ) -> None:
@@ -135,7 +144,7 @@ def _install(
     wheels = [
         pin(name, sources.wheel(installer, version, python, image).as_uri())
         if sources.is_source(version)
-        else _hashed_pin(lock, name)
+        else _hashed_pin(lock, name).replace(version, installer.reachable(version))
         for name, version in lock.packages.items()
         if name not in lock.from_source
     ]

@@ -12,12 +12,16 @@ from urllib.parse import unquote, urlsplit
 
 import requests
 import urllib3
+from packaging.utils import canonicalize_name
+from pypi_simple import UnparsableFilenameError, parse_filename
 from requests.adapters import HTTPAdapter, Retry
 
 from matrix import host
 from matrix.envs import index_settings
+from matrix.envs.index_copy import copy_for, file_name, public
 from matrix.envs.index_settings import IndexSettings
-from matrix.errors import InfrastructureError, InputError
+from matrix.envs.local_urls import path_of, response_from
+from matrix.errors import InfrastructureError, InputError, NotStored
 
 TIMEOUT = 60
 RETRY = Retry(
@@ -33,6 +37,7 @@ class IndexClient:
 
     def __init__(self, indexes: IndexSettings) -> None:
         self._indexes = indexes
+        self.copy = copy_for(indexes)
         self._insecure = index_settings.insecure_hosts()
         self._proxy = index_settings.pip_proxy()
         default, extra = index_settings.configured_indexes()
@@ -61,6 +66,10 @@ class IndexClient:
         anonymous: bool = False,
     ) -> Iterator[requests.Response]:
         """The response, whatever its status. Its body is read within the block."""
+        if path := self.on_disk(url):
+            with response_from(path, url) as response:
+                yield response
+            return
         parts = urlsplit(url)
         verify = self._insecure.isdisjoint({"*", parts.hostname, parts.netloc.rpartition("@")[2]})
         login = None if anonymous else self.login(url)
@@ -78,6 +87,39 @@ class IndexClient:
                 yield response
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise index_error(url, _describe_failure(error)) from error
+
+    def on_disk(self, url: str) -> Path | None:
+        """The file that answers a URL without a request. Offline, it raises if there is none."""
+        indexes, is_local = self._indexes, url.startswith("file:")
+        is_copied = indexes.bundle or (indexes.offline and not is_local)
+        if is_copied and (path := self.copy.file_at(url)):
+            return path
+        if indexes.offline and not is_local:
+            raise self.lacking(url)
+        return path_of(url) if is_local else None
+
+    def lacking(self, url: str) -> NotStored:
+        """The error for a file that an offline run does not have."""
+        name = file_name(url).removesuffix(".metadata")
+        addition = public(url)
+        if not name.endswith((".conda", ".tar.bz2")):
+            with suppress(UnparsableFilenameError):
+                project, version, _ = parse_filename(name)
+                addition = f"{canonicalize_name(project)}=={version}"
+        return self._indexes.lacks(name, addition)
+
+    def note_download(self, url: str, sha256: str = "") -> None:
+        """Note a file that resolving or building needed, if a bundle is being gathered."""
+        if self.copy.downloads is not None:
+            self.copy.downloads[url] = sha256
+
+    def keep_archive(self, url: str, path: Path) -> None:
+        """Keep a file that every run downloads anew, so that an offline one has it."""
+        if not self._indexes.offline:
+            with path.open("rb") as file:
+                sha256 = self.copy.keep_file(file_name(url), iter(lambda: file.read(1 << 20), b""))
+            self.copy.keep_sha256(url, sha256)
+            self.note_download(url, sha256)
 
     def check(self, url: str, response: requests.Response) -> None:
         """Raise unless the status is one of success."""

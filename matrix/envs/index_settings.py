@@ -3,8 +3,9 @@
 import configparser
 import netrc
 import re
+import shlex
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,13 +16,16 @@ from packaging.utils import canonicalize_name
 
 from matrix import host
 from matrix.credentials import SHORTEST_SECRET
-from matrix.errors import InputError
+from matrix.errors import InputError, NotStored
 from matrix.host import redact
 
 DISTRIBUTION = re.compile(r"(\w[\w.-]*?)-\d.*\.(whl|tar\.gz|zip)")
 CHANNEL_TOKEN = re.compile(r"(https?://\S+?)/t/[^/\s]+/")
 NO_DEFAULTS = "nodefaults"
 """Among the channels, this keeps conda-forge from being asked."""
+CACHE_LACKS, BUNDLE_LACKS = "the run is offline, and the cache lacks", "the bundle lacks"
+RUN_CONNECTED = "Run it once with a network, or use a bundle: see `matrix bundle --help`."
+TRUE = ("1", "true", "yes", "on", "y", "t")
 
 
 class Token:
@@ -125,6 +129,26 @@ class IndexSettings:
     """The job's `[[indexes]]`, which are asked first."""
     channels: tuple[CondaChannel, ...] = ()
     """The user's conda channels, which are asked before conda-forge."""
+    no_index: bool = False
+    """Whether wheels come from `find_links` alone."""
+    offline: bool = False
+    """Whether no request may be sent."""
+    bundle: str = ""
+    """The folder that an offline run reads in place of the indexes and channels."""
+    arguments: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the `matrix bundle` that adds to the bundle what this run can need."""
+
+    def lacks(self, what: str, addition: str = "") -> NotStored:
+        """The error for something that an offline run needs. `addition` is for `--add`."""
+        if not self.bundle:
+            return NotStored(f"{CACHE_LACKS} {what}.\n{RUN_CONNECTED}")
+        return NotStored(f"{BUNDLE_LACKS} {what}.\n{self.how_to_add(filter(None, [addition]))}")
+
+    def how_to_add(self, additions: Iterable[str]) -> str:
+        """The sentence that gives the command by which the bundle gets what it lacks."""
+        added = (word for addition in additions for word in ("--add", addition))
+        words = ["matrix", "bundle", "--output", self.bundle, *added, *self.arguments]
+        return f"On a connected machine, this adds it: {shlex.join(words)}"
 
     @property
     def tied(self) -> dict[str, IndexEntry]:
@@ -139,6 +163,8 @@ class IndexSettings:
 
     def asked_for(self, package: str) -> list[IndexEntry]:
         """The indexes that are asked for this package, in order."""
+        if self.no_index:
+            return []
         return [self.tied[package]] if package in self.tied else self.general
 
     @property
@@ -193,6 +219,13 @@ def configured_indexes() -> tuple[str | None, list[str]]:
     return next(_urls(defaults), None), list(_urls(extra))
 
 
+def uv_is_set_to(setting: str) -> bool:
+    """Whether uv is set to be `offline`, or to have `no-index`."""
+    if setting == "offline" and (given := host.VARIABLES.get("UV_OFFLINE")):
+        return given.lower() in TRUE
+    return _uv_settings().get(setting) is True
+
+
 def ca_certificates() -> list[str]:
     """The files and folders of certificates to trust beside the system's."""
     names = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -230,8 +263,10 @@ def netrc_login(hostname: str) -> tuple[str, str] | None:
 
 
 def _urls(entries: list[str]) -> Iterator[str]:
-    """Each `URL` or `NAME=URL` that is no folder, with the login that uv's variables give it."""
+    """Each `URL` or `NAME=URL` that is no bare path, with the login from uv's variables."""
     for entry in entries:
+        if local := re.fullmatch(r"(?:[\w.-]*=)?(file://.+)", entry):
+            yield local[1]
         if match := re.fullmatch(r"(?:([\w.-]*)=)?(https?://)(.+)", entry):
             prefix = "UV_INDEX_" + re.sub(r"\W", "_", match[1] or "").upper()
             parts = [host.VARIABLES.get(f"{prefix}_{p}", "") for p in ("USERNAME", "PASSWORD")]

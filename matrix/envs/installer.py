@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from matrix.cache.directory import Cache
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.uv import Uv
+from matrix.host import redact
 from matrix.sandbox.launch import Sandbox
 
 if TYPE_CHECKING:
@@ -36,6 +37,23 @@ class Installer:
         from matrix.envs.pages import pages_of
 
         return pages_of(self.indexes)
+
+    def identify(self, image: str) -> str:
+        """What stands for an image in a key. Offline, the engine gets it from the bundle first."""
+        if self.indexes.offline and self.sandbox.is_container:
+            from matrix.envs.stored_images import restore_image
+
+            restore_image(self.indexes, image)
+        return self.sandbox.identify(image)
+
+    def reachable(self, url: str) -> str:
+        """A requirement's URL as uv can read it: offline, that of the stored file."""
+        is_copied = self.indexes.offline and url.startswith("http")
+        if not (is_copied and (path := self.pages.client.copy.file_at(url))):
+            if is_copied:
+                raise self.indexes.lacks(redact(url).partition("?")[0])
+            return url
+        return path.as_uri()
 
     @property
     def uv(self) -> Uv:

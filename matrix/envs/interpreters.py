@@ -4,20 +4,25 @@ import asyncio
 import hashlib
 import json
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache as remembered
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from matrix import host
 from matrix.cache.directory import Cache, unshare
+from matrix.envs import machine_pythons
 from matrix.envs.conda_specs import CONDA_PYTHON, CondaSpec
 from matrix.envs.index_settings import IndexSettings, without_token
 from matrix.envs.lock import Lock
-from matrix.errors import InfrastructureError, InputError
+from matrix.errors import InfrastructureError, InputError, NotStored
 
 if TYPE_CHECKING:
     from matrix.envs.channels import ChannelIndex
@@ -25,6 +30,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 OLDEST = Version("3.6")
 DEFAULT = IndexSettings()
+_substitutes: dict[tuple[Cache, str], "Interpreter"] = {}
+"""This machine's Pythons that stand in for ones that could not be had, for the rest of the run."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,21 @@ def interpreter(cache: Cache, request: str, indexes: IndexSettings = DEFAULT) ->
     """The interpreter for a path, or for a version or an identity, installed if need be."""
     if is_path(request):
         return _inspect(Path(request))
-    prefix = cache.once("pythons", request, lambda prefix: _build(cache, request, indexes, prefix))
+    if found := _substitutes.get((cache, request)):
+        return found
+    try:
+        prefix = cache.once("pythons", request, partial(_build, cache, request, indexes))
+    except InfrastructureError as error:
+        if not (found := next((p for p in on_this_machine() if _fits(p, request)), None)):
+            raise
+        if _substitutes.setdefault((cache, request), found) is found and request != found.identity:
+            from matrix.envs.pages import pages_of
+
+            reason = str(error).partition("\n")[0]
+            pages_of(indexes).notice(
+                f"Python {request} is this machine's {found.executable}: {reason}"
+            )
+        return found
     build = next(prefix.glob("conda-meta/python-3*.json")).stem
     return Interpreter(build.split("-")[1], build, prefix / "bin" / "python", prefix)
 
@@ -75,7 +96,33 @@ def interpreter_of(cache: Cache, lock: Lock, indexes: IndexSettings = DEFAULT) -
             return usual
         if is_path(lock.python):
             raise InfrastructureError(f"Python {lock.python} is not the build that the lock names.")
-    return interpreter(cache, lock.interpreter, indexes)
+    is_machines = re.fullmatch(r".*-[0-9a-f]{16}", lock.interpreter)
+    same = (p for p in (on_this_machine() if is_machines else ()) if p.identity == lock.interpreter)
+    return next(same, None) or interpreter(cache, lock.interpreter, indexes)
+
+
+def on_this_machine() -> Iterator[Interpreter]:
+    """The Pythons that this machine has outside the cache."""
+    for path in machine_pythons.executables():
+        with suppress(InputError, InvalidVersion):
+            yield _inspect(path)
+
+
+def at_hand(cache: Cache, indexes: IndexSettings) -> list[Version]:
+    """The versions that need no download, oldest first. A bundle's own leave no other."""
+    bundled = [path.stem for path in Path(indexes.bundle).glob("pythons/3*.json") if indexes.bundle]
+    cached = [path.stem for path in cache.root.glob("pythons/3*.whole")]
+    names = bundled or [*cached, *(python.version for python in on_this_machine())]
+    return sorted(set(map(Version, names)))
+
+
+def stored_records(request: str) -> str:
+    """The entry of a bundle that lists the conda packages of a Python."""
+    return f"pythons/{request}.json"
+
+
+def _fits(python: Interpreter, request: str) -> bool:
+    return request == python.identity or f"{python.version}.".startswith(f"{request}.")
 
 
 def request_for(lock: Lock) -> str:
@@ -87,13 +134,25 @@ def request_for(lock: Lock) -> str:
 
 @remembered
 def available(indexes: IndexSettings = DEFAULT) -> list[Version]:
-    """Every final release that conda-forge, or the user's mirror of it, has, oldest first."""
+    """Every final release that conda-forge or its mirror has; failing that, those at hand."""
     try:
         releases = _channel(indexes).releases(CONDA_PYTHON).values()
     except InfrastructureError as error:
+        if found := at_hand(Cache.default(), indexes):
+            return found
         raise _unavailable(error) from error
     versions = {Version(release.version) for release in releases if not release.is_prerelease}
     return sorted(version for version in versions if version >= OLDEST)
+
+
+def check_listed(indexes: IndexSettings, request: str) -> None:
+    """Raise if conda-forge's list of Pythons cannot be read."""
+    try:
+        _channel(indexes).releases(CONDA_PYTHON)
+    except NotStored:
+        raise indexes.lacks(f"Python {request}", f"python=={request}") from None
+    except InfrastructureError as error:
+        raise _unavailable(error) from error
 
 
 def _channel(indexes: IndexSettings) -> "ChannelIndex":
@@ -111,7 +170,12 @@ def _build(cache: Cache, request: str, indexes: IndexSettings, prefix: Path) -> 
     """
     logger.info("installing Python %s", request)
     try:
-        _install(cache, request, _channel(indexes), prefix)
+        if indexes.offline:
+            _install_stored(cache, request, indexes, prefix)
+        else:
+            _install(cache, request, _channel(indexes), prefix)
+    except NotStored:
+        raise
     except Exception as error:  # py-rattler's errors share no base class.
         raise _unavailable(error) from None
     unshare(prefix)  # Or a write to it would reach the packages from which it is installed again.
@@ -134,6 +198,26 @@ def _install(cache: Cache, request: str, channel: "ChannelIndex", prefix: Path) 
     )
     packages, client = cache.folder("conda") / "pkgs", channel.readers[0].client
     asyncio.run(install(records, prefix, cache_dir=packages, client=client, show_progress=False))
+
+
+def _install_stored(cache: Cache, request: str, indexes: IndexSettings, prefix: Path) -> None:
+    """Install the very builds that the bundle was gathered with, so that keys stay the same."""
+    from rattler import PackageRecord, RepoDataRecord, install
+
+    from matrix.envs.index_copy import copy_for
+
+    copy, records = copy_for(indexes), []
+    with cache.scratch() as scratch:
+        for stored in copy.json(stored_records(request)) or [{"url": ""}]:
+            if not (path := copy.file_at(stored["url"])):
+                raise indexes.lacks(
+                    f"Python {request}", f"python=={request}" * ("-" not in request)
+                )
+            (scratch / "index.json").write_text(json.dumps(stored))
+            record = PackageRecord.from_index_json(scratch / "index.json")
+            records.append(RepoDataRecord(record, path.name, path.as_uri(), stored["channel"]))
+    packages = cache.folder("conda") / "pkgs"
+    asyncio.run(install(records, prefix, cache_dir=packages, show_progress=False))
 
 
 def _unavailable(error: Exception) -> InfrastructureError:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -27,14 +28,18 @@ from pypi_simple import (
 from matrix.cache.directory import Cache
 from matrix.digest import digest
 from matrix.envs.http import REFUSALS, TRY_LATER, IndexClient, index_error, server
+from matrix.envs.index_copy import public
 from matrix.envs.index_settings import IndexEntry, IndexSettings
-from matrix.errors import InfrastructureError
+from matrix.envs.local_urls import path_of
+from matrix.errors import InfrastructureError, NotStored
 from matrix.host import redact
 
 CHUNK = 1 << 20
 UNREADABLE = (UnsupportedContentTypeError, UnsupportedRepoVersionError, ValueError)
 EMPTY_LISTING = re.compile(r"links for|index of|listing for|pypi:repository-version", re.I)
 """What tells the page of a package that has no files from a maintenance page."""
+LINKS = "--find-links"
+"""In place of a package's name, for the list of all files on those pages."""
 Files = list[DistributionPackage]
 T = TypeVar("T")
 _shared: "WeakValueDictionary[int, IndexPages]" = WeakValueDictionary()
@@ -53,7 +58,7 @@ class IndexPages:
     def __init__(self, indexes: IndexSettings) -> None:
         self.client = IndexClient(indexes)
         self.notice: Callable[[str], None] = lambda _: None
-        self._indexes = indexes
+        self.indexes = indexes
         self._asked: dict[str, None] = {}
         self._known: dict[Hashable, Any] = {}
         self._locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
@@ -69,21 +74,61 @@ class IndexPages:
     def of_indexes(self, package: str) -> Files:
         """The package's files on the first index that has it. As in uv, no other counts."""
         self._asked[package] = None
-        return self.once(("package", package), lambda: self._first_listing(package))
+        origins = [entry.identity for entry in self.indexes.asked_for(package)]
+        read = partial(self._first_listing, package)
+        return self.once(("package", package), lambda: self._copied(package, origins, read))
 
     def of_links(self, package: str) -> Files:
         """The package's files on the `--find-links` pages."""
-        return [file for file in self.once("links", self._links) if is_of(file, package)]
+        origins = list(map(public, self.indexes.pages))
+        links = self.once("links", lambda: self._copied(LINKS, origins, self._links))
+        return [file for file in links if is_of(file, package)]
 
     def sha256(self, url: str, cache: Cache, digests: dict[str, str] | None = None) -> str:
         """The hash of a file: as the index or the URL gives it, or else of its bytes."""
         address, _, fragment = url.partition("#")
         given = digests or {name: values[0] for name, values in parse_qs(fragment).items()}
-        if "://" not in url or url.startswith("file:"):
-            with Path(unquote(urlsplit(url).path) if "://" in url else url).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        found = given.get("sha256", "").lower()
-        return self.once(("file", address), lambda: found or self._hash_url(address, cache, given))
+        found, copy = given.get("sha256", "").lower(), self.client.copy
+        if "://" not in url:
+            return _sha256_of(Path(url))
+
+        def read() -> str:
+            is_local = url.startswith("file:")
+            is_copied = self.indexes.bundle or (self.indexes.offline and not is_local)
+            if is_copied and (known := found or copy.sha256(url)):
+                return known
+            if found and not is_local:
+                return found
+            hashed = _sha256_of(path_of(url)) if is_local else self._hash_url(address, cache, given)
+            if not self.indexes.offline:
+                copy.keep_sha256(url, hashed)
+            return hashed
+
+        return self.once(("file", address), read)
+
+    @property
+    def is_for_bundle(self) -> bool:
+        """Whether a bundle is read or gathered. Then every wheel has its metadata beside it."""
+        return bool(self.indexes.bundle) or self.client.copy.downloads is not None
+
+    def _copied(self, package: str, origins: list[str], read: Callable[[], Files]) -> Files:
+        """The list that `read` gives, which is kept for offline runs; or in those, the kept one."""
+        copy, indexes = self.client.copy, self.indexes
+        if not origins:
+            return []
+        if indexes.bundle and (kept := copy.releases(package, origins)) is not None:
+            return kept
+        try:
+            files = read()
+        except NotStored:
+            if (kept := copy.releases(package, origins)) is not None:
+                return kept
+            if package == LINKS:
+                raise indexes.lacks("the pages of --find-links") from None
+            raise indexes.lacks(f"the list of {package}'s releases", package) from None
+        if not indexes.bundle:
+            copy.keep_releases(package, origins, files)
+        return files
 
     def has_hashed(self, url: str) -> bool:
         """Whether this run has asked for the hash of that file."""
@@ -108,7 +153,7 @@ class IndexPages:
         return hashed.hexdigest()
 
     def _first_listing(self, package: str) -> Files:
-        entries, refusals = self._indexes.asked_for(package), 0
+        entries, refusals = self.indexes.asked_for(package), 0
         for entry in entries:
             url = _url(entry, package)
             with self.client.request(url, {"Accept": ACCEPT_JSON_PREFERRED}) as response:
@@ -163,7 +208,7 @@ class IndexPages:
 
     def _links(self) -> Files:
         files: Files = []
-        for url in self._indexes.pages:
+        for url in self.indexes.pages:
             with self.client.request(url) as response:
                 files += self._listing(url, response, None)
         return files
@@ -174,7 +219,7 @@ class IndexPages:
         content, kind = response.content, response.headers.get("Content-Type", "text/html")
         with suppress(*UNREADABLE):
             if package and "html" not in kind:
-                return _distinct(ProjectPage.from_response(response, package).packages)
+                return _distinct(ProjectPage.from_response(response, package).packages, url)
             links = RepositoryPage.from_html(content, response.url).links
             files = [
                 replace(
@@ -184,7 +229,7 @@ class IndexPages:
                 for link in links
             ]
             if any(file.package_type for file in files) or EMPTY_LISTING.search(response.text):
-                return _distinct(files)
+                return _distinct(files, url)
         raise index_error(url, f"answered with something other than a list of files. {TRY_LATER}")
 
 
@@ -219,9 +264,15 @@ def _time(text: str | None) -> datetime | None:
     return None
 
 
-def _distinct(files: Files) -> Files:
-    """One file for each name: of two uploads, the last."""
-    return list({file.filename: file for file in files if file.package_type}.values())
+def _distinct(files: Files, page: str) -> Files:
+    """One file for each name: of two uploads, the last. No server may name a file on our disk."""
+    allowed = (f for f in files if page.startswith("file:") or not f.url.startswith("file:"))
+    return list({file.filename: file for file in allowed if file.package_type}.values())
+
+
+def _sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _with_upload_times(files: Files, others: Files) -> Files:

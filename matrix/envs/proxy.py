@@ -22,6 +22,7 @@ from pypi_simple import DistributionPackage
 from matrix.digest import digest
 from matrix.envs.http import TRY_LATER, index_error
 from matrix.envs.pages import CHUNK, Files, IndexPages, check_start
+from matrix.envs.wheel_metadata import metadata_entry, read_from_wheel
 from matrix.errors import InfrastructureError, MatrixError
 
 ADDRESS = "http://index.matrix.invalid"
@@ -94,7 +95,8 @@ class ProxySession:
                 "requires-python": file.requires_python,
                 "upload-time": time or (None if file.url in dated else EPOCH),
                 "yanked": file.is_yanked and not (self.yanked or package in self.only),
-                "core-metadata": bool(file.has_metadata),
+                "core-metadata": bool(file.has_metadata)
+                or (self.pages.is_for_bundle and file.package_type == "wheel"),
                 "size": file.size,
             }
             entries.append({name: value for name, value in entry.items() if value is not None})
@@ -162,11 +164,26 @@ class ProxyHandler(BaseHTTPRequestHandler):
         if not (file := next((f for f in session.files(package) if f.filename == wanted), None)):
             self._answer(404)
         elif name == wanted:
+            session.pages.client.note_download(file.url, session.sha256(package, file))
             self._relay(session, file.url, session.sha256(package, file), IMMUTABLE)
+        elif session.pages.is_for_bundle:
+            self._answer(200, IMMUTABLE, self._kept_metadata(session, file))
         else:
-            self._metadata(session, file)
+            self._answer(200, IMMUTABLE, self._metadata(session, file))
 
-    def _metadata(self, session: ProxySession, file: DistributionPackage) -> None:
+    def _kept_metadata(self, session: ProxySession, file: DistributionPackage) -> bytes:
+        client, entry = session.pages.client, metadata_entry(file)
+        # Without a hash, the kept one may be that of an earlier upload.
+        if (file.digests or client.copy.is_bundle) and (kept := client.copy.read(entry)):
+            return kept
+        if client.copy.is_bundle:
+            return read_from_wheel(client, file.url)
+        is_served = file.has_metadata
+        found = self._metadata(session, file) if is_served else read_from_wheel(client, file.url)
+        client.copy.write(entry, found)
+        return found
+
+    def _metadata(self, session: ProxySession, file: DistributionPackage) -> bytes:
         address, mark, query = file.url.partition("?")
         url = f"{address}.metadata{mark}{query}"
         with session.pages.client.request(url) as response:
@@ -176,7 +193,7 @@ class ProxyHandler(BaseHTTPRequestHandler):
         is_sound = (file.metadata_digests or {}).get("sha256", found) == found
         if not (is_sound and b"metadata-version" in metadata.lower()):
             raise index_error(url, f"answered with something other than that file. {TRY_LATER}")
-        self._answer(200, IMMUTABLE, metadata)
+        return metadata
 
     def _relay(
         self,

@@ -311,6 +311,9 @@ class Resolution:
 
     def _line(self, requirement: Requirement) -> str:
         """The requirement as uv is given it: a source is replaced by the wheel built from it."""
+        if (url := requirement.url) and (copy := self.installer.reachable(url)) != url:
+            self.urls[canonicalize_name(requirement.name)] = url
+            return str(requirement).replace(url, copy)
         if not (requirement.url and sources.is_source(requirement.url)):
             return str(requirement)
         wheel = sources.wheel(self.installer, requirement.url, self.python, self.recipe.image)

@@ -12,6 +12,7 @@ from matrix.cache import git
 from matrix.cache.directory import Cache
 from matrix.cache.files import File, lay_out
 from matrix.digest import digest
+from matrix.envs.index_settings import IndexSettings
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter
 from matrix.errors import Unresolvable
@@ -23,6 +24,12 @@ LOCAL = "local:"
 def is_source(url: str | None) -> bool:
     """Whether the URL is of a git commit, or of a local project or wheel in the cache."""
     return url is not None and url.startswith(("git+", LOCAL))
+
+
+def use_kept_repositories(indexes: IndexSettings) -> None:
+    """If the run is offline, have git read the bundle's or the cache's copy of a repository."""
+    if indexes.offline:
+        git.stay_offline(Path(indexes.bundle) if indexes.bundle else None, indexes.lacks)
 
 
 def keep_local(cache: Cache, files: tuple[File, ...], tree: git.WorkingTree | None = None) -> str:
@@ -55,6 +62,12 @@ def wheel(installer: Installer, url: str, python: Interpreter, image: str) -> Pa
     name = digest(url, python.identity, installer.sandbox.identify(image))
     built = installer.cache.once("wheels", name, partial(_build, installer, url, python, image))
     return next(built.glob("*.whl"))
+
+
+def build_again(installer: Installer, url: str, python: Interpreter, image: str) -> None:
+    """Build a source and keep nothing, to see which build tools it asks for."""
+    with installer.cache.scratch() as scratch:
+        _build(installer, url, python, image, scratch / "wheel")
 
 
 def _build(installer: Installer, url: str, python: Interpreter, image: str, target: Path) -> None:

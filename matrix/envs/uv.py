@@ -67,7 +67,7 @@ class Uv:
         with self.cache.scratch() as scratch, self._served(session, scratch) as served:
             done = host.call(
                 [*host.DIE_WITH_PARENT, find_uv_bin(), *arguments],
-                variables=inherited | self._variables(self.cache.folder("uv")) | served,
+                variables=inherited | self._variables(self._uv_cache("uv")) | served,
             )
         self._check(done.returncode, done.stderr)
 
@@ -81,8 +81,12 @@ class Uv:
         session: "ProxySession | None" = None,
     ) -> None:
         """Run uv where it may build. It has a cache of its own, since a `setup.py` can write it."""
+        if self.indexes.offline and self.sandbox.is_container:
+            from matrix.envs.stored_images import restore_image
+
+            restore_image(self.indexes, image)
         self.sandbox.provide(image)
-        builds = self.cache.folder("uv-builds") / re.sub(r"\W", "-", self.sandbox.identify(image))
+        builds = self._uv_cache("uv-builds") / re.sub(r"\W", "-", self.sandbox.identify(image))
         builds.mkdir(exist_ok=True)
         variables = self._variables(builds)
         certificates = [Path(v) for k, v in variables.items() if k.startswith("SSL_")]
@@ -107,6 +111,12 @@ class Uv:
             raise InfrastructureError("the disk is full.")
         self._check(ending.exit_code, ending.log)
 
+    def _uv_cache(self, kind: str) -> Path:
+        """A bundle must see all that uv needs, so it is gathered with caches that start empty."""
+        if self.pages.client.copy.downloads is None:
+            return self.cache.folder(kind)
+        return self.cache.folder(f"scratch/{self.cache.lease()}-{kind}")
+
     @contextmanager
     def _served(self, session: "ProxySession | None", scratch: Path) -> Iterator[dict[str, str]]:
         """Yield the variables that lead uv to the proxy. An error there overrides uv's result."""
@@ -120,6 +130,8 @@ class Uv:
             # set there, uv reads the variables of none.
             https = "*" not in direct and given.get("https_proxy", given.get("all_proxy"))
             exempt = [name for name in direct if name != "*"]
+            if self.indexes.offline:  # Our proxy opens no tunnel, so no URL is reached past it.
+                https, exempt = proxy, []
             settings = {"http-proxy": proxy, "https-proxy": https, "no-proxy": exempt}
             lines = (f"{name} = {json.dumps(value)}" for name, value in settings.items() if value)
             (config := scratch / "proxy.toml").write_text("\n".join(lines))

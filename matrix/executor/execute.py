@@ -41,6 +41,7 @@ class Execution:
 def prepare(installer: Installer, spec: TaskSpec) -> Path:
     """Get the image and the environment ready. It holds no core, so it overlaps with attempts."""
     folder = environment(installer, spec.lock, spec.image)
+    installer.identify(spec.image)
     installer.sandbox.provide(spec.image)
     return folder
 

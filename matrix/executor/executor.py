@@ -129,6 +129,11 @@ class Executor:
             self._chosen[demand] = choose_device(demand, [n.resources for n in self._group.nodes])
         return self._chosen[demand]
 
+    @property
+    def gpu_driver(self) -> str:
+        """The version of the driver of a GPU that this run has chosen, or ""."""
+        return next((d.driver for need, d in self._chosen.items() if d and need.kind == "gpu"), "")
+
     def holds(self, uid: str) -> bool:
         """Whether some node has this attempt's outputs."""
         return self._provisioner.holds(uid)

@@ -101,7 +101,7 @@ class ReleaseLookup:
     def _published_metadata(self, package: str, version: str) -> bytes:
         release = self._release(package, version)
         for file in release.files if release else ():
-            if file.has_metadata:
+            if file.has_metadata and not self.index.indexes.offline:
                 response = requests.get(file.metadata_url, timeout=TIMEOUT_SECONDS)
                 return response.content if response.ok else b""
         return b""

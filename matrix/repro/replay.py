@@ -9,13 +9,14 @@ from pathlib import Path
 from matrix import host
 from matrix.cache import artefacts
 from matrix.cache.directory import Cache, CacheDamaged
+from matrix.config.offline import MARK
 from matrix.config.options import INDEX_VARIABLES
 from matrix.config.requirements import expand_variables
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask, lineage_of
 from matrix.digest import digest
-from matrix.envs.index_settings import CondaChannel, IndexEntry, IndexSettings, Token
+from matrix.envs.index_settings import CondaChannel, IndexEntry, IndexSettings, Token, uv_is_set_to
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.executor.devices import ResourceDemand
@@ -44,7 +45,15 @@ def indexes_of(job: Row) -> IndexSettings:
     entries = tuple(map(_registry, stored.get("registries", ())))
     default = next(same, stored["default"])
     channels = tuple(map(_channel, stored.get("channels", ())))
-    return IndexSettings(default, tuple(stored["extra"]), tuple(links), entries, channels)
+    # Once the results are merged on another machine, the bundle is gone and the indexes serve.
+    bundle = stored["bundle"] if Path(stored.get("bundle", "/dev/null"), MARK).is_file() else ""
+    return IndexSettings(
+        *(default, tuple(stored["extra"]), tuple(links), entries, channels),
+        no_index=stored.get("no_index", False),
+        offline=bool(bundle) or uv_is_set_to("offline"),
+        bundle=bundle,
+        arguments=tuple(stored.get("arguments", ())),
+    )
 
 
 def _channel(stored: Row) -> CondaChannel:

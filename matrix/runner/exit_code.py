@@ -8,6 +8,7 @@ from matrix.records import Cell, Result
 from matrix.runner.baseline import Baseline, EarlierCells
 from matrix.runner.judges import runs_model
 from matrix.runner.session import Session
+from matrix.runner.untested import for_this_machine, lacked, untested_note
 from matrix.steps._step import BASELINE
 from matrix.steps.judging.names import WROTE
 
@@ -28,6 +29,10 @@ def fault_notes(session: Session, baseline: Baseline) -> list[str]:
         and any(_was_placed(session, row, result.stage) for row in baseline.latest.of(result.cell))
     ]
     found = []
+    if untested := list(filter(lacked, errors)):
+        installer, python = session.planner.locks.installer, session.default_python
+        found.append(untested_note(untested, for_this_machine(installer, session.executor, python)))
+        errors = [result for result in errors if not lacked(result)]
     if errors and errors[0].fault:
         cells = count(len(errors), "cell")
         found.append(f"A fault left {cells} without a result: {errors[0].fault.message}")

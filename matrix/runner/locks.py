@@ -20,7 +20,7 @@ from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock, Recipe, is_url
 from matrix.envs.releases import ReleaseIndex
 from matrix.envs.resolver import Resolution
-from matrix.errors import InfrastructureError, Unplaceable, Unresolvable
+from matrix.errors import InfrastructureError, NotStored, Unplaceable, Unresolvable
 from matrix.executor.devices import ResourceDemand
 from matrix.executor.executor import Executor, retried
 from matrix.progress import Progress
@@ -56,6 +56,11 @@ class LockResolver:
             self._locks[recipe].add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._locks[recipe]
 
+    @property
+    def begun(self) -> list[Recipe]:
+        """The recipes that this run has resolved, or is resolving."""
+        return list(self._locks)
+
     def for_device(self, recipe: Recipe, demand: ResourceDemand) -> Recipe:
         """The recipe with conda's `__cuda`: what the driver of the GPU that it gets supports."""
         if not recipe.has_conda:
@@ -86,8 +91,18 @@ class LockResolver:
         return LockRows(self.store.db)
 
     async def _resolve(self, recipe: Recipe) -> Lock:
-        if recipe.has_conda:
-            return await self._resolve_with_conda(recipe)
+        try:
+            resolve = self._resolve_with_conda if recipe.has_conda else self._resolve_wheels
+            return await resolve(recipe)
+        except NotStored:
+            # The cache may lack what only resolving needs. A bundle's lists can be newer than this.
+            if self.installer.indexes.bundle or self.installer.indexes.folders:
+                raise
+            if lock := self.store.last_lock(await self.in_thread(lambda: self._name(recipe))):
+                return lock
+            raise
+
+    async def _resolve_wheels(self, recipe: Recipe) -> Lock:
         in_thread = self.executor.in_thread
         python = await in_thread(lambda: self._interpreter(recipe.python))
         resolution = Resolution(recipe, self.installer, self.index, self.now, python)

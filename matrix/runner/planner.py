@@ -142,7 +142,7 @@ class Planner:
     async def system(self, image: str) -> tuple[str, str]:
         """The kind of sandbox, and the image's recipe or id."""
         if image not in self._systems:
-            identify = partial(self.locks.installer.sandbox.identify, image)
+            identify = partial(self.locks.installer.identify, image)
             asking = retried(lambda: self.executor.in_thread(identify))
             self._systems[image] = asyncio.create_task(asking)
         return self.locks.installer.sandbox.kind, await self._systems[image]

@@ -49,7 +49,7 @@ class Session:
         installer: Installer,
         executor: Executor,
     ) -> None:
-        self.job, self.axes = setup.job, setup.axes
+        self.job, self.axes, self.default_python = setup.job, setup.axes, setup.default_python
         self.progress, self.executor = progress, executor
         self.store = store = Store(db)
         store.begin(

@@ -28,6 +28,7 @@ from matrix.envs.catalog import Catalog
 from matrix.envs.conda_specs import CondaSpec, is_conda, package_of
 from matrix.envs.lock import pinned_version
 from matrix.envs.releases import ReleaseIndex, default_python, meets_all, pythons_with_wheels
+from matrix.envs.sources import use_kept_repositories
 from matrix.errors import InfrastructureError, InputError
 from matrix.records import Cell
 from matrix.runner.cells import sample, sweep
@@ -54,6 +55,7 @@ class Setup:
 def set_up(job: Job, db: Path, notice: Callable[[str], None], frozen: Sequence[str] = ()) -> Setup:
     """Check a job and resolve its axes. `frozen` are the requirements of two environment files."""
     cache, index, now = Cache.default(), ReleaseIndex(job.indexes, notice), datetime.now(UTC)
+    use_kept_repositories(job.indexes)
     job, details = with_installable_lists(job, index, notice), job.from_files
     for note in details.notes:
         notice(note)
@@ -171,7 +173,7 @@ def _minors(
     job: Job, axes: dict[str, Axis], catalog: Catalog, details: FileDetails
 ) -> Sequence[str]:
     """The Pythons to choose among. No environment of a past day can have one that came later."""
-    every = catalog.minors()
+    every = catalog.default_minors()
     minors = [minor for minor in every if _suits(minor, details.pythons.values())] or every
     day = axes["date"].swept[0] if "date" in axes else job.as_of
     if not day or day == "now":

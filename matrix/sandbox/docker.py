@@ -255,6 +255,12 @@ def image_layers(image: str) -> list[str]:
     return [*about["RootFS"]["Layers"], about.get("Created", "")]
 
 
+def image_size(image: str) -> int:
+    """An image's bytes, with those of the images that it is built on."""
+    with engine() as client:
+        return int(client.images.get(tag(image)).attrs["Size"])
+
+
 def save_image(image: str, stream: IO[bytes]) -> None:
     """Write an image to the stream, as `docker save` does."""
     with engine() as client:
