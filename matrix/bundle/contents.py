@@ -157,7 +157,7 @@ class BundleContents:
         return {image: docker.image_size(image) for image in sorted(lacking)}
 
     def store(self, files: list[WantedFile], images: dict[str, int]) -> None:
-        """Fill the bundle. The lists come last, so one that is cut short stays as good as it was."""
+        """Fill the bundle. The lists come last, so an interruption leaves it usable."""
         self.bundle.write(MARK, json.dumps({"format": FORMAT}).encode())
         # By this tag, a bundle in a job's folder is none of the files that a stage sees.
         self.bundle.write("CACHEDIR.TAG", b"A bundle of matrix.\n")

@@ -203,5 +203,5 @@ def _check_room(folder: Path, size: int) -> None:
     free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
     if free < size:
         raise InfrastructureError(
-            f"{folder} has room for {format_bytes(free)}. Narrow the axes, or give another --output."
+            f"{folder} has room for {format_bytes(free)}. Narrow the axes, or change --output."
         )

@@ -44,7 +44,7 @@ def bundle(
 
     matrix bundle tf-onnx --output tf-onnx.bundle
 
-    matrix bundle --output ort --good onnxruntime==1.15.1 --bad onnxruntime==1.18.0 -- python check.py
+    matrix bundle --output kit --good onnx==1.15.0 --bad onnx==1.17.0 -- python check.py
     """
     from matrix.bundle.run import BundleRequest, gather
     from matrix.cli.execute import faults_as_json

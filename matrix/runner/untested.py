@@ -36,7 +36,8 @@ def untested_note(results: Sequence[Result], indexes: IndexSettings) -> str:
         for r in results
     )
     more = f", and {len(lines) - MAX_LISTED:,} more" * (len(lines) > MAX_LISTED)
-    listed = f"{count(len(results), 'cell')} untested, since {BUNDLE_LACKS if indexes.bundle else CACHE_LACKS}"
+    why = BUNDLE_LACKS if indexes.bundle else CACHE_LACKS
+    listed = f"{count(len(results), 'cell')} untested, since {why}"
     # The job's own arguments cover its cells. Only a probe can want what they do not.
     probes = (r.fault.message for r in results if r.fault and r.cell.overrides)
     additions = dict.fromkeys(a for said in probes for a in re.findall(r" --add '?([^\s']+)", said))
