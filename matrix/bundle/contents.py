@@ -1,6 +1,7 @@
 """The files, images and repositories behind some locks, and how they get into a bundle."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pypi_simple import DistributionPackage
@@ -18,6 +19,7 @@ from matrix.cache import git
 from matrix.cache.directory import remove
 from matrix.config.offline import FORMAT, MARK
 from matrix.envs import conda_packages, environments, interpreters, sources, stored_images
+from matrix.envs.catalog import Catalog
 from matrix.envs.conda_specs import CondaSpec, is_conda
 from matrix.envs.http import TRY_LATER, index_error
 from matrix.envs.index_copy import IndexCopy, file_name, public
@@ -120,15 +122,15 @@ class BundleContents:
         for name in (request, python.identity):
             self.entries[interpreters.stored_records(name)] = json.dumps(records).encode()
 
-    def add_named(self, text: str) -> None:
-        """Want what `--add` names: a release, a Python, a file's URL, or a list of releases."""
-        if "://" in text.partition(" ")[0]:
+    def add_named(self, text: str, catalog: Catalog) -> None:
+        """Want what `--add` names: releases, a Python, or the file at a URL."""
+        if re.match(r"\w+://", text):
             self._want(text)
         elif is_conda(text):
             if not self.index.conda.matching(CondaSpec.parse(text)):
                 raise InputError(f'--add: no channel has "{text}".')
         elif text.startswith("python=="):
-            self.add_python(text.removeprefix("python=="))
+            self.add_python(catalog.python(text.removeprefix("python=="), "--add"))
         else:
             for file in self._named_files(text):
                 self._want(file.url, file.digests.get("sha256", ""), file.size)
@@ -191,10 +193,8 @@ class BundleContents:
         return [file for file in best if file and file in locked] or locked
 
     def _named_files(self, text: str) -> Iterator[DistributionPackage]:
-        try:
-            requirement = Requirement(text)
-        except InvalidRequirement:
-            raise InputError(f'--add: "{text}" is no requirement such as onnx==1.17.0.') from None
+        """Each release that fits, which may have needs that keep it from being resolved alone."""
+        requirement = Requirement(text)
         releases = self.index.releases(canonicalize_name(requirement.name))
         fitting = list(requirement.specifier.filter(releases))
         if not fitting:

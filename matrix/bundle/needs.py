@@ -76,6 +76,12 @@ class LockSurvey:
 
         await asyncio.gather(self._swaps(swap), *map(releases, swap.differences))
 
+    async def of_requirement(self, line: str) -> None:
+        """Resolve an environment of one requirement alone, on each Python that is in use."""
+        locks = self.context.locks
+        for python in sorted({recipe.python for recipe in locks.begun}):
+            await self._lock(Recipe(python=python, requirements=(line,), image="cpu", as_of=None))
+
     def _values(self, name: str, outwards: Collection[str]) -> Sequence[str]:
         axis = self.context.axes[name]
         first, last = (axis.position[axis.swept[at]] for at in (0, -1))

@@ -20,8 +20,11 @@ from matrix.config.ends import FileEnds, PinnedEnds
 from matrix.config.job import Job
 from matrix.config.offline import MARK, checked_bundle
 from matrix.config.options import Options
+from matrix.config.requirements import parse, parse_conda
 from matrix.db.database import open_database
 from matrix.envs import cuda
+from matrix.envs.catalog import Catalog
+from matrix.envs.conda_specs import is_conda
 from matrix.envs.index_copy import IndexCopy, copy_for
 from matrix.envs.installer import Installer
 from matrix.envs.lock import Lock, Recipe, pin
@@ -162,11 +165,21 @@ async def _locks(session: Session, request: BundleRequest) -> dict[Recipe, Lock]
         await survey.of_axes(
             search=request.search, outwards=ends.bad if ends and not ends.good else ()
         )
+    for text in request.additions:
+        if line := _requirement(text):
+            await survey.of_requirement(line)
     locks = {}
     for recipe in context.locks.begun:
         with suppress(Unresolvable):
             locks[recipe] = await context.locks.lock(recipe)
     return locks
+
+
+def _requirement(text: str) -> str | None:
+    """What `--add` gives, as a line of a recipe. A Python and a file's URL are none."""
+    if text.startswith("python==") or re.match(r"\w+://", text):
+        return None
+    return str(parse_conda(text, "--add") if is_conda(text) else parse(text, "--add"))
 
 
 def _fill(
@@ -179,8 +192,9 @@ def _fill(
             contents.add_lock(lock, recipe.image)
     for python in setup.layouts.pythons.values():
         contents.add_python(python)
+    catalog = Catalog(index=setup.index, cache=setup.cache, pre=setup.job.pre, now=setup.now)
     for text in request.additions:
-        contents.add_named(text)
+        contents.add_named(text, catalog)
     if request.with_matrix:
         pins, (name, wheel) = itself.dependencies(), itself.own_wheel()
         for package, version in pins.items():

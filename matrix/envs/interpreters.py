@@ -72,12 +72,8 @@ def interpreter(cache: Cache, request: str, indexes: IndexSettings = DEFAULT) ->
         if not (found := next((p for p in on_this_machine() if _fits(p, request)), None)):
             raise
         if _substitutes.setdefault((cache, request), found) is found and request != found.identity:
-            from matrix.envs.pages import pages_of
-
             reason = str(error).partition("\n")[0]
-            pages_of(indexes).notice(
-                f"Python {request} is this machine's {found.executable}: {reason}"
-            )
+            _notice(indexes, f"Python {request} is this machine's {found.executable}: {reason}")
         return found
     build = next(prefix.glob("conda-meta/python-3*.json")).stem
     return Interpreter(build.split("-")[1], build, prefix / "bin" / "python", prefix)
@@ -121,6 +117,12 @@ def stored_records(request: str) -> str:
     return f"pythons/{request}.json"
 
 
+def _notice(indexes: IndexSettings, text: str) -> None:
+    from matrix.envs.pages import pages_of
+
+    pages_of(indexes).notice(text)
+
+
 def _fits(python: Interpreter, request: str) -> bool:
     return request == python.identity or f"{python.version}.".startswith(f"{request}.")
 
@@ -139,6 +141,8 @@ def available(indexes: IndexSettings = DEFAULT) -> list[Version]:
         releases = _channel(indexes).releases(CONDA_PYTHON).values()
     except InfrastructureError as error:
         if found := at_hand(Cache.default(), indexes):
+            if not indexes.offline:
+                _notice(indexes, f"Only the Pythons on this machine can be used: {error}")
             return found
         raise _unavailable(error) from error
     versions = {Version(release.version) for release in releases if not release.is_prerelease}
