@@ -1,5 +1,6 @@
 """Bundles of a planted index. A run from one has an empty cache, and no index to ask."""
 
+import io
 import json
 import os
 import re
@@ -7,13 +8,25 @@ import shlex
 import sqlite3
 import subprocess
 import sys
+import tarfile
+import threading
+import uuid
 from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from uv import find_uv_bin
 
+from matrix.bundle.contents import size_on_disk
+from matrix.envs import stored_images
+from matrix.envs.index_copy import IndexCopy
+from matrix.envs.index_settings import IndexSettings
+from matrix.errors import NotStored
+from matrix.sandbox import docker
 from tests.channel import BROKEN
 from tests.conftest import EXECUTABLE, finish
-from tests.index import wheel
+from tests.index import PYPROJECT, project, wheel
 from tests.watching import require
 
 COMMAND = ("--", "python", "-c", "import tool")
@@ -206,6 +219,90 @@ def test_local_packages_and_the_machines_python_need_no_network(matrix, tmp_path
     assert (again.code, again.executed, again.reused) == (0, 0, 1), again.stderr
 
 
+def test_an_image_comes_back_from_a_bundle_that_has_each_layer_once(engine, tmp_path):
+    name, root = f"matrix-test-{uuid.uuid4().hex}", io.BytesIO()
+    with tarfile.open(fileobj=root, mode="w") as archive:
+        member = tarfile.TarInfo(name)
+        member.size = 1 << 20
+        archive.addfile(member, io.BytesIO(os.urandom(member.size)))
+    images, bundle = [f"{name}:1", f"{name}:2"], IndexCopy(tmp_path, is_bundle=True)
+    offline = IndexSettings(offline=True, bundle=str(tmp_path))
+    with docker.engine() as client:
+        for image in images:
+            client.api.import_image_from_data(root.getvalue(), *image.split(":"))
+            stored_images.keep_image(bundle, image)
+        layers = docker.image_layers(images[0])
+        for image in images:
+            client.images.remove(image)
+        assert size_on_disk(tmp_path) < 1.5 * member.size
+        stored_images.restore_image(offline, images[0])
+        assert docker.image_layers(images[0]) == layers
+        client.images.remove(images[0])
+    with pytest.raises(NotStored, match=f"the bundle lacks the image {name}:3"):
+        stored_images.restore_image(offline, f"{name}:3")
+
+
+@pytest.mark.slow
+def test_a_bundle_builds_sdists_and_commits_and_has_files_by_url(
+    matrix, index, requests_to, elsewhere, monkeypatch, tmp_path_factory
+):
+    monkeypatch.setattr("tests.index.PYPROJECT", PYPROJECT.replace("[]", '["builder"]'))
+    index.add("builder", "1.0", day="2019-01-01")
+    index.add_sdist("built", "1.0", hook="import builder")
+    index.add("direct", "1.0")
+    url = index.url.removesuffix("/simple") + index.pages["direct"][0]["url"]
+    folder = tmp_path_factory.mktemp("repository")
+    for name, content in project("tool", "1.0", hook="import builder").items():
+        (folder / name).write_bytes(content)
+    author = "-c user.name=test -c user.email=test@example.com"
+    script = f"git init -q && git add . && git {author} commit -qm one && git update-server-info"
+    subprocess.run(script, shell=True, cwd=folder, check=True)
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        repository = f"git+http://127.0.0.1:{server.server_port}/.git"
+        job = (
+            "--with",
+            "built==1.0",
+            "--with",
+            f"direct @ {url}",
+            "--with",
+            f"tool @ {repository}",
+        )
+        job += ("--", "python", "-c", "import built, direct, tool")
+        assert matrix("run", *job).code == 0
+        assert matrix("bundle", "--output", "kit", *job).files == 3
+        server.shutdown()
+    requests_to.clear()
+    again = matrix("run", "--offline", *job)
+    assert (again.code, again.executed, again.reused) == (0, 0, 1), again.notes
+    bundled = matrix("run", "--bundle", "kit", *job, **elsewhere)
+    assert [cell["status"] for cell in bundled.cells] == ["pass"], bundled.notes
+    assert requests_to == []
+
+
+@pytest.mark.slow
+def test_a_models_outputs_are_judged_from_a_bundle(real, elsewhere):
+    real.write("model.py", MODEL)
+    job = ("model.onnx", "--python", "3.12", "--sandbox", "process")
+    job += ("--axis", "onnxruntime=1.19.0,1.19.2")
+    subprocess.run(
+        [find_uv_bin(), "run", "--no-project", "--with", "onnx", "model.py"],
+        cwd=real.folder,
+        check=True,
+    )
+    assert real("bundle", "--output", "kit", *job).code == 0
+    bundled = without_network(real, "run", "--json", "--bundle", "kit", *job, **elsewhere)
+    assert set(bundled.statuses("onnxruntime").values()) == {"pass"}, bundled.notes
+    assert bundled.cell(onnxruntime="1.19.2")["metrics"]["max_error"] == 0
+
+
+MODEL = """
+    import onnx, onnx.parser
+
+    text = '<ir_version: 7, opset_import: ["" : 13]> f (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+"""
 CHECK = """
     import numpy as np, onnx.parser, onnxruntime
 
