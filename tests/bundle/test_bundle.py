@@ -62,13 +62,14 @@ def column(db, query):
 
 
 def swept_keys(db):
-    query = "SELECT key FROM attempts WHERE status != 'error' ORDER BY id LIMIT 2"
-    return set(column(db, query))
+    """Those of the first two attempts, which are the ends. Later ones depend on idle cores."""
+    return set(column(db, "SELECT key FROM attempts ORDER BY started_at LIMIT 2"))
 
 
 def without_network(command, *arguments, program=EXECUTABLE, **variables):
     """Run it in a network namespace that has only loopback."""
-    require(not subprocess.run([*NAMESPACE, "ip", "link"]).returncode, "ip and a namespace")
+    tried = subprocess.run([*NAMESPACE, "ip", "link"], capture_output=True)
+    require(not tried.returncode, "ip and a network namespace")
     script = 'ip link set lo up && exec "$@"'
     return finish(
         subprocess.Popen(
