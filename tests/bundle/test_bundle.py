@@ -1,7 +1,6 @@
 """Bundles of a planted index. A run from one has an empty cache, and no index to ask."""
 
 import io
-import json
 import os
 import re
 import shlex
@@ -12,8 +11,10 @@ import tarfile
 import threading
 import uuid
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
@@ -83,6 +84,15 @@ def without_network(command, *arguments, program=EXECUTABLE, **variables):
     )
 
 
+def carried(command, elsewhere):
+    """The command on the other machine, to which the bundle and the scripts have been moved."""
+    folder = Path(elsewhere["MATRIX_DB"]).with_name("job")
+    folder.mkdir()
+    for path in [command.folder / "kit", *command.folder.glob("*.py")]:
+        path.rename(folder / path.name)
+    return replace(command, folder=folder)
+
+
 def check_merged(command, connected, bundled, there):
     """The two runs agree in their finding and their keys, and come together in one database."""
     assert (bundled.code, bundled.boundaries) == (0, connected.boundaries), bundled.notes
@@ -114,12 +124,14 @@ def test_a_bundled_bisection_gives_the_connected_finding_and_merges_back(
 
     # That machine is not told the index's address.
     flags = ("--json", "--bundle", "kit", "--sandbox", sandbox, "--python", sys.executable)
-    bundled = without_network(matrix, "bisect", *flags, *ENDS, **elsewhere)
+    bundled = without_network(carried(matrix, elsewhere), "bisect", *flags, *ENDS, **elsewhere)
     check_merged(matrix, connected, bundled, elsewhere["MATRIX_DB"])
 
     requests_to.clear()
-    shell = matrix.plain("export", "1", "--output", "exported", **elsewhere)
-    assert (shell.code, requests_to) == (0, []), shell.stderr
+    # Its switches run in new environments, which it builds from the bundle too.
+    found = matrix.plain("workaround", "--json", "1", **elsewhere)
+    assert (found.code in (0, 1), requests_to) == (True, []), found.stderr
+    assert "lacks" not in found.stderr
 
 
 def test_what_a_bundle_lacks_is_untested_until_the_printed_command_adds_it(
@@ -339,9 +351,11 @@ def test_onnxruntime_is_bisected_from_a_bundle_by_the_matrix_in_it(
 
     venv = tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    pip = without_network(real, *shlex.split(made.install)[1:], program=venv / "bin/pip")
+    pip = without_network(
+        real, *shlex.split(made.install)[1:], "--no-compile", program=venv / "bin/pip"
+    )
     assert pip.code == 0, pip.stderr
     there = {"program": venv / "bin/matrix", **elsewhere}
-    bundled = without_network(real, "bisect", "--json", "--bundle", "kit", *job, **there)
+    other = carried(real, elsewhere)
+    bundled = without_network(other, "bisect", "--json", "--bundle", "kit", *job, **there)
     check_merged(real, connected, bundled, elsewhere["MATRIX_DB"])
-    print(json.dumps(json.loads(made.stdout)), made.stderr)
