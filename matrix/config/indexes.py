@@ -82,7 +82,7 @@ def _channel(given: str, start: Path, place: str) -> CondaChannel:
 
 
 def _index_entry(table: IndexTable, place: str) -> IndexEntry:
-    url = urlsplit(_url(table.url, f"{place}: "))
+    url = urlsplit(address := _url(table.url, f"{place}: "))
     token = unquote(url.password or "")
     if table.token_env and not (token := host.VARIABLES.get(table.token_env, "").strip()):
         raise InputError(
@@ -92,7 +92,7 @@ def _index_entry(table: IndexTable, place: str) -> IndexEntry:
     if url.username:
         token = f"{unquote(url.username)}:{token}"
     return IndexEntry(
-        url=host.redact(table.url),
+        url=host.redact(address),
         packages=tuple(sorted({canonicalize_name(parse(p, place).name) for p in table.packages})),
         dates_from=table.dates_from and _url(table.dates_from, f"{place}, dates_from: "),
         token_env=table.token_env,
@@ -105,7 +105,7 @@ def _url(url: str, place: str = "") -> str:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and url.split() == [url]:
             return url
-    path = path_of(url) if url.startswith("file:") else Path(url).expanduser()
+    path = path_of(url) if url.startswith("file:") else path_from(Path.cwd(), url)
     if url and os.path.isdir(path):  # noqa: PTH112
         if not any(path.glob("*.whl")):
             return path.resolve().as_uri()

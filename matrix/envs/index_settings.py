@@ -265,8 +265,10 @@ def netrc_login(hostname: str) -> tuple[str, str] | None:
 def _urls(entries: list[str]) -> Iterator[str]:
     """Each `URL` or `NAME=URL` that is no bare path, with the login from uv's variables."""
     for entry in entries:
-        if local := re.fullmatch(r"(?:[\w.-]*=)?(file://.+)", entry):
-            yield local[1]
+        if local := re.fullmatch(r"(?:[\w.-]*=)?file://(/.+)", entry):
+            folder = Path(unquote(local[1]))
+            if folder.is_dir() and not any(folder.glob("*.whl")):  # A flat one is no index.
+                yield folder.as_uri()
         if match := re.fullmatch(r"(?:([\w.-]*)=)?(https?://)(.+)", entry):
             prefix = "UV_INDEX_" + re.sub(r"\W", "_", match[1] or "").upper()
             parts = [host.VARIABLES.get(f"{prefix}_{p}", "") for p in ("USERNAME", "PASSWORD")]

@@ -83,6 +83,8 @@ def folder(tmp_path, monkeypatch):
     examples.write_files(tmp_path)
     for name in examples.MODELS:
         (tmp_path / name).touch()
+    (tmp_path / "kit").mkdir()
+    (tmp_path / "kit/bundle.json").write_text('{"format": 1}')
     app(["init"], standalone_mode=False)
     return tmp_path
 
