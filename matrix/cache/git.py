@@ -94,17 +94,10 @@ def restore_history(history: Path, target: Path) -> Path:
     return target / _git(history, "config", "matrix.prefix").removesuffix("\n")
 
 
-def repository(cache: Cache, url: str) -> Repository:
-    """The repository, fetched once in each run. Later calls may leave the login out of its URL."""
-    key = (cache, host.redact(url))
-    if key not in _fetched:
-        _fetched[key] = _fetch(cache, url)
-    return _fetched[key]
-
-
 def stay_offline(bundle: Path | None, lacks: Callable[[str], Exception]) -> None:
     """From now on reach no server. `lacks` makes the error for a repository that has no copy."""
     _offline[:] = [(bundle, lacks)]
+    host.VARIABLES["GIT_ALLOW_PROTOCOL"] = "file"  # Which also stops submodules.
 
 
 def fetched() -> list[Repository]:
@@ -112,24 +105,33 @@ def fetched() -> list[Repository]:
     return [found for found in _fetched.values() if not found.url.startswith("file:")]
 
 
+def _kept(cache: Cache, url: str) -> Repository | None:
+    """In an offline run, the bundle's or the cache's copy of a repository on a server."""
+    for bundle, lacks in () if url.startswith("file:") else _offline:
+        cache.lease()
+        copies = (top / "git" / digest(host.redact(url)) for top in (bundle, cache.root) if top)
+        if not (mirror := next((c for c in copies if (c / "HEAD").exists()), None)):
+            raise lacks(f"the repository {host.redact(url)}")
+        return Repository(url, mirror)
+    return None
+
+
+def repository(cache: Cache, url: str) -> Repository:
+    """The repository, fetched once in each run. Later calls may leave the login out of its URL."""
+    key = (cache, host.redact(url))
+    if key not in _fetched:
+        _fetched[key] = _kept(cache, url) or _fetch(cache, url)
+    return _fetched[key]
+
+
 def _fetch(cache: Cache, url: str) -> Repository:
     cache.lease()
     mirror = cache.folder("git") / digest(host.redact(url))
-    source = url
-    for bundle, lacks in () if url.startswith("file:") else _offline:
-        copies = [bundle / "git" / mirror.name] if bundle else []
-        if not (kept := next((c for c in (*copies, mirror) if (c / "HEAD").exists()), None)):
-            raise lacks(f"the repository {host.redact(url)}")
-        if kept == mirror:
-            return Repository(url, mirror)
-        source = str(kept)
     with FileLock(f"{mirror}.lock"):
         _git(mirror.parent, "init", "--quiet", "--bare", mirror.name)
         refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/default")
         try:
-            _git(
-                mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", source, *refs
-            )
+            _git(mirror, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *refs)
         except InfrastructureError as error:
             if re.search(r"not found|does not appear to be a git repository", str(error)):
                 raise InputError(f"{host.redact(url)} is no git repository.") from error
@@ -140,7 +142,6 @@ def _fetch(cache: Cache, url: str) -> Repository:
 
 def _git(folder: Path, *arguments: str) -> str:
     variables = host.VARIABLES | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
-    variables |= {"GIT_ALLOW_PROTOCOL": "file"} if _offline else {}
     done = host.call(["git", "-C", folder, *arguments], variables=variables)
     if done.returncode:
         raise InfrastructureError(f"git failed: {host.redact(done.stderr.strip())}")

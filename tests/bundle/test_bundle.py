@@ -307,7 +307,7 @@ def test_a_models_outputs_are_judged_from_a_bundle(real, elsewhere):
     assert real("bundle", "--output", "kit", *job).code == 0
     bundled = without_network(real, "run", "--json", "--bundle", "kit", *job, **elsewhere)
     assert set(bundled.statuses("onnxruntime").values()) == {"pass"}, bundled.notes
-    assert bundled.cell(onnxruntime="1.19.2")["metrics"]["max_error"] == 0
+    assert bundled.cell(onnxruntime="1.19.2")["metrics"]["infer.max_error"] == 0
 
 
 MODEL = """
