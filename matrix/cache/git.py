@@ -1,7 +1,7 @@
 """Mirrors of git repositories, and the commits in them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,6 +20,7 @@ REFS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/de
 NO_REPOSITORY = re.compile(r"not found|does not appear to be a git repository|not valid: ")
 BLOBS_AT_ONCE = 2000
 _fetched: dict[tuple[Cache, str], "Repository"] = {}
+_offline: list[tuple[Path | None, Callable[[str], Exception]]] = []
 
 
 @dataclass(frozen=True)
@@ -140,11 +141,33 @@ def restore_history(history: Path, target: Path) -> Path:
     return target / _git(history, "config", "matrix.prefix").removesuffix("\n")
 
 
+def stay_offline(bundle: Path | None, lacks: Callable[[str], Exception]) -> None:
+    """From now on reach no server. `lacks` makes the error for a repository that has no copy."""
+    _offline[:] = [(bundle, lacks)]
+    host.VARIABLES["GIT_ALLOW_PROTOCOL"] = "file"  # Which also stops submodules.
+
+
+def fetched() -> list[Repository]:
+    """The repositories on servers that this run has read."""
+    return [found for found in _fetched.values() if not found.url.startswith("file:")]
+
+
+def _kept(cache: Cache, url: str) -> Repository | None:
+    """In an offline run, the bundle's or the cache's copy of a repository on a server."""
+    for bundle, lacks in () if url.startswith("file:") else _offline:
+        cache.lease()
+        copies = (top / "git" / digest(host.redact(url)) for top in (bundle, cache.root) if top)
+        if not (mirror := next((c for c in copies if (c / "HEAD").exists()), None)):
+            raise lacks(f"the repository {host.redact(url)}")
+        return Repository(url, mirror)
+    return None
+
+
 def repository(cache: Cache, url: str) -> Repository:
     """The repository, fetched once in each run. Later calls may leave the login out of its URL."""
     key = (cache, host.redact(url))
     if key not in _fetched:
-        _fetched[key] = _fetch(cache, url)
+        _fetched[key] = _kept(cache, url) or _fetch(cache, url)
     return _fetched[key]
 
 

@@ -6,6 +6,7 @@ import typer
 
 from matrix.cli import (
     blame,
+    bundle,
     compare,
     doctor,
     explain,
@@ -64,6 +65,6 @@ def command() -> Any:
 
 for module in (
     *(run, compare, upgrade, init, nightly, results, repro),
-    *(reduce, workaround, explain, blame, doctor),
+    *(reduce, workaround, explain, blame, bundle, doctor),
 ):
     app.add_typer(module.commands)
