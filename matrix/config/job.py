@@ -165,6 +165,8 @@ class Stage:
     fail_if_log: str | None
     constraints: tuple[str, ...] = ()
     """The lines of the constraints files (`-c`) that its requirements name."""
+    reserves_memory: bool = False
+    """Whether `--memory` set its limit. The default limit reserves nothing."""
 
     def mentions(self, axis: str) -> bool:
         """Whether `{axis}` is in its command, options, variables, image or device."""

@@ -106,6 +106,7 @@ class StageBinder:
             device=device,
             timeout=table.timeout or DEFAULT_TIMEOUT,
             memory=self.memory or resources.get("memory", DEFAULT_MEMORY),
+            reserves_memory=bool(self.memory),
             fail_if_log=table.fail_if_log,
         )
 

@@ -24,7 +24,7 @@ from matrix.sandbox.launch import GrantedDevices
 
 Payload = Sequence[CacheEntry] | str
 """What one transfer carries: cache entries, or the image of this name."""
-CODE_ON_NODES = ("cache", "envs", "executor", "sandbox")
+PACKAGE = Path(__file__).parents[1]
 
 
 class NodeWorker:
@@ -175,8 +175,7 @@ def run_attempt(
         return execute(installer, spec, uid, inputs, devices)
 
 
-def code_digest() -> str:
-    """A digest of the code that nodes run. Different code could judge one attempt differently."""
-    package = Path(__file__).parents[1]
-    files = sorted(file for name in CODE_ON_NODES for file in (package / name).glob("*.py"))
-    return digest([file.read_text() for file in files])
+def code_digest(package: Path = PACKAGE) -> str:
+    """A digest of every module of matrix. Different code could judge one attempt differently."""
+    files = sorted(package.rglob("*.py"))
+    return digest([(str(file.relative_to(package)), file.read_text("utf-8")) for file in files])

@@ -1,6 +1,7 @@
 """The nodes of a cluster, each reached through an agent, as they come and go during a run."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,18 @@ from typing import Any
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, MatrixError
-from matrix.executor.agent import NodeAgent, code_digest
-from matrix.executor.nodes import RemoteNode, as_matrix_error, node_affinity
+from matrix.executor.agent import code_digest
+from matrix.executor.autoscaling import MAX_WAIT_SECONDS, NodeRequests, Placeholders, bundle_for
+from matrix.executor.devices import ResourceDemand
+from matrix.executor.nodes import RemoteNode, Workload, as_matrix_error, end_agent, start_agent
 from matrix.executor.ray_head import RayHead, RayNode, attach, detach
 from matrix.executor.ray_process import RayProcess
 from matrix.executor.resources import NodeResources
 
 TIMEOUT = 120
 WATCH_SECONDS = 1
+IDLE_SECONDS = 10
+"""How long a worker is held without work. The autoscaler's own idle timeout starts then."""
 MAX_MISSED_HEARTBEATS = 2
 """Each takes 15 s. After a minute without its head, Ray would end the driver without a word."""
 
@@ -47,9 +52,11 @@ def open_cluster(address: str, notice: Callable[[str], None]) -> Iterator["Clust
             temp_dir = str(own.temp_dir)
         stack.callback(detach)
         attach(head.address, temp_dir)
-        cluster = Cluster(head, notice)
+        ray_nodes = head.ray_nodes()
+        # Ray does not say whether an autoscaler can add nodes. Only our own head surely has none.
+        cluster = Cluster(head, notice, is_autoscaled=not ray_nodes[0].is_ours)
         stack.callback(cluster.close)
-        cluster.connections = asyncio.run(cluster.connect(head.ray_nodes()))
+        cluster.connections = asyncio.run(cluster.connect(ray_nodes))
         yield cluster
 
 
@@ -59,16 +66,34 @@ class Cluster:
 
     head: RayHead
     notice: Callable[[str], None]
+    is_autoscaled: bool
     connections: list[NodeConnection] = field(default_factory=list)
     nodes: list[RemoteNode] = field(default_factory=list)
     _names: dict[str, str] = field(default_factory=dict)
     _settings: tuple[str, IndexSettings] = ("", IndexSettings())
     _watcher: asyncio.Task[None] | None = None
+    _placeholders: Placeholders = field(default_factory=Placeholders)
+    _releasing: dict[RemoteNode, asyncio.Task[None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._requests = NodeRequests(self.nodes, self.notice)
+
+    def wait_for_first_node(self) -> None:
+        """If no node has cores yet, ask for one and wait. It decides which sandbox a run uses."""
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        while not self._names:
+            if time.monotonic() > deadline:
+                raise InfrastructureError(f"no worker joined the cluster at {self.head.address}.")
+            self.notice(
+                f"The cluster has no workers yet. Waiting up to {MAX_WAIT_SECONDS // 60} minutes."
+            )
+            self._placeholders.show({bundle_for(ResourceDemand()): 1}, known=())
+            time.sleep(WATCH_SECONDS)
+            self.connections = asyncio.run(self.connect(self.head.ray_nodes()))
 
     async def connect(self, ray_nodes: list[RayNode]) -> list[NodeConnection]:
         """Start an agent on each new node that has cores. Returns those with the same matrix."""
-        usable = [n for n in ray_nodes if n.is_alive and n.resources.get("CPU")]
-        new = [n for n in usable if n.id not in self._names]
+        new = [n for n in _usable(ray_nodes) if n.id not in self._names]
         for ray_node in new:
             names = (ray_node.host, f"{ray_node.host}/{ray_node.id[:6]}")
             self._names[ray_node.id] = next(n for n in names if n not in self._names.values())
@@ -87,8 +112,11 @@ class Cluster:
     def find_devices(self) -> None:
         """Nothing to do: each agent found its devices as it opened."""
 
-    def start(self, on_change: Callable[[], None]) -> None:
-        self._watcher = self._watcher or asyncio.create_task(self._watch(on_change))
+    def start(self, workload: Workload) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._watch(workload))
+
+    async def grow(self, demand: ResourceDemand) -> bool:
+        return self.is_autoscaled and await self._requests.wait_for(demand)
 
     async def ready(self) -> None:
         """Nothing to wait for: the nodes are ready once they are open."""
@@ -97,15 +125,13 @@ class Cluster:
         """Have each living node close its sandbox."""
         import ray
 
-        if closing := [node.actor.close.remote() for node in self.nodes if node.is_alive]:
+        if closing := [
+            node.actor.close.remote() for node in self.nodes if node.is_alive and node.actor
+        ]:
             ray.wait(closing, num_returns=len(closing), timeout=10)
 
     async def _connect(self, ray_node: RayNode) -> NodeConnection | None:
-        import ray
-
-        name = self._names[ray_node.id]
-        actor_class: Any = ray.remote(num_cpus=0, max_concurrency=64)(NodeAgent)
-        actor = actor_class.options(scheduling_strategy=node_affinity(ray_node.id)).remote()
+        name, actor = self._names[ray_node.id], start_agent(ray_node.id)
         try:
             code, has_engine = await _answer(actor.introduce.remote(), name)
         except MatrixError as error:
@@ -124,36 +150,65 @@ class Cluster:
             state = await connection.call("open", *self._settings)
         except MatrixError as error:
             self.notice(f"{connection.name} is left out: {_last_line(error)}")
+            end_agent(connection.actor)
             return None
         state = replace(state, resources=_as_ray_counts(state.resources, connection))
-        return RemoteNode(connection.actor, state, connection.ray_node)
+        return RemoteNode(connection.actor, state, connection.ray_node, self._settings)
 
-    async def _watch(self, on_change: Callable[[], None]) -> None:
+    async def _watch(self, workload: Workload) -> None:
         joining: set[asyncio.Task[None]] = set()
 
         async def join(ray_nodes: list[RayNode]) -> None:
             await self._open_all(await self.connect(ray_nodes))
-            on_change()
+            workload.nodes_changed()
 
         missed = 0
         while missed < MAX_MISSED_HEARTBEATS:
             try:
-                ray_nodes, missed = await asyncio.to_thread(self.head.ray_nodes), 0
+                ray_nodes = await asyncio.to_thread(self.head.ray_nodes)
+                if self._requests.is_waiting and await asyncio.to_thread(self.head.is_adding_nodes):
+                    self._requests.growing_at = time.monotonic()
             except InfrastructureError:
                 missed += 1
                 continue
+            missed = 0
             self._mark_dead_except({ray_node.id for ray_node in ray_nodes if ray_node.is_alive})
-            joining = {asyncio.create_task(join(ray_nodes)), *(t for t in joining if not t.done())}
+            workload.nodes_changed()
+            joining = {task for task in joining if not task.done()}
+            if any(node.id not in self._names for node in _usable(ray_nodes)):
+                joining.add(asyncio.create_task(join(ray_nodes)))
+            if joining:  # What waits may be about to start, so it is not asked for twice.
+                self._requests.growing_at = time.monotonic()
+            elif self.is_autoscaled:
+                self._scale(workload, _usable(ray_nodes))
             await asyncio.sleep(WATCH_SECONDS)
         self.notice(f"The head at {self.head.address} died or was cut off.")
+        self.is_autoscaled = False
         self._mark_dead_except(set())
-        on_change()
+        workload.nodes_changed()
+
+    def _scale(self, workload: Workload, ray_nodes: list[RayNode]) -> None:
+        """Show the autoscaler what waits, and let go of the workers that are idle."""
+        used = {node.ray_node.id for node in self.nodes if node.is_alive}
+        self._requests.left_out = [node for node in ray_nodes if node.id not in used]
+        bundles = self._requests.bundles(workload.waiting())
+        self._placeholders.show(bundles, [node.id for node in ray_nodes])
+        for node in self.nodes:
+            is_held = node.is_alive and node.actor and not node.ray_node.is_head
+            if is_held and node.idle_seconds > IDLE_SECONDS and not workload.needs(node):
+                self._releasing[node] = asyncio.create_task(node.release())
 
     def _mark_dead_except(self, alive: set[str]) -> None:
         for node in self.nodes:
-            if node.is_alive and node.ray_id not in alive:
-                self.notice(f"The node {node.name} died or was cut off.")
+            if node.is_alive and node.ray_node.id not in alive:
+                node.has_left = not node.actor
+                how = "was idle, and has left" if node.has_left else "died or was cut off"
+                self.notice(f"The node {node.name} {how}.")
                 node.mark_dead()
+
+
+def _usable(ray_nodes: list[RayNode]) -> list[RayNode]:
+    return [node for node in ray_nodes if node.is_alive and node.resources.get("CPU")]
 
 
 def _as_ray_counts(found: NodeResources, connection: NodeConnection) -> NodeResources:

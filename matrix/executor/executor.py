@@ -1,18 +1,20 @@
 """The executor, through which the rest of matrix runs attempts without knowing on which node."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
 from matrix.cache.directory import CacheDamaged
-from matrix.errors import InfrastructureError, InputsLost, MatrixError
+from matrix.errors import InfrastructureError, InputsLost, MatrixError, NodesGone
 from matrix.executor.devices import Device, ResourceDemand
 from matrix.executor.execute import Execution
 from matrix.executor.nodes import LocalNode, Node, NodeGroup
-from matrix.executor.placement import NodePool, Shares
+from matrix.executor.placement import OVERBOOKING, NodePool, Shares
 from matrix.executor.provisioning import Provisioner
 from matrix.executor.resources import choose_device
 from matrix.executor.task import Task
@@ -36,36 +38,6 @@ async def retried(function: Callable[[], Awaitable[T]]) -> T:
                 raise
             await asyncio.sleep(pause)
     return await function()
-
-
-class SharedExclusiveLock:
-    """A lock for many `shared` holders or one that is `alone`, granted in the order of arrival."""
-
-    def __init__(self) -> None:
-        self._queue = asyncio.Lock()
-        self._free = asyncio.Event()
-        self._free.set()
-        self._holders = 0
-
-    @asynccontextmanager
-    async def shared(self) -> AsyncIterator[None]:
-        """Hold the lock along with any others who share it."""
-        async with self._queue:
-            self._holders += 1
-            self._free.clear()
-        try:
-            yield
-        finally:
-            self._holders -= 1
-            if not self._holders:
-                self._free.set()
-
-    @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        """Wait for the present holders to leave, and keep all others out."""
-        async with self._queue:
-            await self._free.wait()
-            yield
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -104,12 +76,15 @@ class Executor:
         self, driver: LocalNode, group: NodeGroup, progress: Progress, *, is_pinned: bool
     ) -> None:
         self._driver, self._group, self._progress = driver, group, progress
-        self._pool = NodePool(group.nodes, is_pinned)
+        self.is_autoscaled = group.is_autoscaled
+        # What waits on a node could not move to one that an autoscaler adds.
+        overbooking = 1 if group.is_autoscaled else OVERBOOKING
+        is_local = driver in group.nodes
+        self._pool = NodePool(group.nodes, is_pinned, math.inf if is_local else overbooking)
         self._provisioner = Provisioner(driver, group.nodes)
-        self._timing_lock = SharedExclusiveLock()
         self._chosen: dict[ResourceDemand, Device | None] = {}
         self._preparing: list[asyncio.Task[None]] = []
-        self._submitted = 0
+        self._submitted: set[AttemptRequest] = set()
 
     @property
     def cores(self) -> int:
@@ -119,7 +94,7 @@ class Executor:
     @property
     def idle(self) -> int:
         """How many cores there are beyond the attempts that are running or waiting."""
-        return max(0, self.cores - self._submitted)
+        return max(0, self.cores - len(self._submitted))
 
     def hardware(self, demand: ResourceDemand) -> Device | None:
         """A device of the model and driver that this demand gets throughout the run."""
@@ -139,56 +114,100 @@ class Executor:
 
     def start_nodes(self) -> None:
         """Begin to get the nodes ready, without waiting. A second call does nothing."""
-        self._group.start(self._pool.serve)
+        self._group.start(self)
+
+    async def wait_for_node(self, demand: ResourceDemand) -> None:
+        """Wait for an autoscaler to add a node that suits the demand, unless one has been seen."""
+        if not any(node.resources.suits(demand) for node in self._group.nodes):
+            await self._grow(demand)
+
+    def nodes_changed(self) -> None:
+        """Book what now fits, and fail what has lost its last node."""
+        self._pool.serve()
+
+    def waiting(self) -> Counter[ResourceDemand]:
+        """How many attempts of each demand wait for a node, and could start on a new one."""
+        return Counter() if self._pool.is_pinned else self._pool.waiting()
+
+    def needs(self, node: Node) -> bool:
+        """Whether the node has attempts, or outputs that a waiting attempt will read."""
+        read = (uid for request in self._submitted for uid in request.lineage.values())
+        return self._pool.needs(node) or not node.artefacts.isdisjoint(read)
 
     def prepare_ahead(self, task: Task) -> None:
         """Build a task's environment while earlier stages run, if there is only one node."""
-        if len(self._group.nodes) == 1 and task.spec.lock.digest not in self._group.nodes[0].locks:
-            self._group.nodes[0].locks.add(task.spec.lock.digest)
+        node, *others = self._group.nodes
+        if not (others or self.is_autoscaled or task.spec.lock.digest in node.locks):
+            node.locks.add(task.spec.lock.digest)
             self._preparing.append(asyncio.create_task(self._prepare_soon(task)))
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        """Do blocking work on the driver, but never while an attempt runs alone."""
-        async with self._timing_lock.shared():
+        """Do blocking work on the driver, but never while an attempt runs alone on its host."""
+        async with AsyncExitStack() as stack:
+            for node in [node for node in self._group.nodes if node.host == self._driver.host]:
+                await stack.enter_async_context(node.timing_lock.shared())
             return await self._driver.in_thread(function)
 
     async def run(self, request: AttemptRequest, uid: str, at: Placement) -> Execution:
         """Execute one attempt as `uid`, and note in `at` the node and shares that it got."""
+        self.start_nodes()
+        self._submitted.add(request)
+        try:
+            while True:
+                demand = await self._demand(request)
+                try:
+                    return await self._book_and_run(request, demand, uid, at)
+                except NodesGone:
+                    # Timings from another node could not be compared with those so far.
+                    if self._pool.has_lost_pin(demand) or not await self._grow(demand):
+                        choose_device(demand, [node.resources for node in self._group.nodes])
+                        raise
+        finally:
+            self._submitted.remove(request)
+
+    async def _book_and_run(
+        self, request: AttemptRequest, demand: ResourceDemand, uid: str, at: Placement
+    ) -> Execution:
         task, read = request.task, request.inputs.values()
 
         def locality(node: Node) -> int:
             return (task.spec.lock.digest in node.locks) + len(node.artefacts.intersection(read))
 
-        self.start_nodes()
-        self._submitted += 1
-        try:
-            async with self._pool.book(self._demand(request), request.priority, locality) as node:
-                at.node = node.name
-                for _ in range(MAX_REPAIRS):
-                    with suppress(CacheDamaged):
-                        return await self._run_on(node, request, uid, at)
-                    await self._provisioner.repair(node, task.spec)
-                return await self._run_on(node, request, uid, at)
-        finally:
-            self._submitted -= 1
+        async with self._pool.book(demand, request.priority, locality) as node:
+            at.node = node.name
+            for _ in range(MAX_REPAIRS):
+                with suppress(CacheDamaged):
+                    return await self._run_on(node, request, demand, uid, at)
+                await self._provisioner.repair(node, task.spec)
+            return await self._run_on(node, request, demand, uid, at)
 
-    def _demand(self, request: AttemptRequest) -> ResourceDemand:
+    async def _grow(self, demand: ResourceDemand) -> bool:
+        """Whether a living node suits the demand, once an autoscaler has had its chance."""
+        self.start_nodes()
+        return await self._group.grow(demand)
+
+    async def _demand(self, request: AttemptRequest) -> ResourceDemand:
         """The task's demand. A failure may be one node's, so a repeat goes where others passed."""
-        nodes = self._group.nodes
+        nodes, demand = self._group.nodes, request.task.demand
+        if limit := request.task.reserved_memory:
+            await self.wait_for_node(replace(demand, memory=limit))
+            # A limit above every node's memory is a way to lift the limit. It takes all of a node.
+            suited = (node for node in nodes if node.resources.suits(demand))
+            sizes = [n.resources.memory for n in suited if n.is_alive or self.is_autoscaled]
+            demand = replace(demand, memory=min(limit, max(sizes, default=limit)))
         if not request.failed_on or len(nodes) == 1:
-            return request.task.demand
+            return demand
         others = frozenset(node.name for node in nodes) - request.failed_on
-        return replace(request.task.demand, nodes=others & request.passed_on or others)
+        return replace(demand, nodes=others & request.passed_on or others)
 
     async def _run_on(
-        self, node: Node, request: AttemptRequest, uid: str, at: Placement
+        self, node: Node, request: AttemptRequest, demand: ResourceDemand, uid: str, at: Placement
     ) -> Execution:
         task = request.task
-        lock = self._timing_lock.alone() if request.alone else self._timing_lock.shared()
         try:
             await self._prepare(node, task, request.inputs)
-            async with node.acquire(task.demand, request.priority) as at.held, lock:
-                execution = await node.run(task.spec, uid, request.inputs, task.demand, at.held)
+            async with node.acquire(demand, request.priority, alone=request.alone) as at.held:
+                execution = await node.run(task.spec, uid, request.inputs, demand, at.held)
             if is_disk_full(execution.ending):
                 raise InfrastructureError(f"the disk of {at.node} is full. `matrix gc` makes room.")
         except InfrastructureError as error:
@@ -205,6 +224,6 @@ class Executor:
     async def _prepare(self, node: Node, task: Task, inputs: Mapping[str, str]) -> None:
         image = f"the image {task.spec.image} and " * self._driver.installer.sandbox.is_container
         with self._progress.waiting(f"Preparing {image}environments; each is built only once."):
-            async with self._timing_lock.shared():
+            async with node.timing_lock.shared():
                 await self._provisioner.provide(node, task.spec, inputs.values())
             await self._group.ready()

@@ -2,17 +2,21 @@
 
 import asyncio
 import os
+import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from matrix.cache import artefacts
+from matrix.envs.index_settings import IndexSettings
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, MatrixError
 from matrix.executor import ray_process
-from matrix.executor.agent import NodeState, NodeWorker, run_attempt
+from matrix.executor.agent import NodeAgent, NodeState, NodeWorker, run_attempt
 from matrix.executor.devices import ResourceDemand
 from matrix.executor.execute import Execution
 from matrix.executor.placement import NodeCapacity, Shares
@@ -31,6 +35,8 @@ class Node(NodeCapacity, ABC):
     def __init__(self, resources: NodeResources, installer: Installer) -> None:
         super().__init__(resources)
         self.installer = installer
+        self.host = resources.name
+        """The name of its machine, which other nodes and the driver may share."""
         self.artefacts: set[str] = set()
         self.locks: set[str] = set()
         self.builders = asyncio.Semaphore(min(max(int(resources.cpu), 2), 8))
@@ -40,6 +46,9 @@ class Node(NodeCapacity, ABC):
     @abstractmethod
     async def call(self, method: str, *arguments: object) -> Any:
         """Call a method of the node's `NodeWorker`."""
+
+    async def reopen(self) -> None:
+        """Get the node ready again, if it was released."""
 
     async def chunk(self, transfer: str) -> object:
         """The next chunk of a transfer from this node, in a form that another's `write` takes."""
@@ -70,6 +79,7 @@ class Node(NodeCapacity, ABC):
         shares: Shares,
     ) -> Execution:
         """Execute an attempt as a Ray task, on the shares that it was granted."""
+        await self.reopen()
         devices = [device for device in self.resources.devices if device.name in shares]
         gpus = sum(shares[device.name] for device in devices if "gpu" in device.kinds)
         held = {device.name: shares[device.name] for device in devices}
@@ -134,22 +144,73 @@ class LocalNode(Node):
 class RemoteNode(Node):
     """A cluster's node, reached through its `NodeAgent`."""
 
-    def __init__(self, actor: Any, state: NodeState, ray_node: RayNode) -> None:
+    def __init__(
+        self, actor: Any, state: NodeState, ray_node: RayNode, settings: tuple[str, IndexSettings]
+    ) -> None:
         super().__init__(state.resources, state.installer)
-        self.actor, self.ray_id, self._ray_counts_gpus = actor, ray_node.id, not ray_node.is_ours
+        self.actor = actor
+        """None while the node is released."""
+        self.ray_node, self.host, self._settings = ray_node, ray_node.host, settings
         self.artefacts, self.locks = state.artefacts, state.locks
+        self._used_at = time.monotonic()
+        self._changing = asyncio.Lock()
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long it has had no call and no attempt."""
+        return 0 if self._pending else time.monotonic() - self._used_at
+
+    async def release(self) -> None:
+        """End its agent: Ray takes no node that has an actor for idle. Any use starts another."""
+        async with self._changing:
+            if self.actor and self.idle_seconds:
+                actor, self.actor = self.actor, None
+                self._done.clear()  # Without the agent, nothing keeps `gc` from its cache.
+                with suppress(MatrixError):
+                    await self._wait(actor.close.remote())
+                end_agent(actor)
+
+    async def reopen(self) -> None:
+        async with self._changing:
+            if not self.actor:
+                actor = start_agent(self.ray_node.id)
+                state = await self._wait(actor.open.remote(*self._settings))
+                self.actor, self.installer = actor, state.installer
 
     async def call(self, method: str, *arguments: object) -> Any:
+        await self.reopen()
         return await self._wait(self.actor.call.remote(method, *arguments))
 
     async def chunk(self, transfer: str) -> object:
         """A reference, so that the bytes go from node to node and not through the driver."""
+        await self.reopen()
         chunk, size = self.actor.chunk.options(num_returns=2).remote(transfer)
         await self._wait(size)
         return chunk
 
     def _remote_function(self, cpu: float, memory: float, gpus: float) -> Any:
-        return _remote_attempt(cpu, memory, gpus * self._ray_counts_gpus, self.ray_id)
+        return _remote_attempt(cpu, memory, 0 if self.ray_node.is_ours else gpus, self.ray_node.id)
+
+    async def _wait(self, reference: Any) -> Any:
+        try:
+            return await super()._wait(reference)
+        finally:
+            self._used_at = time.monotonic()
+
+
+def start_agent(ray_id: str) -> Any:
+    """Start a `NodeAgent` on this node, and return its handle."""
+    import ray
+
+    actor_class: Any = ray.remote(num_cpus=0, max_concurrency=64)(NodeAgent)
+    return actor_class.options(scheduling_strategy=node_affinity(ray_id)).remote()
+
+
+def end_agent(actor: Any) -> None:
+    """End a `NodeAgent` now, whoever still has its handle."""
+    import ray
+
+    ray.kill(actor)
 
 
 def as_matrix_error(error: Exception, node: str) -> MatrixError:
@@ -181,8 +242,25 @@ def _remote_attempt(cpu: float, memory: float, gpus: float, ray_id: str | None) 
     )(run_attempt)
 
 
+class Workload(Protocol):
+    """A run's attempts, as a `NodeGroup` sees them. The `Executor` is one."""
+
+    def nodes_changed(self) -> None:
+        """Take note that nodes may have come or gone."""
+
+    def waiting(self) -> Counter[ResourceDemand]:
+        """How many attempts of each demand could start on a new node."""
+
+    def needs(self, node: Node) -> bool:
+        """Whether the node must not leave."""
+
+
 class NodeGroup(Protocol):
     """The nodes of one run: a `LocalRay` or a `Cluster`."""
+
+    @property
+    def is_autoscaled(self) -> bool:
+        """Whether nodes may come when they are asked for, and leave when they are idle."""
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -191,8 +269,11 @@ class NodeGroup(Protocol):
     def find_devices(self) -> None:
         """See to it that each node's resources list its devices."""
 
-    def start(self, on_change: Callable[[], None]) -> None:
+    def start(self, workload: Workload) -> None:
         """Begin to get ready for attempts. It may be called again and again."""
+
+    async def grow(self, demand: ResourceDemand) -> bool:
+        """Ask an autoscaler for a node that suits the demand. Returns whether one has come."""
 
     async def ready(self) -> None:
         """Wait until attempts can be submitted."""
@@ -200,6 +281,8 @@ class NodeGroup(Protocol):
 
 class LocalRay:
     """The driver alone, with its own Ray on loopback, started only if an attempt needs it."""
+
+    is_autoscaled = False
 
     def __init__(self, driver: LocalNode) -> None:
         self.nodes = [driver]
@@ -212,7 +295,10 @@ class LocalRay:
             (driver,), self._has_found_devices = self.nodes, True
             driver.resources = NodeResources.here(contained=driver.installer.sandbox.is_container)
 
-    def start(self, on_change: Callable[[], None]) -> None:
+    async def grow(self, demand: ResourceDemand) -> bool:
+        return False
+
+    def start(self, workload: Workload) -> None:
         if not self._daemon:
             token = ray_process.private_token()
             os.environ.update(ray_process.ray_variables(token))

@@ -6,6 +6,7 @@ can run, so that a slow node never sits on attempts that another could do.
 """
 
 import asyncio
+import math
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -46,13 +47,47 @@ class WaitQueue(Generic[T]):
             yield key[1], self._queues[key]
 
 
+class SharedExclusiveLock:
+    """A lock for many `shared` holders or one that is `alone`, granted in the order of arrival."""
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._free = asyncio.Event()
+        self._free.set()
+        self._holders = 0
+
+    @asynccontextmanager
+    async def shared(self) -> AsyncIterator[None]:
+        """Hold the lock along with any others who share it."""
+        async with self._queue:
+            self._holders += 1
+            self._free.clear()
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self._free.set()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """Wait for the present holders to leave, and keep all others out."""
+        async with self._queue:
+            await self._free.wait()
+            yield
+
+
 class NodeCapacity:
     """How much of one node is booked and in use, and the attempts that wait for the rest."""
 
     def __init__(self, resources: NodeResources) -> None:
         self.name, self.resources = resources.name, resources
         self.is_alive = True
+        self.has_left = False
+        """Whether it went while it was idle, as an autoscaler's nodes do."""
         self.avoided_until = 0.0
+        self.timing_lock = SharedExclusiveLock()
+        """Held alone by an attempt that must have the node to itself, and shared by other work."""
         self.booked: Counter[str] = Counter()
         self._used: dict[str, float] = {}
         self._waiting: WaitQueue[asyncio.Future[Shares]] = WaitQueue()
@@ -60,17 +95,23 @@ class NodeCapacity:
     def load(self, demand: ResourceDemand) -> float:
         """What would be booked with this added, as a multiple of what the node can run at once."""
         resources = self.resources
-        capacity = sum(map(demand.accepts, resources.devices)) if demand.kind else resources.cpu
-        return (self.booked[demand.hardware] + _weight(demand)) / 1000 / capacity
+        capacity = {"cpu": resources.cpu, "memory": resources.memory}
+        capacity[demand.hardware] = sum(map(demand.accepts, resources.devices))
+        weights = _weights(demand).items()
+        return max(((self.booked[k] + weight) / 1000 / capacity[k] for k, weight in weights), default=0)
 
     @asynccontextmanager
-    async def acquire(self, demand: ResourceDemand, priority: int) -> AsyncIterator[Shares]:
+    async def acquire(
+        self, demand: ResourceDemand, priority: int, *, alone: bool = False
+    ) -> AsyncIterator[Shares]:
         """Wait until the demand fits on this node, and hold its shares for the block."""
         granted: asyncio.Future[Shares] = asyncio.get_running_loop().create_future()
         if self._waiting.add(demand, priority, granted):
             self._grant()
         try:
-            yield await granted
+            shares = await granted
+            async with self.timing_lock.alone() if alone else self.timing_lock.shared():
+                yield shares
         finally:
             if not granted.cancelled():
                 self._use(granted.result(), -1)
@@ -122,6 +163,9 @@ class NodePool(Generic[N]):
     """It may grow, and nodes may die. Call `serve` after either."""
     is_pinned: bool = False
     """Whether equal demands must all go to one node, as timings must."""
+    overbooking: float = OVERBOOKING
+    """How many times what it can run a node may be booked for."""
+    _pins: set[N] = field(default_factory=set)
     _waiting: WaitQueue[Booking[N]] = field(default_factory=WaitQueue)
     _suited: dict[tuple[ResourceDemand, int], list[N]] = field(default_factory=dict)
 
@@ -137,8 +181,20 @@ class NodePool(Generic[N]):
             yield await booked
         finally:
             if not (booked.cancelled() or booked.exception()):
-                booked.result().booked[demand.hardware] -= _weight(demand)
+                booked.result().booked.subtract(_weights(demand))
                 self.serve(booked.result())
+
+    def waiting(self) -> Counter[ResourceDemand]:
+        """How many attempts of each demand have no node yet."""
+        return Counter(demand for demand, queue in self._waiting for _ in queue)
+
+    def needs(self, node: N) -> bool:
+        """Whether attempts are booked on the node, or timings are tied to it."""
+        return any(node.booked.values()) or node in self._pins
+
+    def has_lost_pin(self, demand: ResourceDemand) -> bool:
+        """Whether this demand is tied to a node that has died."""
+        return self.is_pinned and any(not node.is_alive for node in self._suitable(demand))
 
     def avoid(self, node: N) -> None:
         """For a while after its fault, give the node only what no other could run."""
@@ -151,32 +207,42 @@ class NodePool(Generic[N]):
             while queue and not nodes:
                 if not (booked := queue.popleft().node).cancelled():
                     booked.set_exception(NodesGone("every node that suits it is gone."))
-            while queue and (match := _match(demand, queue, nodes, freed)):
+            limit = math.inf if self.is_pinned else self.overbooking
+            while queue and (match := _match(demand, queue, nodes, freed, limit)):
                 booking, node = match
                 queue.remove(booking)
                 if not booking.node.cancelled():
-                    node.booked[demand.hardware] += _weight(demand)
+                    node.booked.update(_weights(demand))
                     booking.node.set_result(node)
+                    if self.is_pinned:
+                        self._pins.add(node)
 
-    def _candidates(self, demand: ResourceDemand) -> list[N]:
+    def _suitable(self, demand: ResourceDemand) -> list[N]:
         key = (demand, len(self.nodes))
         if key not in self._suited:
-            suited = [node for node in self.nodes if node.resources.suits(demand)]
-            self._suited[key] = suited[:1] if self.is_pinned else suited
-        alive = [node for node in self._suited[key] if node.is_alive]
+            self._suited[key] = [node for node in self.nodes if node.resources.suits(demand)]
+        suited = self._suited[key]
+        return [node for node in suited if not node.has_left][:1] if self.is_pinned else suited
+
+    def _candidates(self, demand: ResourceDemand) -> list[N]:
+        alive = [node for node in self._suitable(demand) if node.is_alive]
         alive = [node for node in alive if node.name in demand.nodes] or alive
         now = asyncio.get_running_loop().time()
         return [node for node in alive if node.avoided_until <= now] or alive
 
 
 def _match(
-    demand: ResourceDemand, queue: deque[Booking[N]], nodes: Sequence[N], freed: N | None
+    demand: ResourceDemand,
+    queue: deque[Booking[N]],
+    nodes: Sequence[N],
+    freed: N | None,
+    limit: float,
 ) -> tuple[Booking[N], N] | None:
     """Pair a booking with a node: one that can start at once, then the one with most locality."""
-    if len(nodes) == 1:
+    if len(nodes) == 1 and limit == math.inf:
         return queue[0], nodes[0]
     nodes = [freed] if freed and freed in nodes else nodes
-    loads = {node: load for node in nodes if (load := node.load(demand)) <= OVERBOOKING}
+    loads = {node: load for node in nodes if (load := node.load(demand)) <= limit}
     if len(loads) == 1:
         (node,) = loads
         return max(islice(queue, LOOK_AHEAD), key=lambda booking: booking.locality(node)), node
@@ -184,6 +250,7 @@ def _match(
     return (queue[0], best) if best else None
 
 
-def _weight(demand: ResourceDemand) -> int:
-    """How much a demand counts in bookings: thousandths of a device, or else of a core."""
-    return round(1000 * (demand.amount or demand.cpu))
+def _weights(demand: ResourceDemand) -> dict[str, int]:
+    """How much a demand counts in bookings: thousandths of cores, bytes and its kind of device."""
+    amounts = {"cpu": demand.cpu, "memory": demand.memory, demand.hardware: demand.amount}
+    return {name: round(1000 * amount) for name, amount in amounts.items() if amount}

@@ -85,6 +85,13 @@ class RayHead:
         ]
         return sorted(found, key=lambda node: (not node.is_head, node.host, node.ip))
 
+    def is_adding_nodes(self) -> bool:
+        """Whether an autoscaler has nodes on their way."""
+        try:
+            return ray_internals.is_adding_nodes(self.client, TIMEOUT_SECONDS)
+        except Exception as error:
+            raise InfrastructureError(f"the head at {self.address} is silent: {error}") from error
+
     def local_temp_dir(self) -> str | None:
         """The folder of a usable Ray node here, if any. Ray lets a driver in through no other."""
         ids = ray_internals.local_node_ids()

@@ -4,6 +4,7 @@ Check these first when Ray is upgraded. A change must pass the traced test of
 tests/executor/test_local_ray.py: Ray stays on loopback, and asks no cloud metadata address.
 """
 
+import json
 import logging
 from typing import Any
 
@@ -51,6 +52,23 @@ def gcs_client(address: str) -> Any:
     from ray._raylet import GcsClient
 
     return GcsClient(address=address)
+
+
+def is_adding_nodes(client: Any, timeout: int) -> bool:
+    """Whether the cluster's autoscaler, of version 1 or 2, has nodes on their way."""
+    # Only `ray status` tells, as text. `ray.util.state` needs the API server, and lists no such.
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+
+    state = GetClusterStatusReply.FromString(client.get_cluster_status(timeout)).autoscaling_state
+    status = client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, timeout)
+    first = json.loads(status or "{}").get("autoscaler_report") or {}
+    return bool(
+        state.pending_instance_requests
+        or state.pending_instances
+        or first.get("pending_launches")
+        or first.get("pending_nodes")
+    )
 
 
 def local_node_ids() -> set[str]:

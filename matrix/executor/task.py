@@ -54,6 +54,8 @@ class Task:
     fail_if_log: str | None
     inputs: Mapping[str, "Task"]
     """What it reads, by the name of each subfolder of MATRIX_IN."""
+    reserved_memory: int = 0
+    """A memory limit that the user chose, held in place of the demand's. It is in no key."""
 
     @property
     def judged(self) -> "Task | None":

@@ -9,7 +9,7 @@ from pathlib import Path
 from matrix import host
 from matrix.cache import artefacts
 from matrix.cache.directory import Cache, CacheDamaged
-from matrix.config.options import INDEX_VARIABLES
+from matrix.config.options import DEFAULT_MEMORY, INDEX_VARIABLES
 from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.db.tasks import StoredTask, lineage_of
@@ -173,7 +173,8 @@ class TaskLoader:
         """Make a step's task from a spec. Raises `Unplaceable` if no node can run it."""
         demand = ResourceDemand.of(spec.resources, spec.hardware)
         try:
-            self.executor.hardware(demand)
+            if not self.executor.is_autoscaled:  # There its node may come when it is asked for.
+                self.executor.hardware(demand)
         except Unplaceable as error:
             on = f" It ran on {spec.hardware}." * bool(spec.hardware)
             raise Unplaceable(f"{stage} cannot run here: {error}{on}") from None
@@ -186,4 +187,5 @@ class TaskLoader:
             is_step=True,
             fail_if_log=None,
             inputs=inputs,
+            reserved_memory=spec.memory * (spec.memory not in (DEFAULT_MEMORY, demand.memory)),
         )

@@ -55,6 +55,9 @@ class Planner:
         stages = self.chains[cell.target]
         names = [self._name_of(stage, cell) for stage in stages]
         new = [stage for stage, name in zip(stages, names, strict=True) if name not in self._tasks]
+        if self.executor.is_autoscaled:  # A key names the device, so its node must be here first.
+            demands = [self.layouts.layout(stage, cell.values).demand for stage in new]
+            await asyncio.gather(*map(self.executor.wait_for_node, demands))
         for stage in new[1:]:  # So that they resolve side by side.
             with suppress(InfrastructureError):
                 self.executor.hardware(self.layouts.layout(stage, cell.values).demand)
@@ -131,6 +134,7 @@ class Planner:
             is_step=stage.step is not None,
             fail_if_log=stage.fail_if_log,
             inputs=inputs,
+            reserved_memory=stage.memory * stage.reserves_memory,
         )
 
     async def system(self, image: str) -> tuple[str, str]:

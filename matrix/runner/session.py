@@ -197,6 +197,7 @@ def open_executor(
         cluster = None
         if address:
             cluster = stack.enter_context(open_cluster(address, progress.notice))
+            cluster.wait_for_first_node()
             if kind == AUTO and not any(node.has_engine for node in cluster.connections):
                 kind = "process"
         sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))

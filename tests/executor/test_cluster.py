@@ -223,6 +223,43 @@ def test_a_failure_of_one_node_alone_is_blamed_on_no_release(desk, index):
     assert (run.code, run.findings) == (0, [])
 
 
+def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts):
+    desk.write(
+        "job.toml",
+        """
+        [[stages]]
+        name = "hog"
+        run = "python stage.py hog"
+        resources = { edgetpu = 1, memory = "100MB" }
+        [[stages]]
+        name = "other"
+        run = "python stage.py other"
+        resources.cpu = 3
+        needs = []
+        """,
+    )
+    desk.write(
+        "stage.py",
+        """
+        import os, pathlib, sys, time
+        if sys.argv[1] == "hog" and not os.path.exists("/tmp/hogged"):
+            pathlib.Path("/tmp/hogged").touch()
+            held = b"x" * (400 << 20)
+            time.sleep(60)
+        pathlib.Path("/tmp/began").touch()
+        while not os.path.exists("/tmp/end"):
+            time.sleep(0.05)
+        """,
+    )
+    driver = desk.start(*desk.words("run", "job.toml"))
+    wait_until(lambda: all((h.disk / "began").exists() for h in (hosts.one, hosts.two)), driver)
+    for host in (hosts.one, hosts.two):
+        (host.disk / "end").touch()
+    assert finish(driver).code == 0
+    (alone,) = rows(desk.folder, "SELECT node, status FROM attempts WHERE alone")
+    assert alone == {"node": "one", "status": "pass"}
+
+
 def test_a_killed_node_and_a_cut_off_node_change_no_result(desk, hosts, index):
     index.history("lib", ["", "", "", "raise ValueError('planted')", "raise ValueError('planted')"])
     desk.write(
