@@ -147,7 +147,12 @@ class Options:
     ] = None
     memory: Annotated[
         str | None,
-        _flag(STAGE, "--memory", "SIZE", f"Reserved for each attempt, and its limit. Default: up to {DEFAULT_MEMORY >> 30}GB."),
+        _flag(
+            STAGE,
+            "--memory",
+            "SIZE",
+            f"Reserved for each attempt. Default: a limit of {DEFAULT_MEMORY >> 30}GB.",
+        ),
     ] = None
 
     sandbox: Annotated[

@@ -1,7 +1,6 @@
 """The executor, through which the rest of matrix runs attempts without knowing on which node."""
 
 import asyncio
-import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
@@ -79,8 +78,7 @@ class Executor:
         self.is_autoscaled = group.is_autoscaled
         # What waits on a node could not move to one that an autoscaler adds.
         overbooking = 1 if group.is_autoscaled else OVERBOOKING
-        is_local = driver in group.nodes
-        self._pool = NodePool(group.nodes, is_pinned, math.inf if is_local else overbooking)
+        self._pool = NodePool(group.nodes, is_pinned, driver not in group.nodes, overbooking)
         self._provisioner = Provisioner(driver, group.nodes)
         self._chosen: dict[ResourceDemand, Device | None] = {}
         self._preparing: list[asyncio.Task[None]] = []

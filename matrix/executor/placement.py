@@ -6,7 +6,6 @@ can run, so that a slow node never sits on attempts that another could do.
 """
 
 import asyncio
-import math
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -98,7 +97,9 @@ class NodeCapacity:
         capacity = {"cpu": resources.cpu, "memory": resources.memory}
         capacity[demand.hardware] = sum(map(demand.accepts, resources.devices))
         weights = _weights(demand).items()
-        return max(((self.booked[k] + weight) / 1000 / capacity[k] for k, weight in weights), default=0)
+        return max(
+            ((self.booked[k] + weight) / 1000 / capacity[k] for k, weight in weights), default=0
+        )
 
     @asynccontextmanager
     async def acquire(
@@ -163,6 +164,8 @@ class NodePool(Generic[N]):
     """It may grow, and nodes may die. Call `serve` after either."""
     is_pinned: bool = False
     """Whether equal demands must all go to one node, as timings must."""
+    can_grow: bool = False
+    """Whether nodes may join. If not, all that has only one node to go to is booked at once."""
     overbooking: float = OVERBOOKING
     """How many times what it can run a node may be booked for."""
     _pins: set[N] = field(default_factory=set)
@@ -207,8 +210,7 @@ class NodePool(Generic[N]):
             while queue and not nodes:
                 if not (booked := queue.popleft().node).cancelled():
                     booked.set_exception(NodesGone("every node that suits it is gone."))
-            limit = math.inf if self.is_pinned else self.overbooking
-            while queue and (match := _match(demand, queue, nodes, freed, limit)):
+            while queue and (match := self._match(demand, queue, nodes, freed)):
                 booking, node = match
                 queue.remove(booking)
                 if not booking.node.cancelled():
@@ -230,24 +232,25 @@ class NodePool(Generic[N]):
         now = asyncio.get_running_loop().time()
         return [node for node in alive if node.avoided_until <= now] or alive
 
-
-def _match(
-    demand: ResourceDemand,
-    queue: deque[Booking[N]],
-    nodes: Sequence[N],
-    freed: N | None,
-    limit: float,
-) -> tuple[Booking[N], N] | None:
-    """Pair a booking with a node: one that can start at once, then the one with most locality."""
-    if len(nodes) == 1 and limit == math.inf:
-        return queue[0], nodes[0]
-    nodes = [freed] if freed and freed in nodes else nodes
-    loads = {node: load for node in nodes if (load := node.load(demand)) <= limit}
-    if len(loads) == 1:
-        (node,) = loads
-        return max(islice(queue, LOOK_AHEAD), key=lambda booking: booking.locality(node)), node
-    best = max(loads, key=lambda p: (loads[p] <= 1, queue[0].locality(p), -loads[p]), default=None)
-    return (queue[0], best) if best else None
+    def _match(
+        demand: ResourceDemand,
+        queue: deque[Booking[N]],
+        nodes: Sequence[N],
+        freed: N | None,
+        limit: float,
+    ) -> tuple[Booking[N], N] | None:
+        """Pair a booking with a node: one that can start at once, then one with most locality."""
+        if len(nodes) == 1 and (self.is_pinned or not self.can_grow):
+            return queue[0], nodes[0]
+        nodes = [freed] if freed and freed in nodes else nodes
+        loads = {node: load for node in nodes if (load := node.load(demand)) <= self.overbooking}
+        if len(loads) == 1:
+            (node,) = loads
+            return max(islice(queue, LOOK_AHEAD), key=lambda booking: booking.locality(node)), node
+        best = max(
+            loads, key=lambda p: (loads[p] <= 1, queue[0].locality(p), -loads[p]), default=None
+        )
+        return (queue[0], best) if best else None
 
 
 def _weights(demand: ResourceDemand) -> dict[str, int]:

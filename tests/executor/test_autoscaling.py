@@ -22,7 +22,7 @@ GROUPS = {
     "cpu": ({"CPU": 1, "memory": 1 << 30}, {}, 2),
     "t4": ({"CPU": 1, "GPU": 1, "memory": 1 << 29}, T4, 3),
     "a100": ({"CPU": 1, "GPU": 1, "accelerator_type:A100": 1}, A100, 1),
-    "coral": ({"CPU": 1, "edgetpu": 1}, {"MATRIX_RESOURCES": "edgetpu=1"}, 1),
+    "coral": ({"CPU": 1, "edgetpu": 1, "memory": 1 << 29}, {"MATRIX_RESOURCES": "edgetpu=1"}, 1),
 }
 """Each group's resources, its nodes' variables, and the most nodes that it may have."""
 pytestmark = pytest.mark.slow
@@ -59,7 +59,12 @@ def autoscale(host, *groups, idle_seconds):
         "head_node_type": "head",
         "max_workers": 9,
         **{f"{role}setup_commands": [] for role in ("", "head_", "worker_")},
-        **{"worker_start_ray_commands": [], "auth": {}, "file_mounts": {}, "cluster_synced_files": []},
+        **{
+            "worker_start_ray_commands": [],
+            "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
+        },
         "idle_timeout_minutes": idle_seconds / 60,
     }
     (host.disk / "cluster.yaml").write_text(json.dumps(config))

@@ -77,13 +77,13 @@ def waiting_beside(pool, demands):
 
 
 def test_what_a_node_cannot_start_stays_free_to_go_to_a_new_node():
-    pool = NodePool([node_with("only", 2, (GPU,))], overbooking=1)
+    pool = NodePool([node_with("only", 2, (GPU,))], can_grow=True, overbooking=1)
     _, waiting = waiting_beside(pool, [ON_GPU] * 2 + [ResourceDemand()] * 5)
     assert waiting == {ResourceDemand(): 4, ON_GPU: 1}
 
 
 def test_a_node_with_cores_to_spare_is_not_booked_past_its_memory():
-    pool = NodePool([node_with("first", 16), node_with("second", 16)], overbooking=1)
+    pool = NodePool([node_with("first", 16), node_with("second", 16)], can_grow=True, overbooking=1)
     half = ResourceDemand(memory=4)
     assert waiting_beside(pool, [half] * 5) == (["first"] * 2 + ["second"] * 2, {half: 1})
 
