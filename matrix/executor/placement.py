@@ -233,11 +233,11 @@ class NodePool(Generic[N]):
         return [node for node in alive if node.avoided_until <= now] or alive
 
     def _match(
+        self,
         demand: ResourceDemand,
         queue: deque[Booking[N]],
         nodes: Sequence[N],
         freed: N | None,
-        limit: float,
     ) -> tuple[Booking[N], N] | None:
         """Pair a booking with a node: one that can start at once, then one with most locality."""
         if len(nodes) == 1 and (self.is_pinned or not self.can_grow):
