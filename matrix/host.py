@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from matrix.errors import InfrastructureError
@@ -16,11 +17,15 @@ VARIABLES = dict(os.environ)
 """The variables as the user set them. Starting Ray changes `os.environ`."""
 DIE_WITH_PARENT = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()
 """Before a command, this makes it die with us, so that it cannot write under a later run."""
+VECTOR_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_fp16", "amx_tile")
 _calls: set[subprocess.Popen[str]] = set()
 
 
 def call(
-    command: Sequence[str | Path], *, variables: Mapping[str, str] = VARIABLES
+    command: Sequence[str | Path],
+    *,
+    variables: Mapping[str, str] = VARIABLES,
+    timeout: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a program to its end and capture its output. `end_calls` can interrupt it."""
     logger.debug("calling %s", shlex.join(map(str, command)))
@@ -37,7 +42,11 @@ def call(
     except OSError as error:
         raise InfrastructureError(f"cannot run {command[0]}: {error.strerror}.") from error
     _calls.add(process)
-    stdout, stderr = process.communicate()
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()  # With no wait: one that hangs in a driver may never end.
+        raise InfrastructureError(f"{command[0]} gave no answer in {timeout} s.") from None
     _calls.discard(process)
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
@@ -46,6 +55,16 @@ def end_calls() -> None:
     """End the programs that an interrupted run was still waiting for."""
     for process in list(_calls):
         process.kill()
+
+
+@cache
+def cpu_model() -> str:
+    """The processor's name, with the vector extensions by which runtimes choose their kernels."""
+    with Path("/proc/cpuinfo").open(errors="replace") as file:
+        facts = dict(re.findall(r"^(model name|flags)\s*: (.*)", file.read(1 << 14), re.M))
+    extensions = [flag for flag in VECTOR_FLAGS if flag in facts.get("flags", "").split()]
+    name = " ".join(facts.get("model name", os.uname().machine).split())
+    return name + f" ({', '.join(extensions)})" * bool(extensions)
 
 
 def shipped(folder: str) -> Path:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from matrix.cli import (
+    blame,
     compare,
     doctor,
     explain,
@@ -14,6 +15,7 @@ from matrix.cli import (
     repro,
     results,
     run,
+    upgrade,
     workaround,
 )
 from matrix.config.options import VerboseFlag
@@ -60,5 +62,8 @@ def command() -> Any:
     return root
 
 
-for module in (run, compare, init, nightly, results, repro, reduce, workaround, explain, doctor):
+for module in (
+    *(run, compare, upgrade, init, nightly, results, repro),
+    *(reduce, workaround, explain, blame, doctor),
+):
     app.add_typer(module.commands)

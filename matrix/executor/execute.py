@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from matrix import host
 from matrix.cache import artefacts, manifests
 from matrix.cache.directory import Cache, CacheDamaged
 from matrix.cache.files import copy_linked_data, large_file_states, lay_out
 from matrix.digest import digest
-from matrix.envs import cuda
+from matrix.envs import conda_prefix, cuda
 from matrix.envs.environments import environment, private_copy
 from matrix.envs.installer import Installer
 from matrix.envs.interpreters import interpreter_of
-from matrix.executor import outside_paths
+from matrix.executor import nvidia, outside_paths
 from matrix.executor.task import FOLDER_MARKS, TaskSpec
 from matrix.sandbox.launch import Ending, GrantedDevices, Launch, read_untrusted
 
@@ -85,7 +86,8 @@ def execute(
         if is_sound and (dropped := artefacts.keep(installer.cache, uid, scratch / "out")):
             remarks.append(f"did not hand on {', '.join(dropped[:10])}: not a file of MATRIX_OUT")
     log = "".join(f"[matrix {remark}]\n" for remark in remarks) + ending.log
-    return Execution(replace(ending, log=log), metrics, started, datetime.now(UTC))
+    ending = replace(ending, log=log, cpu_model=host.cpu_model())
+    return Execution(ending, metrics, started, datetime.now(UTC))
 
 
 def launch_for(
@@ -98,27 +100,32 @@ def launch_for(
     private: bool = False,
 ) -> Launch:
     """Lay out what the stage sees. If `private`, it shares only the interpreter with others."""
-    packages = environment(installer, spec.lock, spec.image)
     if private:
-        packages = private_copy(installer.cache, packages, scratch / "environment")
-    python = interpreter_of(installer.cache, spec.lock)
+        packages = private_copy(installer, spec.lock, spec.image, scratch / "environment")
+    else:
+        packages = environment(installer, spec.lock, spec.image)
+    python = interpreter_of(installer.cache, spec.lock, installer.indexes)
     spec = _with_copies(spec, scratch / "work", in_place=not installer.sandbox.is_container)
     shared = lay_out(installer.cache, spec.files, scratch / "work", link=not private)
     tools = [scratch / f"tools-{number}" for number in range(len(spec.tools))]
     for folder, files in zip(tools, spec.tools, strict=True):
         lay_out(installer.cache, files, folder, link=not private)
+    # In a container, NVIDIA's runtime brings the driver.
+    has_driver = devices.gpus and not installer.sandbox.is_container
+    driver = [nvidia.link_driver(scratch / "driver")] if has_driver else []
+    toolkits = cuda.compiler_folders(packages) if devices.gpus else []
     (scratch / "out").mkdir()
     (scratch / "in").mkdir()
     for stage, uid in inputs.items():
         artefacts.lay_out(installer.cache, uid, scratch / "in" / stage, link=not private)
     (scratch / "in").chmod(0o555)
-    if spec.lock.packages.keys() & {"onnx", "onnx-weekly"}:
+    if spec.lock.packages.keys() & {"onnx", "onnx-weekly", "conda:onnx"}:
         for folder in (scratch / "in", *[scratch / "work"] * bool(shared)):
             copy_linked_data(folder)
     command = spec.command
     for name, mark in FOLDER_MARKS.items():
         command = tuple(word.replace(mark, str(scratch / name)) for word in command)
-    return Launch(
+    launch = Launch(
         command=command,
         scratch=scratch,
         python=python.executable,
@@ -129,15 +136,22 @@ def launch_for(
             "PYTHONFAULTHANDLER": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             **spec.variables,
+            **cuda.xla_variables(toolkits, spec.variables),
             "VIRTUAL_ENV": str(packages),
             "MATRIX_IN": str(scratch / "in"),
             "MATRIX_OUT": str(scratch / "out"),
             "MATRIX_METRICS": str(scratch / "metrics.json"),
         },
-        path=(packages / "bin", *tools, *(t / "bin" for t in tools if (t / "bin").is_dir())),
+        path=(
+            packages / "bin",
+            *tools,
+            *(t / "bin" for t in (*tools, *toolkits) if (t / "bin").is_dir()),
+            *driver,
+        ),
         libraries=(
             *(f for tool in tools for f in (tool, tool / "lib") if any(f.glob("*.so*"))),
             *(cuda.library_path(packages) if devices.gpus else ()),
+            *driver,
         ),
         readable=(python.prefix, packages, scratch / "in", *tools, *shared),
         network=spec.network,
@@ -146,6 +160,9 @@ def launch_for(
         disk=spec.disk,
         devices=devices,
     )
+    if spec.lock.has_conda:
+        return conda_prefix.activated(launch, spec.lock, packages, spec.variables)
+    return launch
 
 
 def _with_copies(spec: TaskSpec, work: Path, *, in_place: bool) -> TaskSpec:

@@ -16,9 +16,11 @@ from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
 from matrix.report.explanations import differs, explanation_lines
+from matrix.report.blame import blame_listing
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing
+from matrix.report.upgrade import answer_report
 from matrix.report.workarounds import workarounds_listing
 
 LOG_END = 20
@@ -38,15 +40,17 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
     every = read.of_runs(db, "results", [number])
     cells = [cell for cell in every if cell["origin"] == "sweep"]
     findings = answers.findings_of_run(db, number)
+    answer = answers.of_run(db, number)
     if tables := baseline_tables(figures.comparisons(db, number)):
         for table in tables:
             yield from _comparisons(table)
         yield from failure_key(marks_of(cells, run["axes"]))
-    else:
+    elif not answer:
         yield from grids(cells, run["axes"], CellFigures.of(db, number, findings))
     for finding in findings:
         yield finding_text(finding)
         yield ""
+    yield from answer_report(answer) if answer else ()
     # The grid has already said what each of these faults was.
     faults = {cell["message"] for cell in cells if cell["status"] == "error"}
     shown = faults & {error_of(cell) for cell in cells if cell["signature"]}
@@ -89,6 +93,9 @@ def finding_report(
     if len(finding["workarounds"] or ()) > 1:
         yield Text("\nWorkarounds, the best first", "bold")
         yield from workarounds_listing(finding["workarounds"])
+    if finding["blame"]:
+        yield Text("\nCommits", "bold")
+        yield from blame_listing(finding["blame"])
     for package, link in release_notes.notes.items():
         yield f"Release notes of {package}: {link}"
     for cell in sides:
@@ -97,6 +104,7 @@ def finding_report(
             yield _log_end(cell)
             yield Text(f"The whole log: matrix show --cell {cell['cell']}", "dim")
     others = [f"matrix show {number} --markdown", f"matrix shell {number}"]
+    others += [f"matrix blame {number}"] * (not finding["blame"])
     has_model = any(name.endswith(".size_bytes") for cell in sides for name in cell["metrics"])
     if has_model and finding["kind"] in ("break", "fix"):
         others.append(f"matrix reduce {number}")
