@@ -10,8 +10,8 @@ from matrix.db.read import Row
 from matrix.executor.task import is_judge
 from matrix.formatting import error_of, printable, short
 from matrix.records import Difference
-from matrix.report.explanations import where_lines
 from matrix.report.blame import blame_lines
+from matrix.report.explanations import where_lines
 from matrix.report.workarounds import closing_lines
 
 COLOURS = {"break": "red", "fix": "green", "change": "yellow", "metric": "magenta"}

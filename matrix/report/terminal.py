@@ -15,8 +15,8 @@ from matrix.db.read import Row
 from matrix.executor.task import judge_name
 from matrix.formatting import cell_tally, describe, error_of, printable
 from matrix.report.baseline import LEGEND, BaselineTable, baseline_tables
-from matrix.report.explanations import differs, explanation_lines
 from matrix.report.blame import blame_listing
+from matrix.report.explanations import differs, explanation_lines
 from matrix.report.figures import CellFigures, tolerance_text
 from matrix.report.finding import ReleaseNotes, differences, finding_text, is_cause
 from matrix.report.grid import failure_key, grids, marks_of, newest_passing

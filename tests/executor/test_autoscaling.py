@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from matrix.executor.ray_process import ray_variables
-from tests.conftest import finish
+from tests.conftest import EXECUTABLE, finish
 from tests.hosts import Host
 from tests.watching import require, rows, wait_until
 
@@ -144,8 +144,12 @@ def test_a_model_gets_its_group_and_a_request_that_cannot_be_met_ends(head):
         ]
         """,
     )
-    run = head("run", "job.toml", "--no-bisect")
+    # It sees no node's processes, as from another machine, and joins through a node of its own.
+    apart = ("unshare", "--pid", "--fork", "--mount-proc", EXECUTABLE)
+    run = finish(head.spawn(*apart, *head.words("run", "job.toml", "--no-bisect")))
     assert [cell["status"] for cell in run.swept].count("unplaceable") == 2, run
     assert run.cell(card="A100")["status"] == "pass"
+    agents = ["NodeAgent" in log.read_text() for log in head.disk.glob("ray/*_2*/logs/worker*.out")]
+    assert sum(agents) > len(groups(head, "start"))
     # One GPU node may be started to see its model. No more follow when that is the wrong one.
     assert groups(head, "start") in (["a100", "cpu"], ["a100", "cpu", "t4"])
