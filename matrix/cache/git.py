@@ -188,7 +188,7 @@ def open_history(cache: Cache, url: str) -> Repository:
             raise InputError(f"{folder} cannot be read as a git repository. {error}") from error
         opened = Repository(url, folder)
     else:
-        opened = _fetch(cache, url, is_blobless=_offers_filters(url))
+        opened = _kept(cache, url) or _fetch(cache, url, is_blobless=_offers_filters(url))
     _fetched[cache, host.redact(url)] = opened
     return opened
 

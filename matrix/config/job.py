@@ -191,6 +191,8 @@ class Stage:
     fail_if_log: str | None
     constraints: tuple[str, ...] = ()
     """The lines of the constraints files (`-c`) that its requirements name."""
+    reserves_memory: bool = False
+    """Whether `--memory` set its limit. The default limit reserves nothing."""
     version_variables: Mapping[str, str] = field(default_factory=dict)
     """In an upgrade, the variables that tell it the version of a package, as an axis would."""
 

@@ -157,7 +157,12 @@ class Options:
     ] = None
     memory: Annotated[
         str | None,
-        _flag(STAGE, "--memory", "SIZE", f"For each attempt. Default: {DEFAULT_MEMORY >> 30}GB."),
+        _flag(
+            STAGE,
+            "--memory",
+            "SIZE",
+            f"Reserved for each attempt. Default: a limit of {DEFAULT_MEMORY >> 30}GB.",
+        ),
     ] = None
 
     sandbox: Annotated[
