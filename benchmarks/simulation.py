@@ -97,7 +97,9 @@ def sweep(workers, stages=STAGES):
             Waiter(NodeResources(name=str(number), cpu=CORES_OF_A_NODE, memory=1), installer)
             for number in range(workers // CORES_OF_A_NODE)
         ]
-        fleet = SimpleNamespace(nodes=nodes, start=lambda _: None, ready=lambda: asyncio.sleep(0))
+        fleet = SimpleNamespace(
+            nodes=nodes, is_autoscaled=False, start=lambda _: None, ready=lambda: asyncio.sleep(0)
+        )
         executor = Executor(LocalNode(installer, Threads()), fleet, progress, is_pinned=False)
         session = Session(setup, options, db, progress, "run", installer, executor)
         loop = asyncio.SelectorEventLoop(clock := Clock())

@@ -61,3 +61,11 @@ def printable(text: str) -> str:
 def format_bytes(size: float) -> str:
     """A size in MB or GB."""
     return f"{size / (1 << 30):,.1f} GB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MB"
+
+
+def size_of(size: object) -> int:
+    """In bytes. `2GB` and `2g` mean 2 GiB, as they do to Docker."""
+    match = re.fullmatch(r"(?i)\s*(\d{0,20}\.?\d{1,20})\s*(?:([kmgtp])i?)?b?\s*", str(size))
+    if not match:
+        raise ValueError(f"{size!r:.80} is no size. Write one such as 2GB")
+    return int(float(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()))

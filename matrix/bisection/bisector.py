@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 
 from matrix.bisection.algorithms.transitions import CONFIDENCE, Transition
 from matrix.bisection.builds import build_line
-from matrix.bisection.cause import grouped, make_findings
+from matrix.bisection.cause import grouped, make_finding
 from matrix.bisection.context import SearchContext
 from matrix.bisection.failure_search import FailureSearch, evidence
 from matrix.bisection.line import AxisLine, Boundary, CellRow, line_of, rows_of
 from matrix.bisection.metric_search import MetricSearch
 from matrix.bisection.neighbours import with_neighbours
 from matrix.failures.status import Outcome, Status
-from matrix.formatting import short
+from matrix.formatting import error_line, short
 from matrix.records import Cell, Finding
 
 UNFINISHED = "the run ended before it had looked for the cause, and for what else this needs"
@@ -34,11 +35,11 @@ async def run_search(
         await bisector.search_builds()
         await context.outside.check()
         if len(context.outside.notes) == changes:
-            findings = await make_findings(context, bisector.boundaries)
+            findings = await bisector.find_causes()
             await context.outside.check()
             if len(context.outside.notes) == changes:
                 return findings, [*context.outside.notes, *bisector.notes]
-        context.log.save_findings([])
+        bisector.withdraw()
 
 
 @dataclass
@@ -121,6 +122,31 @@ class Bisector:
             narrowed += again.boundaries or [boundary]
         self.boundaries = narrowed
 
+    async def find_causes(self) -> list[Finding]:
+        """The findings, each of which is stored and printed as soon as its cause is known."""
+        groups = grouped(self.boundaries)
+        self._save()
+        findings = [_unfinished(group[0].finding) for group in groups]
+
+        async def finish(number: int, group: list[Boundary]) -> None:
+            found = findings[number] = await make_finding(self.context, group)
+            self.context.log.save_findings(findings)
+            changes = (
+                f"{d.package} {short(d.before or 'absent')} -> {short(d.after or 'absent')}"
+                for d in found.cause
+            )
+            cause = ", ".join(dict.fromkeys(changes)) or "not isolated in the locks"
+            self.context.progress.announce("cause", f"{_place(found)}: {cause}")
+
+        await asyncio.gather(*starmap(finish, enumerate(groups)))
+        return findings
+
+    def withdraw(self) -> None:
+        """Take back all that has been stored and printed."""
+        self.boundaries.clear()
+        self._save()
+        self.context.log.save_findings([])
+
     async def _narrow(self, search: FailureSearch, *, outwards: bool = False) -> None:
         def save_settled() -> None:
             sure = (t for t in search.reportable() if t.confidence >= CONFIDENCE)
@@ -145,13 +171,17 @@ class Bisector:
         self._save()
 
     def _save(self) -> None:
-        """Store the boundaries that are settled, so that a run which is cut short keeps them."""
+        """Print and store the settled boundaries, so that a run which is cut short keeps them."""
         settled = (boundary for boundaries in self._settled.values() for boundary in boundaries)
         findings = [group[0].finding for group in grouped([*self.boundaries, *settled])]
         if self.is_saved and findings != self._saved:
+            before, now = ({_place(f): f for f in some} for some in (self._saved, findings))
             self._saved = findings
-            unfinished = [replace(f, notes=[*f.notes, UNFINISHED]) for f in findings]
-            self.context.log.save_findings(unfinished)
+            self.context.log.save_findings(list(map(_unfinished, findings)))
+            for place in (place for place in before if place not in now):
+                self.context.progress.announce("withdrawn", f"{place}, after further runs")
+            for place in (place for place in now if place not in before):
+                self.context.progress.announce("found", f"{place}{_symptom(now[place])}")
 
     async def _check(self, line: AxisLine, known: Sequence[tuple[str, Transition]]) -> None:
         """Two probes for each known boundary, and a whole search if they leave anything open."""
@@ -225,6 +255,22 @@ class Bisector:
 
     def _is_parameter(self, axis: str) -> bool:
         return axis in self.context.axes and not self.context.axes[axis].spec.is_ordered
+
+
+def _unfinished(finding: Finding) -> Finding:
+    return replace(finding, notes=[*finding.notes, UNFINISHED])
+
+
+def _place(finding: Finding) -> str:
+    values = f"{short(finding.before)} -> {short(finding.after)}"
+    return f"{finding.kind.upper()} {finding.axis} {values} at {finding.stage}"
+
+
+def _symptom(finding: Finding) -> str:
+    if finding.metric:
+        return f": {finding.metric.name} goes {finding.metric.direction}"
+    fault = finding.attempt and finding.attempt.fault
+    return f": {error_line(fault.signature, fault.message)}" if fault else ""
 
 
 def _nothing_found(search: FailureSearch) -> str:

@@ -13,7 +13,7 @@ from itertools import starmap
 
 from packaging.requirements import Requirement
 
-from matrix.bisection.algorithms.delta_debugging import isolate, minimise
+from matrix.bisection.algorithms.delta_debugging import MAX_GUESSES, isolate, minimise
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import Boundary, pin_text
 from matrix.envs.conda_specs import CONDA_PYTHON, as_compared, is_conda, package_of, without_build
@@ -149,18 +149,24 @@ class CauseSearch:
         packages.sort(key=lambda name: name not in self._own())
         if not packages:
             return []
-        # The axis's own package is the usual culprit; then only what it moves is left to try.
-        own = frozenset(self._own())
-        if own and await self._flips(self._changes(own)):
-            reach = await self._moved(own)
-            suspects = [package for package in packages if package in own | reach]
+        # Removing what a new release needs breaks it in another way, which misleads halving.
+        kept = [p for p in packages if any(p in versions(s.other) for s in self.swaps.values())]
+        own, others = frozenset(self._own()), set(kept) - self._own()
+        named = self.boundary.symptom.suspects(self.boundary.bad, sorted(others))
+
+        async def flips(some: Collection[str]) -> bool:
+            return await self._flips(self._changes(some))
+
+        # The usual culprit is the axis's own package, or else one that the traceback names.
+        # Then only what it moves is left to try.
+        for guess in filter(None, [own, *(frozenset([name]) for name in named)][:MAX_GUESSES]):
+            if await flips(guess):
+                reach = guess | await self._moved(guess)
+                suspects, guesses = [package for package in packages if package in reach], [guess]
+                break
         else:
-            # Removing what a new release needs breaks it in another way, which misleads halving.
-            kept = [p for p in packages if any(p in versions(s.other) for s in self.swaps.values())]
-            suspects = kept if kept and await self._flips(self._changes(kept)) else packages
-        found = await isolate(
-            suspects, lambda some: self._flips(self._changes(some)), self._moved, is_conda
-        )
+            suspects, guesses = kept if kept and await flips(kept) else packages, []
+        found = await isolate(suspects, flips, self._moved, is_conda, guesses=guesses)
         changes = await minimise(self._changes(found), self._flips)
         return changes if await replace(self, firmly=True)._flips(changes) else []
 
@@ -215,7 +221,8 @@ class CauseSearch:
         return frozenset([name for s in chosen for name in await self.swaps[s].moved(chosen[s])])
 
     async def _flips(self, changes: Collection[StagePackage]) -> bool:
-        return await self.boundary.symptom.shows(self._cell(changes), firmly=self.firmly) is False
+        symptom = await self.boundary.symptom.beside(cell := self._cell(changes), self.boundary.bad)
+        return await symptom.shows(cell, firmly=self.firmly) is False
 
     def _cell(self, changes: Collection[StagePackage]) -> Cell:
         if len(changes) == len(self._changes()):
@@ -236,11 +243,6 @@ def _by_stage(changes: Collection[StagePackage]) -> dict[str, list[str]]:
     return {stage: sorted(package for s, package in changes if s == stage) for stage in stages}
 
 
-async def make_findings(context: SearchContext, boundaries: Iterable[Boundary]) -> list[Finding]:
-    """The finding of each group of boundaries, with what it requires and what caused it."""
-    return list(await asyncio.gather(*(_explain(context, group) for group in grouped(boundaries))))
-
-
 def grouped(boundaries: Iterable[Boundary]) -> list[list[Boundary]]:
     """Group the boundaries that differ only in other axes or the target, and so are one finding."""
     groups: dict[object, list[Boundary]] = {}
@@ -254,7 +256,8 @@ def grouped(boundaries: Iterable[Boundary]) -> list[list[Boundary]]:
     return list(groups.values())
 
 
-async def _explain(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
+async def make_finding(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
+    """The finding of a group of boundaries, with what it requires and what caused it."""
     first = boundaries[0]
     with context.progress.searching(first.line.axis, f"why {short(first.finding.after)} differs"):
         return await _with_cause(context, first, await _with_requires(context, boundaries))

@@ -12,15 +12,19 @@ from matrix.runner.cell_runner import CellRunner
 from matrix.runner.locks import LockResolver
 from matrix.runner.outside_changes import OutsideChanges
 from matrix.runner.planner import Planner
+from matrix.runner.prefetch import Prefetcher
 
 
 class FindingLog(Protocol):
-    """The findings of this run and of earlier ones."""
+    """The findings of this run and of earlier ones, and the logs behind them."""
 
     run: int
 
     def save_findings(self, findings: Sequence[Finding]) -> None:
         """Replace this run's findings so far."""
+
+    def log_of(self, uid: str) -> str:
+        """The log of an attempt."""
 
     def last_reported(self, axis: str, before: str, after: str) -> int:
         """The latest other run that has a finding between these two values, or 0."""
@@ -35,6 +39,7 @@ class SearchContext:
     runner: CellRunner
     planner: Planner
     """For the recipes of cells whose environments are overridden."""
+    prefetcher: Prefetcher
     outside: OutsideChanges
     log: FindingLog
     progress: Progress

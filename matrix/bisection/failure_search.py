@@ -3,12 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from matrix.bisection.algorithms.observations import Observation, segments
 from matrix.bisection.algorithms.transitions import (
     Transition,
+    likely_probes,
     next_probes,
     outward_probes,
     passes_needed,
@@ -16,6 +17,7 @@ from matrix.bisection.algorithms.transitions import (
 )
 from matrix.bisection.context import SearchContext
 from matrix.bisection.line import AxisLine, Boundary
+from matrix.failures.packages import named_packages
 from matrix.failures.status import VARYING, Failure, Outcome, Status
 from matrix.formatting import error_line, short
 from matrix.records import Cell, Finding, FindingKind
@@ -63,6 +65,23 @@ class FailureSymptom:
                 break
         return None
 
+    async def beside(self, cell: Cell, bad: Cell) -> "FailureSymptom":
+        """Itself, but repeating only the stages in which the cell differs from the bad side.
+
+        Not for an intermittent failure, whose luck may lie in an output that they share.
+        """
+        chains = [await self.context.runner.plan(side) for side in (cell, bad)]
+        shared = {task.key for task in chains[1].tasks}
+        fresh = self.fresh & {task.stage for task in chains[0].tasks if task.key not in shared}
+        return self if self.rate or not fresh else replace(self, fresh=fresh)
+
+    def suspects(self, bad: Cell, packages: Iterable[str]) -> list[str]:
+        """Those of the packages that the bad side's error and traceback name."""
+        failed = (t.attempt for t in evidence(self.context, bad, self.fresh) if t.outcome)
+        if not ((attempt := next(failed, None)) and attempt.fault):
+            return []
+        return named_packages(attempt.fault.message, self.context.log.log_of(attempt.uid), packages)
+
     async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether `bad` has the failure and `good` does not; None if that cannot be told."""
         shown = await self.shows(bad, firmly=True)
@@ -100,10 +119,15 @@ class FailureSearch:
             after_round()
             seen = self.seen()
             probes = outward_probes(seen, start[0], size) if outwards else []
-            probes = probes or next_probes(seen, count=max(1, self.context.idle_cores()))
+            count = max(1, self.context.idle_cores())
+            probes = probes or next_probes(seen, count=count)
             left = self.line.remaining(self.disagreements()) or "looking further"
             if probes:
-                with self.context.progress.searching(self.line.axis, left):
+                likely = map(self.line.cell, likely_probes(seen, probes, count=count))
+                with (
+                    self.context.progress.searching(self.line.axis, left),
+                    self.context.prefetcher.meanwhile(likely),
+                ):
                     await asyncio.gather(*map(self._visit, probes))
             elif not await self.recheck([t for t in self.reportable() if not self.is_confirmed(t)]):
                 break

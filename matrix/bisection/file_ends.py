@@ -75,7 +75,9 @@ async def bisect_files(bisector: Bisector, ends: FileEnds) -> None:
     left = swap.differences
     while await matters(frozenset(left)):
         with context.progress.searching("freeze", f"{len(left)} packages differ"):
-            culprits = await isolate(left, matters, moved, is_conda)
+            # conda's packages have an order of their own, in which a library precedes its users.
+            blamed = symptom.suspects(bad, [name for name in left if not is_conda(name)])
+            culprits = await isolate(left, matters, moved, is_conda, guesses=[[n] for n in blamed])
         for name in culprits:
             known = len(bisector.boundaries)
             await bisector.follow(await mixes.line(name, culprits))

@@ -82,6 +82,12 @@ class Symptom(Protocol):
         `firmly` is for an answer that goes into a finding, and costs more runs.
         """
 
+    async def beside(self, cell: Cell, bad: Cell) -> "Symptom":
+        """The symptom for a cell that is the bad side with some packages swapped."""
+
+    def suspects(self, bad: Cell, packages: Iterable[str]) -> list[str]:
+        """Those of the packages that the bad side points at, the likeliest first."""
+
     async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether it sets these two cells apart as well; None if that cannot be told."""
 

@@ -272,6 +272,14 @@ class MetricSymptom:
             votes[vote] += 1
         return votes[True] > votes[False]
 
+    async def beside(self, cell: Cell, bad: Cell) -> "MetricSymptom":
+        """Itself: every cell is measured alike."""
+        return self
+
+    def suspects(self, bad: Cell, packages: Iterable[str]) -> list[str]:
+        """None, since a number names no package."""
+        return []
+
     async def tells_apart(self, good: Cell, bad: Cell) -> bool | None:
         """Whether the two differ in the same direction. Other axes may move the level of both."""
         seen = (await self.search.between(good, bad, self.fresh)).seen

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Sequence
 
 from matrix.bisection.algorithms.delta_debugging import minimise
+from matrix.bisection.algorithms.observations import spread, untested
 from matrix.bisection.bisector import Bisector
 from matrix.bisection.check_ends import Ends, NoAnswer, check_ends, no_step, symptom_of
+from matrix.bisection.context import SearchContext
 from matrix.bisection.line import Boundary, line_through
 from matrix.bisection.python_ends import bisect_across, needs_bridge
 from matrix.bisection.yanked import search_with_yanked
@@ -30,6 +32,17 @@ def ends_of(job: Job, axes: dict[str, Axis], cells: Sequence[Cell], pins: Pinned
     if not pairs:
         raise InputError(f"{job.place}: an [[exclude]] covers one of the ends. Choose another.")
     return pairs
+
+
+def first_probes(context: SearchContext, pair: Ends) -> list[Cell]:
+    """The cells that come next if the ends disagree, where they differ in one axis alone."""
+    if not pair.good or len(names := _varied(pair)) != 1:
+        return []
+    line = line_through(
+        context, pair.bad, names[0], (c.values[names[0]] for c in (pair.good, pair.bad))
+    )
+    between = untested({}, line.start[0], line.start[-1])
+    return list(map(line.cell, spread(between, max(1, context.idle_cores()))))
 
 
 async def bisect_pins(bisector: Bisector, pairs: Sequence[Ends], pins: PinnedEnds) -> None:

@@ -10,7 +10,7 @@ from matrix.bisection.check_ends import NoAnswer
 from matrix.bisection.context import SearchContext
 from matrix.bisection.file_ends import bisect_files
 from matrix.bisection.line import rows_of, tested_results
-from matrix.bisection.pinned_ends import bisect_pins, ends_of
+from matrix.bisection.pinned_ends import bisect_pins, ends_of, first_probes
 from matrix.bisection.unrelated_axes import unrelated_axes
 from matrix.bisection.yanked import search_swept_dates
 from matrix.config.ends import FileEnds, PinnedEnds
@@ -91,7 +91,9 @@ class JobRun:
                 if isinstance(ends, FileEnds):
                     await bisect_files(bisector, ends)
                 else:
-                    await session.sweep([p.good for p in pairs if p.good] + [p.bad for p in pairs])
+                    both = [p.good for p in pairs if p.good] + [p.bad for p in pairs]
+                    with session.prefetcher.meanwhile(first_probes(bisector.context, pairs[0])):
+                        await session.sweep(both)
                     await bisect_pins(bisector, pairs, ends)
             except NoAnswer as reason:
                 reasons.append(f"No answer: {reason}")
@@ -151,6 +153,7 @@ def search_context(session: Session) -> SearchContext:
         axes=session.axes,
         runner=session.runner,
         planner=session.planner,
+        prefetcher=session.prefetcher,
         outside=session.outside,
         log=session.store,
         progress=session.progress,

@@ -77,6 +77,9 @@ class OtherMachine(Executor):
     def start_nodes(self) -> None:
         """There are none to start."""
 
+    def provide_image_ahead(self, image: str) -> None:
+        """Images are gathered once the size has been stated."""
+
     def hardware(self, demand: ResourceDemand) -> Device | None:
         """A device with the driver that was given, or else this machine's."""
         if not demand.kind:

@@ -29,6 +29,9 @@ def main() -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         _remember_output()
+    if code != INTERRUPTED:
+        with suppress(KeyboardInterrupt):  # After the answer, which must not wait for this.
+            _limit_cache()
     # An interrupted download may still hold a thread, for which a normal exit would wait.
     os._exit(code)
 
@@ -81,3 +84,10 @@ def _remember_output() -> None:
         from matrix.cache.directory import Cache
 
         written.remember(Cache.default(), paths)
+
+
+def _limit_cache() -> None:
+    if "matrix.cache.size_limit" in sys.modules:  # Or nothing has run, and the import is a waste.
+        from matrix.cache.gc import enforce_limit
+
+        enforce_limit()

@@ -47,7 +47,10 @@ def doctor(address: Address = None, index_url: IndexUrl = None, json: JsonFlag =
 
 @commands.command()
 def gc(
-    max_size: Annotated[str, typer.Option(metavar="SIZE", help="What may stay.")] = "20GB",
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="What may stay. Default: $MATRIX_CACHE_SIZE, or 20GB."),
+    ] = None,
     address: Address = None,
 ) -> None:
     """Bring the cache under a size. What a run in progress has used stays.
@@ -56,14 +59,15 @@ def gc(
     """
     from functools import partial
 
+    from matrix.cache import size_limit
     from matrix.cache.gc import collect
-    from matrix.config.schema import size_of
     from matrix.executor.broadcast import on_each_node
+    from matrix.formatting import size_of
     from matrix.report import terminal
     from matrix.report.nodes import gc_report
 
     try:
-        limit = size_of(max_size)
+        limit = size_limit.limit() if max_size is None else size_of(max_size)
     except ValueError:
         raise InputError(f'--max-size "{max_size}": write a size such as 20GB.') from None
     nodes, problems = on_each_node(address, partial(collect, limit))

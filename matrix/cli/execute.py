@@ -23,7 +23,7 @@ from matrix.report.plan import plan_report
 from matrix.report.upgrade_markdown import pull_request
 from matrix.runner.cells import distinct_attempts
 from matrix.runner.estimate import estimate
-from matrix.runner.setup import set_up
+from matrix.runner.setup import SETTING_UP, set_up
 
 if TYPE_CHECKING:
     from matrix.nightly.webhook import Webhook
@@ -106,7 +106,8 @@ def _run_and_print(
     as_markdown: bool,
 ) -> None:
     progress, path = Progress(), options.db.resolve()
-    setup = set_up(job, path, progress.notice, frozen)
+    with progress.live(), progress.doing(SETTING_UP):
+        setup = set_up(job, path, progress.notice, frozen)
     try:
         with open_database(path, create=True) as db:
             try:

@@ -20,6 +20,7 @@ from pydantic import (
 from matrix.config import steps
 from matrix.config.job import Scalar
 from matrix.errors import suggestion
+from matrix.formatting import size_of
 
 T = TypeVar("T")
 NO_NUL, NAME, VARIABLE = r"^[^\x00]*$", r"^[A-Za-z0-9][A-Za-z0-9_-]*$", r"^[A-Za-z_][A-Za-z0-9_]*$"
@@ -61,14 +62,6 @@ def _words(command: object) -> object:
         return shlex.split(command) if isinstance(command, str) else command
     except ValueError:
         raise ValueError(f"a quotation is not closed in: {command}") from None
-
-
-def size_of(size: object) -> int:
-    """In bytes. `2GB` and `2g` mean 2 GiB, as they do to Docker."""
-    match = re.fullmatch(r"(?i)\s*(\d{0,20}\.?\d{1,20})\s*(?:([kmgtp])i?)?b?\s*", str(size))
-    if not match:
-        raise ValueError(f"{size!r:.80} is no size. Write one such as 2GB")
-    return int(float(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()))
 
 
 def _listed(value: object) -> object:

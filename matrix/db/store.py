@@ -194,6 +194,11 @@ class Store:
             for row in self.db.query(query, [key])
         ]
 
+    def log_of(self, uid: str) -> str:
+        """The log of an attempt."""
+        row = self.db.execute("SELECT text FROM logs WHERE attempt = ?", [uid]).fetchone()
+        return row[0] if row else ""
+
     def has_attempts(self, key: str) -> bool:
         """Whether any attempt of the key is stored, be it evidence or not."""
         return bool(self.db.execute("SELECT 1 FROM attempts WHERE key = ?", [key]).fetchone())

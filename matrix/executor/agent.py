@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from matrix.cache import size_limit
 from matrix.cache.directory import Cache
 from matrix.cache.files import File
 from matrix.digest import digest
@@ -129,6 +130,7 @@ class NodeAgent:
         cache = Cache.default()
         cache.lease()
         cache.clean_up()
+        self._stack.enter_context(size_limit.watch(cache))
         opening = open_sandbox(kind, cache.folder("runs"), lambda _: None)
         sandbox = self._stack.enter_context(opening)
         self._worker = NodeWorker(Installer(cache, sandbox, indexes))

@@ -1,12 +1,14 @@
 """The nodes of a cluster, each reached through an agent, as they come and go during a run."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from matrix.cache.gc import enforce_limit
 from matrix.envs.index_settings import IndexSettings
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, MatrixError
@@ -18,6 +20,7 @@ from matrix.executor.ray_head import RayHead, RayNode, attach, detach
 from matrix.executor.ray_process import RayProcess
 from matrix.executor.resources import NodeResources
 
+GC_SECONDS = 300
 TIMEOUT = 120
 WATCH_SECONDS = 1
 IDLE_SECONDS = 10
@@ -122,13 +125,15 @@ class Cluster:
         """Nothing to wait for: the nodes are ready once they are open."""
 
     def close(self) -> None:
-        """Have each living node close its sandbox."""
+        """Have each living node close its sandbox, and then keep its cache under its size."""
         import ray
 
-        if closing := [
-            node.actor.close.remote() for node in self.nodes if node.is_alive and node.actor
-        ]:
-            ray.wait(closing, num_returns=len(closing), timeout=10)
+        actors = (node.actor for node in self.nodes if node.is_alive and node.actor)
+        if closing := {actor.close.remote(): actor for actor in actors}:
+            closed, _ = ray.wait(list(closing), num_returns=len(closing), timeout=10)
+            if closed and not sys.exception():
+                calls = [closing[done].apply.remote(enforce_limit) for done in closed]
+                ray.wait(calls, num_returns=len(calls), timeout=GC_SECONDS)
 
     async def _connect(self, ray_node: RayNode) -> NodeConnection | None:
         name, actor = self._names[ray_node.id], start_agent(ray_node.id)

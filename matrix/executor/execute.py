@@ -40,11 +40,14 @@ class Execution:
 
 
 def prepare(installer: Installer, spec: TaskSpec) -> Path:
-    """Get the image and the environment ready. It holds no core, so it overlaps with attempts."""
-    folder = environment(installer, spec.lock, spec.image)
-    installer.identify(spec.image)
-    installer.sandbox.provide(spec.image)
-    return folder
+    """Get the environment ready. It holds no core, so it overlaps with attempts."""
+    return environment(installer, spec.lock, spec.image)
+
+
+def provide_image(installer: Installer, image: str) -> None:
+    """See to it that the engine has the image, from a bundle or by building it."""
+    installer.identify(image)
+    installer.sandbox.provide(image)
 
 
 def execute(

@@ -1,17 +1,21 @@
 """The executor, through which the rest of matrix runs attempts without knowing on which node."""
 
 import asyncio
+import os
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
+from matrix.cache import size_limit
 from matrix.cache.directory import CacheDamaged
 from matrix.errors import InfrastructureError, InputsLost, MatrixError, NodesGone
 from matrix.executor.devices import Device, ResourceDemand
-from matrix.executor.execute import Execution
+from matrix.executor.execute import Execution, prepare
 from matrix.executor.nodes import LocalNode, Node, NodeGroup
 from matrix.executor.placement import OVERBOOKING, NodePool, Shares
 from matrix.executor.provisioning import Provisioner
@@ -25,6 +29,9 @@ T = TypeVar("T")
 AHEAD_SECONDS = 0.1
 """How long a later stage's environment waits, so that those of first stages start first."""
 MAX_REPAIRS = 3
+PREFETCH_AFTER_SECONDS = 1.0
+"""An attempt that ends sooner leaves no time in which a guess could pay."""
+PREFETCH_NICENESS = 10
 
 
 async def retried(function: Callable[[], Awaitable[T]]) -> T:
@@ -79,10 +86,13 @@ class Executor:
         # What waits on a node could not move to one that an autoscaler adds.
         overbooking = 1 if group.is_autoscaled else OVERBOOKING
         self._pool = NodePool(group.nodes, is_pinned, driver not in group.nodes, overbooking)
-        self._provisioner = Provisioner(driver, group.nodes)
+        self._provisioner = Provisioner(driver, group.nodes, progress)
         self._chosen: dict[ResourceDemand, Device | None] = {}
         self._preparing: list[asyncio.Task[None]] = []
         self._submitted: set[AttemptRequest] = set()
+        self._running_since: dict[AttemptRequest, float] = {}
+        # On Linux niceness is a thread's own, and the programs that it starts inherit it.
+        self._background = ThreadPoolExecutor(1, initializer=partial(os.nice, PREFETCH_NICENESS))
 
     @property
     def cores(self) -> int:
@@ -143,6 +153,33 @@ class Executor:
         if not (others or self.is_autoscaled or task.spec.lock.digest in node.locks):
             node.locks.add(task.spec.lock.digest)
             self._preparing.append(asyncio.create_task(self._prepare_soon(task)))
+
+    def provide_image_ahead(self, image: str) -> None:
+        """Begin to build an image, so that it is ready when the first lock is."""
+
+        async def provide() -> None:
+            with suppress(MatrixError):  # If an attempt comes, it meets the fault itself.
+                await self._provisioner.provide_image(self._driver, image)
+
+        self._preparing.append(asyncio.create_task(provide()))
+
+    def may_prefetch(self) -> bool:
+        """Whether the run waits only for slow attempts on the driver, whose cache has room."""
+        oldest = min(self._running_since.values(), default=time.monotonic())
+        return (
+            list(self._group.nodes) == [self._driver]
+            and time.monotonic() - oldest >= PREFETCH_AFTER_SECONDS
+            and not (self._provisioner.building or any(r.alone for r in self._submitted))
+            and size_limit.has_room(self._driver.installer.cache)
+        )
+
+    async def prefetch(self, task: Task) -> None:
+        """Build the environment of a task that may never come, at a low priority."""
+        if task.spec.lock.digest not in self._driver.locks:
+            build = partial(prepare, self._driver.installer, task.spec)
+            async with self._driver.timing_lock.shared():
+                with suppress(OSError), self._progress.doing(f"fetching ahead for {task.label}"):
+                    await asyncio.wrap_future(self._background.submit(build))
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         """Do blocking work on the driver, but never while an attempt runs alone on its host."""
@@ -210,13 +247,17 @@ class Executor:
         try:
             await self._prepare(node, task, request.inputs)
             async with node.acquire(demand, request.priority, alone=request.alone) as at.held:
-                execution = await node.run(task.spec, uid, request.inputs, demand, at.held)
+                self._running_since[request] = time.monotonic()
+                with self._progress.doing(f"running {task.label}"):
+                    execution = await node.run(task.spec, uid, request.inputs, demand, at.held)
             if is_disk_full(execution.ending):
                 raise InfrastructureError(f"the disk of {at.node} is full. `matrix gc` makes room.")
         except InfrastructureError as error:
             if not isinstance(error, InputsLost | CacheDamaged):
                 self._pool.avoid(node)
             raise
+        finally:
+            self._running_since.pop(request, None)
         return execution
 
     async def _prepare_soon(self, task: Task) -> None:
@@ -225,8 +266,6 @@ class Executor:
             await self._prepare(self._group.nodes[0], task, {})
 
     async def _prepare(self, node: Node, task: Task, inputs: Mapping[str, str]) -> None:
-        image = f"the image {task.spec.image} and " * self._driver.installer.sandbox.is_container
-        with self._progress.waiting(f"Preparing {image}environments; each is built only once."):
-            async with node.timing_lock.shared():
-                await self._provisioner.provide(node, task.spec, inputs.values())
-            await self._group.ready()
+        async with node.timing_lock.shared():
+            await self._provisioner.provide(node, task, inputs.values())
+        await self._group.ready()

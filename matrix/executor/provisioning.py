@@ -13,9 +13,12 @@ from matrix.envs import conda_packages, sources
 from matrix.envs.interpreters import interpreter_of
 from matrix.errors import InfrastructureError, InputsLost
 from matrix.executor.agent import Payload
+from matrix.executor.execute import provide_image
 from matrix.executor.nodes import LocalNode, Node
-from matrix.executor.task import TaskSpec
+from matrix.executor.task import Task, TaskSpec
 from matrix.executor.transfer import CacheEntry
+from matrix.formatting import count
+from matrix.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Provisioner:
 
     driver: LocalNode
     nodes: Sequence[Node]
+    progress: Progress
+    building: set[object] = field(default_factory=set)
+    """A mark for each environment that is being built."""
     _repairs: Counter[Node] = field(default_factory=Counter)
     """Each node's count is in its keys for `Node.once`, so that after damage it does all again."""
 
@@ -31,16 +37,22 @@ class Provisioner:
         """Whether any node, or the driver, has this attempt's outputs."""
         return any(node.holds(uid) for node in (*self.nodes, self.driver))
 
-    async def provide(self, node: Node, spec: TaskSpec, inputs: Iterable[str]) -> None:
+    async def provide(self, node: Node, task: Task, inputs: Iterable[str]) -> None:
         """Get the node a task's environment and files, and the outputs of the attempts `inputs`."""
+        spec, repairs = task.spec, self._repairs[node]
         node.locks.add(spec.lock.digest)
-        repairs = self._repairs[node]
-        build = partial(self._build_environment, node, spec)
+        build = partial(self._build_environment, node, spec, task.label)
         await node.once((spec.lock.digest, spec.image, repairs), build)
+        await self.provide_image(node, spec.image)
         for files in (spec.files, *spec.tools) if node is not self.driver else ():
             await node.once((files, repairs), partial(self._send_files, node, files))
         for uid in inputs:
             await node.once((uid, repairs), partial(self.fetch_artefact, node, uid))
+
+    async def provide_image(self, node: Node, image: str) -> None:
+        """Get the node an image, if stages run in containers. Only the driver builds one."""
+        if self.driver.installer.sandbox.is_container:
+            await node.once(("image", image), partial(self._provide_image, node, image))
 
     async def repair(self, node: Node, spec: TaskSpec) -> None:
         """Store damaged files again, and have the next `provide` check all that the node holds."""
@@ -48,24 +60,34 @@ class Provisioner:
         await self.driver.in_thread(lambda: restore(self.driver.installer.cache, contents))
         self._repairs[node] += 1
 
-    async def _build_environment(self, node: Node, spec: TaskSpec) -> None:
+    async def _build_environment(self, node: Node, spec: TaskSpec, label: str) -> None:
         """Have the node build it from the lock. Only what no index has comes from the driver."""
         links: tuple[File, ...] = ()
         if node is not self.driver:
-            if self.driver.installer.sandbox.is_container:
-                await node.once(("image", spec.image), partial(self._send_image, node, spec.image))
+            await self.provide_image(node, spec.image)
             links = await self.driver.in_thread(partial(self._links, spec))
             wheels = await self.driver.in_thread(partial(self._wheels, spec))
             builds = await self.driver.in_thread(partial(self._builds, spec))
             await self._send(node, [*_entries([*links, *builds]), *wheels])
         async with node.builders:
-            await node.call("prepare", spec, links)
+            packages = count(len(spec.lock.packages), "package")
+            self.building.add(mark := object())
+            try:
+                with self.progress.doing(f"fetching and installing {packages} for {label}"):
+                    await node.call("prepare", spec, links)
+            finally:
+                self.building.remove(mark)
 
-    async def _send_image(self, node: Node, image: str) -> None:
-        await self.driver.in_thread(lambda: self.driver.installer.sandbox.provide(image))
+    async def _provide_image(self, node: Node, image: str) -> None:
+        if node is self.driver:
+            with self.progress.doing(f"building the image {image}"):
+                await self.driver.in_thread(partial(provide_image, self.driver.installer, image))
+            return
+        await self.provide_image(self.driver, image)
         ours, theirs = await asyncio.gather(*(n.call("layers", image) for n in (self.driver, node)))
         if theirs != ours:
-            await _transfer(self.driver, node, image)
+            with self.progress.doing(f"sending the image {image} to {node.name}"):
+                await _transfer(self.driver, node, image)
 
     async def fetch_artefact(self, node: Node, uid: str) -> None:
         """Copy an attempt's outputs to this node from any that has them, unless it has them."""

@@ -23,7 +23,7 @@ from matrix.nightly.summary import NightSummary
 from matrix.nightly.webhook import Webhook
 from matrix.progress import Progress
 from matrix.report.documents import empty_document, summary_document
-from matrix.runner.setup import set_up
+from matrix.runner.setup import SETTING_UP, set_up
 
 
 @dataclass
@@ -89,7 +89,8 @@ class NightlyJobs:
 
     def _run(self, job: Job, options: Options, deadline: float | None) -> NightSummary:
         progress = Progress()
-        setup = set_up(job, self.db, progress.notice)
+        with progress.live(), progress.doing(SETTING_UP):
+            setup = set_up(job, self.db, progress.notice)
         with open_database(self.db, create=True) as db:
             night = run_night(JobRun(setup, options, db, progress), deadline)
             summary = night.summary

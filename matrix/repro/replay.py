@@ -20,7 +20,7 @@ from matrix.envs.index_settings import CondaChannel, IndexEntry, IndexSettings, 
 from matrix.envs.installer import Installer
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.executor.devices import ResourceDemand
-from matrix.executor.execute import execute, launch_for, prepare
+from matrix.executor.execute import execute, launch_for, prepare, provide_image
 from matrix.executor.executor import Executor
 from matrix.executor.resources import local_devices
 from matrix.executor.task import Task, TaskSpec
@@ -147,6 +147,7 @@ class Replay:
             task, UserFiles(self.cache, self.case.job), installer.sandbox, self.notice
         )
         prepare(installer, spec)
+        provide_image(installer, spec.image)
         return spec
 
 

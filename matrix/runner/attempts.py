@@ -191,7 +191,7 @@ class AttemptRunner:
                 raise
 
         try:
-            with self.progress.doing(task.label):
+            with self.progress.queued():
                 attempt = await retried(execute)
         except InputsLost:
             raise

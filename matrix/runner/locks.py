@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from packaging.version import Version
 
+from matrix import host
 from matrix.db.locks import LockRows, PageStates
 from matrix.db.store import Store
 from matrix.digest import digest
@@ -23,6 +24,7 @@ from matrix.envs.resolver import Resolution
 from matrix.errors import InfrastructureError, NotStored, Unplaceable, Unresolvable
 from matrix.executor.devices import ResourceDemand
 from matrix.executor.executor import Executor, retried
+from matrix.formatting import clip
 from matrix.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -43,10 +45,7 @@ class LockResolver:
 
     async def lock(self, recipe: Recipe) -> Lock:
         """The recipe's lock. Raises `Unresolvable` if it has none."""
-        if (locking := self.begin(recipe)).done():
-            return locking.result()
-        with self.progress.waiting("Getting interpreters and resolving locks."):
-            return await locking
+        return await self.begin(recipe)
 
     def begin(self, recipe: Recipe) -> asyncio.Task[Lock]:
         """Start resolving a recipe, unless that has begun already."""
@@ -93,7 +92,8 @@ class LockResolver:
     async def _resolve(self, recipe: Recipe) -> Lock:
         try:
             resolve = self._resolve_with_conda if recipe.has_conda else self._resolve_wheels
-            return await resolve(recipe)
+            with self.progress.doing(f"resolving {clip(host.redact(str(recipe)), 80)}"):
+                return await resolve(recipe)
         except NotStored:
             # The cache may lack what only resolving needs. A bundle's lists can be newer than this.
             if self.installer.indexes.bundle or self.installer.indexes.folders:

@@ -105,7 +105,10 @@ class Planner:
         layout = self.layouts.layout(stage, cell.values)
         try:
             device = self.executor.hardware(layout.demand)
+            is_first = layout.image not in self._systems
             system = await self.system(layout.image)
+            if is_first and not self.locks.was_locked_before(self.recipe(stage, cell)):
+                self.executor.provide_image_ahead(layout.image)
             lock = await self.locks.lock(self.recipe(stage, cell))
             if device and layout.demand.kind == "gpu":
                 _check_driver(lock, device)

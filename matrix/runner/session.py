@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 
 from matrix import host
+from matrix.cache import size_limit
 from matrix.cache.directory import Cache
 from matrix.config.options import AUTO, Options, SandboxKind
 from matrix.config.patterns import matches
@@ -28,6 +29,7 @@ from matrix.runner.judges import JudgeTasks
 from matrix.runner.locks import LockResolver
 from matrix.runner.outside_changes import OutsideChanges
 from matrix.runner.planner import Planner
+from matrix.runner.prefetch import Prefetcher
 from matrix.runner.references import References
 from matrix.runner.setup import Setup
 from matrix.sandbox.kinds import open_sandbox
@@ -70,6 +72,7 @@ class Session:
             now=setup.now,
         )
         self.planner = Planner(layouts=setup.layouts, locks=locks, executor=executor)
+        self.prefetcher = Prefetcher(self.planner)
         self.attempts = AttemptRunner(
             executor=executor,
             store=store,
@@ -193,11 +196,13 @@ def open_executor(
     with ExitStack() as stack:
         cache.lease()
         cache.clean_up()
+        stack.enter_context(size_limit.watch(cache))
         stack.callback(cache.clean_up)
         cluster = None
         if address:
-            cluster = stack.enter_context(open_cluster(address, progress.notice))
-            cluster.wait_for_first_node()
+            with progress.live(), progress.doing(f"waiting for a node at {address}"):
+                cluster = stack.enter_context(open_cluster(address, progress.notice))
+                cluster.wait_for_first_node()
             if kind == AUTO and not any(node.has_engine for node in cluster.connections):
                 kind = "process"
         sandbox = stack.enter_context(open_sandbox(kind, cache.folder("runs"), progress.notice))

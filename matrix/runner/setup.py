@@ -35,6 +35,8 @@ from matrix.runner.cells import sample, sweep
 from matrix.runner.layout import StageLayouts
 from matrix.runner.workspace import Workspace
 
+SETTING_UP = "reading the lists of releases and your files"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:

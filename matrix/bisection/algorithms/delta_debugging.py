@@ -9,6 +9,7 @@ T = TypeVar("T")
 Test = Callable[[frozenset[T]], Awaitable[bool]]
 WAYS = 4
 """Quarters cost as many tests as halves, in half the rounds, and each is half the size."""
+MAX_GUESSES = 3
 FARTHEST = 8
 SHORTEST = 4
 
@@ -46,9 +47,12 @@ async def isolate(
     matters: Test[T],
     moved: Callable[[frozenset[T]], Awaitable[frozenset[T]]],
     is_ranked: Callable[[T], bool] = lambda _: False,
+    *,
+    guesses: Sequence[Collection[T]] = (),
 ) -> list[T]:
     """`minimise`, where making a change can force others along; `moved` gives all that it moves.
 
+    The first few `guesses` are tried before any halving.
     A change that matters only through what it forces gives way to that. Of two that force each
     other, the later gives way to an earlier one that `is_ranked`.
     """
@@ -57,7 +61,12 @@ async def isolate(
         places = [sum(map(changes.index, chosen)) for chosen in (option, found)]
         return all(map(is_ranked, option.difference(found))) and places[0] < places[1]
 
-    found = await minimise(changes, matters)
+    start = changes
+    for guess in guesses[:MAX_GUESSES]:
+        if len(guess) < len(changes) and await matters(frozenset(guess)):
+            start = [change for change in changes if change in guess]
+            break
+    found = await minimise(start, matters)
     while True:
         reach = await moved(frozenset(found))
         options = [

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import ceil, log, log2, prod
 
 from matrix.bisection.algorithms.observations import (
@@ -50,6 +51,19 @@ def next_probes(seen: Observations, *, count: int = 1) -> list[int]:
     if not probes and repeats < RUNS_ON_ONE_LINE:
         probes = [position for r in ranges for position in r.confirming(count)]
     return list(dict.fromkeys(probes))[:count]
+
+
+def likely_probes(seen: Observations, running: Sequence[int], *, count: int = 1) -> list[int]:
+    """The positions that come next for some result of the running probes, widest range first."""
+    line = segments(seen)
+    parts = [
+        untested(seen, low, high)
+        for left, right in pairwise(line)
+        if {*left.point.outcomes} != {*right.point.outcomes}
+        if (inside := sorted(p for p in running if left.last < p < right.first))
+        for low, high in pairwise([left.last, *inside, right.first])
+    ]
+    return [p for part in sorted(parts, key=len, reverse=True) for p in spread(part, count)]
 
 
 def outward_probes(seen: Observations, start: int, size: int) -> list[int]:

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from matrix import host
-from matrix.config.schema import size_of
 from matrix.errors import InfrastructureError, Unplaceable
 from matrix.executor.devices import Device, ResourceDemand
 from matrix.executor.resources import NodeResources, choose_device, grant_devices
+from matrix.formatting import size_of
 from tests.index import wheel
 
 HERE = Path(__file__).parent
