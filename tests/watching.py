@@ -9,7 +9,7 @@ import pytest
 
 
 def wait_until(condition, process=None):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 180
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         assert process is None or process.poll() is None, process.communicate()

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from matrix import host
+from matrix.cache import size_limit
 from matrix.cache.directory import Cache
 from matrix.cache.gc import collect
 from tests.conftest import finish
@@ -22,15 +24,77 @@ def test_the_least_recently_used_go_until_it_fits_and_links_count_once(tmp_path)
     cache = Cache(tmp_path)
     plant(cache, "artefacts", "old", 20)
     plant(cache, "artefacts", "new", 10)
-    plant(cache, "environments", "oldest", 30)
-    (cache.folder("uv") / "wheel").hardlink_to(tmp_path / "environments/oldest/content")
+    plant(cache, "environments", "newest", 5)
+    (cache.folder("uv") / "wheel").hardlink_to(tmp_path / "environments/newest/content")
     (tmp_path / "mine.txt").write_text("not matrix's")
     done = collect(int(2.5 * MEGABYTE), cache)
     assert (done.before // MEGABYTE, done.after // MEGABYTE) == (3, 2)
     assert [cache.has("artefacts", name) for name in ("old", "new")] == [False, True]
-    assert cache.has("environments", "oldest")
+    assert cache.has("environments", "newest")
     assert collect(0, cache).after < MEGABYTE // 8
     assert (tmp_path / "mine.txt").exists()
+
+
+def test_the_copy_of_a_script_outlasts_newer_environments(tmp_path):
+    cache = Cache(tmp_path)
+    (script := cache.folder("files") / "content").write_text("print()")
+    os.utime(script, (1, 1))
+    plant(cache, "environments", "new", 0)
+    collect(MEGABYTE // 2, cache)
+    assert script.exists() and not cache.has("environments", "new")
+
+
+def test_gc_says_what_it_is_doing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("matrix.cache.gc.REPORT_SECONDS", 0)
+    plant(cache := Cache(tmp_path), "environments", "one", 0)
+    collect(0, cache)
+    said = capsys.readouterr().err
+    assert "measuring environments" in said and "holds 1 MB; removing environments" in said
+
+
+def test_a_run_keeps_the_cache_under_its_size_and_what_is_shared_stays_one_file(matrix, index):
+    cache = Path(matrix.variables["MATRIX_CACHE"])
+    for name in ("common", "first", "second", "third"):
+        index.add(name, "1.0", f"{name.upper()} = {os.urandom(MEGABYTE).hex()!r}")
+
+    def run(name):
+        """Each package is 2 MB of source and as much bytecode."""
+        words = (
+            "--rerun",
+            "--with=common",
+            f"--with={name}",
+            "--",
+            "python",
+            "-c",
+            f"import common, {name}",
+        )
+        done = matrix("run", *words, MATRIX_CACHE_SIZE="14MB")
+        assert [cell["status"] for cell in done.cells] == ["pass"]
+        return done.stderr
+
+    def copies(name):
+        files = [path for path in cache.rglob("*") if path.is_file() and not path.is_symlink()]
+        large = (path for path in files if path.stat().st_size > MEGABYTE)
+        return len({path.stat().st_ino for path in large if name.encode() in path.read_bytes()})
+
+    assert "MATRIX_CACHE_SIZE" not in run("first") + run("second")
+    (cache / "size.json").unlink()  # Tests beside this one free space, which can hide its growth.
+    assert "the cache was over MATRIX_CACHE_SIZE (14 MB)" in run("third")
+    assert [copies(name) for name in ("COMMON", "FIRST", "THIRD")] == [2, 0, 2]
+    run("first")
+    assert [copies(name) for name in ("COMMON", "FIRST")] == [2, 2]
+    wrong = matrix("run", "--", "true", MATRIX_CACHE_SIZE="lots")
+    assert wrong.code == 2 and "MATRIX_CACHE_SIZE: 'lots' is no size" in wrong.stderr
+
+
+def test_what_a_run_writes_counts_towards_the_limit_without_a_measurement(tmp_path, monkeypatch):
+    used = iter([100 * MEGABYTE, 103 * MEGABYTE, 50 * MEGABYTE, 53 * MEGABYTE])
+    monkeypatch.setattr(size_limit, "_used", lambda _: next(used))
+    monkeypatch.setitem(host.VARIABLES, "MATRIX_CACHE_SIZE", "5MB")
+    for overfull in ([], [cache := Cache(tmp_path)]):
+        with size_limit.watch(cache):
+            pass
+        assert list(size_limit.take_overfull()) == overfull
 
 
 def test_an_entry_whose_maker_was_killed_is_never_used(tmp_path):

@@ -251,10 +251,13 @@ def test_a_failure_of_one_node_alone_is_blamed_on_no_release(desk, index):
     assert (run.code, run.findings) == (0, [])
 
 
-def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts):
+def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts, index):
+    """Each stage's search probes 1.1, where the hog's limit has it repeated alone."""
+    index.history("lib", ["", "", "import sys; raise ValueError(sys.argv[1])"])
     desk.write(
         "job.toml",
         """
+        axes.lib = ["1.0", "1.2"]
         [[stages]]
         name = "hog"
         run = "python stage.py hog"
@@ -269,7 +272,9 @@ def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts):
     desk.write(
         "stage.py",
         """
-        import os, pathlib, sys, time
+        import os, pathlib, sys, time, lib
+        if lib.VERSION == "1.0":
+            sys.exit()
         if sys.argv[1] == "hog" and not os.path.exists("/tmp/hogged"):
             pathlib.Path("/tmp/hogged").touch()
             held = b"x" * (400 << 20)
@@ -284,8 +289,8 @@ def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts):
     for host in (hosts.one, hosts.two):
         (host.disk / "end").touch()
     assert finish(driver).code == 0
-    (alone,) = rows(desk.folder, "SELECT node, status FROM attempts WHERE alone")
-    assert alone == {"node": "one", "status": "pass"}
+    alone = rows(desk.folder, "SELECT DISTINCT node, status FROM attempts WHERE alone")
+    assert alone == [{"node": "one", "status": "pass"}]
 
 
 def test_a_killed_node_and_a_cut_off_node_change_no_result(desk, hosts, index):
