@@ -71,7 +71,7 @@ def tox():
         ("the same, with no wheel's bytecode yet", uncompiled),
     ):
         measured = f"{rival / seconds:.1f} ({seconds:.0f} s against {rival:.0f} s)"
-        yield Row(measure, "5", measured, rival / seconds >= 5)
+        yield Row(measure, "6", measured, rival / seconds >= 6)
 
 
 def limit():
@@ -120,7 +120,7 @@ def bisection():
         desk.start_nodes("bisection", lambda: (ours(), by_hand()))
         mine, theirs = medians(ours, by_hand)
     measured = f"{theirs / mine:.1f} ({mine:.0f} s against {theirs:.0f} s)"
-    yield Row("a bisection, times faster than venv and pip", "3", measured, theirs / mine >= 3)
+    yield Row("a bisection, times faster than venv and pip", "8", measured, theirs / mine >= 8)
 
 
 def disk():

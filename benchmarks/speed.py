@@ -7,11 +7,13 @@ Downloads stay in `.bench`, or in the folder that BENCH_CACHE names.
 
 import sys
 
-from benchmarks import overheads, reading, rivals, simulation
+from benchmarks import cold, diagnoses, overheads, reading, rivals, simulation
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
+        *(cold.cold_demo, cold.cold_bisection),
+        *(diagnoses.workaround, diagnoses.upgrade, diagnoses.blame),
         *(rivals.tox, rivals.limit, rivals.bisection, rivals.disk, rivals.conda),
         *(overheads.waits, overheads.attempt, overheads.start, overheads.planning),
         *(overheads.many, overheads.repeat, overheads.model),

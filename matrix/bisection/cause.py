@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 
 from packaging.requirements import Requirement
@@ -166,7 +166,10 @@ class CauseSearch:
                 break
         else:
             suspects, guesses = kept if kept and await flips(kept) else packages, []
-        found = await isolate(suspects, flips, self._moved, is_conda, guesses=guesses)
+        screen = partial(self._screen, set(kept))
+        found = await isolate(
+            suspects, flips, self._moved, is_conda, guesses=guesses, screen=screen
+        )
         changes = await minimise(self._changes(found), self._flips)
         return changes if await replace(self, firmly=True)._flips(changes) else []
 
@@ -220,9 +223,30 @@ class CauseSearch:
         chosen = _by_stage(self._changes(packages))
         return frozenset([name for s in chosen for name in await self.swaps[s].moved(chosen[s])])
 
+    async def _screen(self, kept: set[str], options: list[frozenset[str]]) -> set[frozenset[str]]:
+        """The options that may flip the result. Most are innocent, which one probe of all shows.
+
+        Those that remove a package are probed apart: they often bring another failure, which
+        says nothing. Each is then probed alone, side by side.
+        """
+
+        async def left(group: list[frozenset[str]]) -> list[frozenset[str]]:
+            if len(group) < 2:
+                return group
+            shown = await self._shows(self._changes(frozenset().union(*group)))
+            if shown is None:
+                await asyncio.gather(*(self._flips(self._changes(option)) for option in group))
+            return [] if shown else group
+
+        groups = ([o for o in options if (o <= kept) == is_kept] for is_kept in (True, False))
+        return {option for group in await asyncio.gather(*map(left, groups)) for option in group}
+
     async def _flips(self, changes: Collection[StagePackage]) -> bool:
+        return await self._shows(changes) is False
+
+    async def _shows(self, changes: Collection[StagePackage]) -> bool | None:
         symptom = await self.boundary.symptom.beside(cell := self._cell(changes), self.boundary.bad)
-        return await symptom.shows(cell, firmly=self.firmly) is False
+        return await symptom.shows(cell, firmly=self.firmly)
 
     def _cell(self, changes: Collection[StagePackage]) -> Cell:
         if len(changes) == len(self._changes()):
@@ -260,7 +284,11 @@ async def make_finding(context: SearchContext, boundaries: Sequence[Boundary]) -
     """The finding of a group of boundaries, with what it requires and what caused it."""
     first = boundaries[0]
     with context.progress.searching(first.line.axis, f"why {short(first.finding.after)} differs"):
-        return await _with_cause(context, first, await _with_requires(context, boundaries))
+        caused, required = await asyncio.gather(
+            _with_cause(context, first), _with_requires(context, boundaries)
+        )
+    others = required.works[len(first.finding.works) :]
+    return replace(caused, requires=required.requires, works=[*caused.works, *others])
 
 
 async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary]) -> Finding:
@@ -287,8 +315,8 @@ async def _with_requires(context: SearchContext, boundaries: Sequence[Boundary])
     return replace(finding, requires=requires, works=works)
 
 
-async def _with_cause(context: SearchContext, boundary: Boundary, finding: Finding) -> Finding:
-    search = CauseSearch.of(context, boundary)
+async def _with_cause(context: SearchContext, boundary: Boundary) -> Finding:
+    search, finding = CauseSearch.of(context, boundary), boundary.finding
     # A swap may have passed by luck, which its confirmation then shows.
     if not (changes := await search.culprits() or await replace(search, firmly=True).culprits()):
         return finding

@@ -61,7 +61,11 @@ class FailureSymptom:
                 return True
             if outcomes.count(self.otherwise) >= needed:
                 return False
-            if self.otherwise not in outcomes or not await runner.repeat(cell, self.fresh):
+            if self.otherwise not in outcomes:
+                break
+            count = min(needed - outcomes.count(self.otherwise), max(1, self.context.idle_cores()))
+            repeats = (runner.repeat(cell, self.fresh) for _ in range(count))
+            if not any(await asyncio.gather(*repeats)):
                 break
         return None
 

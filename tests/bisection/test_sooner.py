@@ -33,6 +33,21 @@ def test_the_package_in_the_traceback_is_tried_before_the_twenty_others(matrix, 
     assert "cause        BREAK lib 1.0 -> 2.0 at command: p13 1.0 -> 2.0" in done.stderr
 
 
+@pytest.mark.parametrize("guilty", ["lib", "p3"])
+def test_the_packages_that_a_release_forces_along_are_cleared_at_once(matrix, index, guilty):
+    needs = [f"p{number}" for number in range(8)]
+    for name in needs:
+        index.add(name, "1.0", day="2020-01-01")
+        index.add(name, "2.0", day="2021-01-01")
+    index.add("lib", "1.0", "", [f"{name}<2" for name in needs], day="2020-02-01")
+    index.add("lib", "2.0", "", needs, day="2021-02-01")
+    check = f"import {guilty} as found; assert found.VERSION < '2'"
+    done = matrix("bisect", *ENDS, "--", "python", "-c", check)
+    assert [item["package"] for item in done.findings[0]["cause"]] == [guilty]
+    probes = [cell for cell in done.cells if cell["origin"] == "probe"]
+    assert guilty != "lib" or len(probes) == 2
+
+
 def test_confirming_a_cause_repeats_no_stage_that_it_leaves_alone(matrix, index):
     index.add("helper", "1.0", day="2020-01-01")
     index.add("helper", "2.0", BROKEN, day="2021-01-01")

@@ -49,12 +49,15 @@ async def isolate(
     is_ranked: Callable[[T], bool] = lambda _: False,
     *,
     guesses: Sequence[Collection[T]] = (),
+    screen: Callable[[list[frozenset[T]]], Awaitable[Collection[frozenset[T]]]] | None = None,
 ) -> list[T]:
     """`minimise`, where making a change can force others along; `moved` gives all that it moves.
 
-    The first few `guesses` are tried before any halving.
     A change that matters only through what it forces gives way to that. Of two that force each
     other, the later gives way to an earlier one that `is_ranked`.
+
+    To save tests, the first few `guesses` are tried before any halving, and of the sets that might
+    replace an answer only those are tried that `screen` leaves.
     """
 
     def is_earlier(option: frozenset[T]) -> bool:
@@ -76,10 +79,15 @@ async def isolate(
             for replaced in found
             for swapped in [frozenset(found) - {replaced} | {forced}]
         ]
-        reaches = [(await moved(option), option) for option in options]
-        for smaller, option in sorted(reaches, key=lambda pair: len(pair[0])):
-            is_better = smaller < reach or (smaller == reach and is_earlier(option))
-            if option <= smaller and is_better and await matters(option):
+        reaches = dict(zip(options, await asyncio.gather(*map(moved, options)), strict=True))
+        better = [
+            option
+            for option, smaller in sorted(reaches.items(), key=lambda pair: len(pair[1]))
+            if option <= smaller and (smaller < reach or (smaller == reach and is_earlier(option)))
+        ]
+        left = await screen(better) if screen else better
+        for option in better:
+            if option in left and await matters(option):
                 found = await minimise([change for change in changes if change in option], matters)
                 break
         else:
