@@ -1,5 +1,7 @@
 """What can go wrong. The command line catches the root, prints it and exits with its code."""
 
+import platform
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -66,3 +68,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := get_close_matches(word, choices, n=1, cutoff=0.75):
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."
+
+
+def require_linux() -> None:
+    """Raise, with the ways out, unless this is Linux on x86-64."""
+    names = {"win32": "Windows", "darwin": "macOS", "linux": "Linux"}
+    system, machine = names.get(sys.platform, sys.platform), platform.machine()
+    if (system, machine) == ("Linux", "x86_64"):
+        return
+    ways = [
+        # WSL 2 has the processor's own architecture.
+        *["WSL 2 (wsl --install)"] * ((system, machine) == ("Windows", "AMD64")),
+        "a Linux container (docker run --platform linux/amd64)",
+        "a Linux x86-64 machine, from which --address can also reach a cluster",
+    ]
+    raise MatrixError(
+        f"matrix needs Linux x86-64, and this is {system} on {machine}. Install it in one of these:"
+        + "".join(f"\n  {way}" for way in ways)
+    )

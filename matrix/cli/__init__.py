@@ -3,21 +3,22 @@
 import gc
 import logging
 import os
-import platform
 import signal
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from matrix.errors import MatrixError
+from matrix.errors import MatrixError, require_linux
 
 INTERRUPTED = 130
 
 
 def main() -> NoReturn:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        print("error: matrix runs on Linux x86-64. Use WSL2 or a remote machine.", file=sys.stderr)
-        sys.exit(2)
+    try:
+        require_linux()
+    except MatrixError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # `nohup` ignores SIGHUP, and means it.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
