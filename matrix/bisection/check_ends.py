@@ -125,7 +125,7 @@ def _why_not(context: SearchContext, pair: Ends, good: list[Outcome], bad: list[
     fault = pair.good and context.runner.results[pair.good].fault
     message = error_line(fault.signature, fault.message) if fault else ""
     if not any(bad):
-        swapped = f", and the good end fails: {message}. Swap them?" if failure else "."
+        swapped = f", and the good end fails: {message}. Swap --good and --bad?" if failure else "."
         return f"the bad end passes, in {len(bad)} of {len(bad)} runs{swapped}"
     how = "too, in the same way" if failure in bad else "too, in another way"
     return f"the good end fails {how}: {message}"

@@ -64,7 +64,7 @@ def status(
 
     address = address or next((n.address for n in cluster_service.running(Cache.default())), None)
     if not address:
-        raise InputError("this machine is no node. Give --address, or `matrix cluster start` one.")
+        raise InputError("this machine is not in a cluster. Give --address, or start one.")
     nodes = node_rows(RayHead.reach(address).ray_nodes())
     if json:
         print(dumps({"address": address, "nodes": nodes}))

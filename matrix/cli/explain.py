@@ -24,7 +24,7 @@ def explain(
     db: DbOption = DEFAULT_DB,
     verbose: VerboseFlag = 0,
 ) -> None:
-    """Name the operator, the function or the node at which the two sides of a finding part.
+    """Name the operator, the function or the node at which the two sides of a finding differ.
 
     matrix explain 3
 

@@ -129,7 +129,7 @@ def merge(
         return
     counts = (count(len(merged.runs), "run"), count(len(merged.findings), "finding"))
     known = f" {count(merged.known, 'run')} had been merged before." * bool(merged.known)
-    print(f"Took in {', '.join(counts)} and {count(merged.attempts, 'attempt')}.{known}")
+    print(f"Merged {', '.join(counts)} and {count(merged.attempts, 'attempt')}.{known}")
     for run in merged.runs[-1:]:
         print(f"Its run {run['was']} is run {run['id']} here: matrix results --run {run['id']}")
     for finding in merged.findings[-10:]:

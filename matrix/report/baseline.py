@@ -126,8 +126,8 @@ class BaselineTable:
         if cell["signature"] is not None:
             status = Status(cell["status"])
             how = "fails" if status.is_failure else "cannot be tested"
-            kind = f" ({status})" * (status is not Status.FAIL)
             error = clip(error_of(cell), MAX_ERROR_CHARACTERS).rstrip(".")
+            kind = f" ({status})" * (status is not Status.FAIL and not error.startswith(status))
             yield f"{name} {how} at {cell['stage']}{kind}: {error}."
         for other in self._others:
             if (found := one["metrics"].get(other)) and found["verdict"] in ("lower", "higher"):

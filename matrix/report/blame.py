@@ -38,7 +38,7 @@ def _verdict(blame: Row) -> Iterator[str]:
         lines = (commit_text(commit), commit["url"], commit["evidence"])
         yield from (f"  {line}" for line in lines if line)
         return
-    yield f"No commit is named{f' for {releases}' * bool(blame['package'])}: {blame['reason']}"
+    yield f"No commit was found{f' for {releases}' * bool(blame['package'])}: {blame['reason']}"
     untested = [one for one in blame["tried"] if one["result"] not in ("good", "bad", "built")]
     for one in untested[:MOST_UNTESTED] if blame["tried"][2:] else ():
         yield f"  {short(one['sha'])} {one['result']}"

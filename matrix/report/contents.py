@@ -64,7 +64,7 @@ class ReportContents:
         rest = f" {count(untested, 'cell')} could not be tested." * bool(untested)
         if failed := sum(status.is_failure for status in tested):
             share = f"{failed:,} of {count(len(tested), 'cell')}"
-            return f"{share} failed, and no boundary is named.{rest}"
+            return f"{share} failed, and no release or value was found to cause it.{rest}"
         return f"Every {'tested ' * bool(untested)}cell passes.{rest}"
 
     @cached_property

@@ -57,7 +57,7 @@ def _cause(finding: Row) -> str:
         change + f" in {' and '.join(stages)}" * (stages != [finding["stage"]])
         for change, stages in by_change(finding["cause"])
     )
-    return "; ".join(changes) or "not isolated in the locks"
+    return "; ".join(changes) or "not narrowed down to a package"
 
 
 def by_change(cause: list[Row], arrow: str = "->") -> list[tuple[str, list[str]]]:

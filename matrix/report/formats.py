@@ -25,7 +25,7 @@ def write_report(db: Database, run: int, path: Path) -> None:
         raise InputError(f"--output {path}: end the name in {suffixes}, for its format.")
     try:
         if not (is_summary or _is_replaceable(path)):
-            raise InputError(f"--output {path}: it is no report of matrix's. Give another path.")
+            raise InputError(f"--output {path}: that file is not a report. Give another path.")
         text = render(ReportContents(db, run)).replace("\n", f"\n{MARK}\n", 1)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a" if is_summary else "w", encoding="utf-8", errors="replace") as file:

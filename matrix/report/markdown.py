@@ -60,7 +60,7 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
     yield from _section("Findings", (_block(finding_text(f).plain) for f in contents.findings))
     for subject, explanation in contents.explanations.items():
         text = "\n".join(explanation_lines(explanation))
-        yield from _section(f"Where the sides of {subject} part", [_block(text)])
+        yield from _section(f"Where the two sides of {subject} differ", [_block(text)])
     newest = [
         f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
         for cell in contents.newest_passing

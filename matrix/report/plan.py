@@ -26,7 +26,7 @@ def plan_report(
     )
     new = f"{likely.attempts:,} {'seems' if likely.attempts == 1 else 'seem'} new"
     if not likely.attempts:
-        yield "Earlier runs seem to have made them all."
+        yield "All of them seem to be stored already."
     elif likely.seconds is None:
         yield f"{new}. No earlier run tells how long that takes."
     else:

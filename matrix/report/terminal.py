@@ -63,7 +63,7 @@ def run_report(db: Database, number: int) -> Iterator[RenderableType]:
             yield f"Newest that passes {cell['target']}: {describe(cell['axes'])}"
     signatures = {cell["signature"] for cell in cells}
     if len(signatures) == 1 and None not in signatures and not shown:
-        yield "Every cell ends alike. " * (len(cells) > 1) + "The end of the log:"
+        yield "Every cell has the same error. " * (len(cells) > 1) + "The end of the log:"
         yield _log_end(read.cell(db, cells[0]["cell"]))
     statuses = [cell["status"] for cell in cells]
     unfinished = "" if run["finished_at"] else ", unfinished"
@@ -153,18 +153,14 @@ def _comparisons(compared: BaselineTable) -> Iterator[RenderableType]:
     yield from ("", *map(printable, compared.verdicts()))
     for comparison in filter(differs, compared.comparisons):
         cell = comparison["cell"]
-        yield Text(
-            printable(
-                f"Where {describe(cell['axes'])} differs: matrix explain --cell {cell['cell']}"
-            ),
-            "dim",
-        )
+        command = f"matrix explain --cell {cell['cell']}"
+        yield Text(printable(f"To find why {describe(cell['axes'])} differs: {command}"), "dim")
     yield ""
 
 
 def _explanation(explanation: Row | None) -> Iterator[RenderableType]:
     if explanation and explanation["suspects"]:
-        yield Text("\nWhere the sides part", "bold")
+        yield Text("\nWhere the two sides differ", "bold")
         yield from explanation_lines(explanation)
 
 

@@ -34,11 +34,11 @@ def fault_notes(session: Session, baseline: Baseline) -> list[str]:
         found.append(untested_note(untested, for_this_machine(installer, session.executor, python)))
         errors = [result for result in errors if not lacked(result)]
     if errors and errors[0].fault:
-        cells = count(len(errors), "cell")
-        found.append(f"A fault left {cells} without a result: {errors[0].fault.message}")
+        cells, why = count(len(errors), "cell"), errors[0].fault.message
+        found.append(f"An infrastructure fault left {cells} without a result: {why}")
     if lost and lost[0].fault:
         cells, why = count(len(lost), "cell"), lost[0].fault.message
-        found.append(f"{cells} that could be placed last time no longer can: {why}")
+        found.append(f"No node can run {cells} that ran last time: {why}")
     if not any(result.status.is_evidence for result in swept):
         found.append("No cell could be tested.")
     return found

@@ -51,7 +51,7 @@ def test_ends_that_do_not_behave_as_claimed_exit_1_and_say_what_was_not_varied(m
     for good, bad, reason in [
         ("1.0", "1.1", "the bad end passes"),
         ("1.2", "1.3", "the good end fails too, in the same way"),
-        ("1.2", "1.1", "Swap them?"),
+        ("1.2", "1.1", "Swap --good and --bad?"),
         ("1.0", "2.0", "the bad end cannot be tested"),
     ]:
         result = matrix("bisect", *ends(f"lib=={good}", f"lib=={bad}"), *command)

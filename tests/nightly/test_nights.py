@@ -112,7 +112,7 @@ def test_a_broken_job_stops_no_other_and_a_lost_gpu_is_never_green(matrix, index
         gone = matrix.plain("nightly", *matrix.flags, jobs[2], MATRIX_RESOURCES="gpu=0")
         assert gone.code == 3
         assert gone.stdout.startswith("gpu: INCOMPLETE, 1 cell newly untestable\n")
-        assert "could be placed last time" in gone.stdout
+        assert "that ran last time" in gone.stdout
 
 
 @pytest.mark.slow

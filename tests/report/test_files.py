@@ -111,7 +111,7 @@ def test_only_a_report_or_an_empty_file_is_replaced(tmp_path, name):
     path.touch()
     assert report(db, name, "--run", "1") != report(db, name)
     path.write_text(mine := f"Mine, which quotes a report:\n\n{path.read_text()}")
-    with pytest.raises(InputError, match="no report of matrix's"):
+    with pytest.raises(InputError, match="is not a report"):
         report(db, name)
     assert path.read_text() == mine
 
