@@ -1,6 +1,7 @@
 """The files that the manual's commands take for granted."""
 
 import shutil
+from pathlib import Path
 
 from tests.docs.manual import ROOT, blocks
 
@@ -25,20 +26,21 @@ FILES = {
 } | {block.file_name: block.text for block in blocks("python") if block.file_name}
 
 MODELS = {
-    "model.keras": ("keras", "cnn.py", "tensorflow-cpu==2.17.1"),
-    "model.onnx": ("onnx", "nasnet_cell.py", "onnx==1.17.0"),
+    "model.keras": ("keras", ROOT / "jobs/models/cnn.py", ["tensorflow-cpu==2.17.1"]),
+    "model.onnx": ("onnx", ROOT / "jobs/models/nasnet_cell.py", ["onnx==1.17.0"]),
+    "pool.onnx": ("onnx", "../pool.py", ["onnx==1.16.1", "onnxruntime==1.18.1"]),
 }
-"""The step that makes each, from which of the shipped models, and with what."""
+"""The step that makes each, from which Python file, and with what."""
 
 
-def write_files(folder):
-    for name, text in FILES.items():
-        (folder / name).write_text(text)
+def write_files(folder, *names):
+    for name in names or FILES:
+        (folder / name).write_text(FILES[name])
 
 
 def make_model(real, name, folder):
     """Have matrix itself make a real model, apart from the database that the manual will read."""
-    step, builder, pin = MODELS[name]
+    step, builder, pins = MODELS[name]
     job = real.write(
         "maker/job.toml",
         f"""
@@ -47,12 +49,13 @@ def make_model(real, name, folder):
         [[stages]]
         name = "make"
         uses = "{step}"
-        packages = ["{pin}"]
-        with.model = "{ROOT / "jobs/models" / builder}"
+        packages = {pins}
+        with.model = "{builder}"
         """,
     )
     db = job.with_name("maker.db")
     (cell,) = real("run", job, "--db", db).cells
     real.plain("export", "--cell", cell["id"], "--output", job.with_name("made"), "--db", db)
-    shutil.move(job.with_name("made") / "make" / name, folder)
+    made = job.with_name("made") / "make" / f"model{Path(name).suffix}"
+    shutil.move(made, folder / name)
     shutil.rmtree(job.parent)

@@ -3,6 +3,11 @@
     sh         Really run by the slow tests: each block in order, in a folder of `examples.py`.
     sh walk    The guide's walk-through, run in order in one folder: by default against stand-ins
                on a loopback index, and by the slow tests against the real releases.
+    sh story   The README's five questions, and the pages that go on from them: run in order in one
+               folder by the slow tests, on real releases.
+    sh trouble Run in order against the made-up package of `test_troubleshooting.py`.
+    text       What the `sh` block before it prints to stdout: see `following.py`.
+    text error A message on stderr, which a test of its own provokes and looks up.
     sh demo    Run on the demo's database.
     text demo  What `matrix results` prints of the demo's database.
     toml       Loaded as a job.
@@ -21,7 +26,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-LABELS = {"sh", "sh walk", "sh demo", "text demo", "toml", "sql", "python"}
+SHELL = ("sh", "sh walk", "sh story", "sh trouble", "sh demo")
+LABELS = {*SHELL, "text", "text error", "text demo", "toml", "sql", "python"}
 NOT_RUN = {
     r"^make ": "the tests run under make. That the target exists is checked",
     r"^pip install \.": "tests/cli installs the wheel, into an environment of its own",
@@ -73,6 +79,12 @@ class Block:
     def file_name(self):
         return (named := re.match(r"# (\w+\.py)\n", self.text)) and named[1]
 
+    @property
+    def output(self):
+        """The block that shows what this one prints, if there is one."""
+        after = BLOCKS[BLOCKS.index(self) + 1 :][:1]
+        return next((b for b in after if (b.page, b.label) == (self.page, "text")), None)
+
     def __str__(self):
         return f"{self.page}:{self.number}"
 
@@ -90,9 +102,7 @@ def blocks(*labels):
 
 
 def lines(*labels):
-    return [
-        line for block in blocks(*labels or ("sh", "sh walk", "sh demo")) for line in block.lines
-    ]
+    return [line for block in blocks(*labels or SHELL) for line in block.lines]
 
 
 def inline(page, *kinds):

@@ -1,8 +1,6 @@
 """The manual's shell lines and job files."""
 
-import os
 import re
-import subprocess
 from dataclasses import fields
 
 import pytest
@@ -14,14 +12,21 @@ from matrix.config.ends import load_bisection
 from matrix.config.load import load
 from matrix.config.options import Options
 from matrix.nightly.jobs import load_nightly
-from tests.conftest import EXECUTABLE, finish
 from tests.db.planted import printed, sql
 from tests.docs import examples
+from tests.docs.following import RUN_JOBS, follow_block, is_excerpt
 from tests.docs.manual import BLOCKS, LABELS, NOT_RUN, PAGES, ROOT, blocks, inline, lines
 from tests.nightly.conftest import Hook
 
 COMMAND_LINE = get_command(app)
-RUN_JOBS = ("run", "bisect", "compare", "nightly", "schedule")
+RELEASES = {
+    "1.15.0": "2023-05-24",
+    "1.15.1": "2023-06-16",
+    "1.16.0": "2023-09-19",
+    "1.16.1": "2023-10-11",
+    "1.16.2": "2023-11-09",
+    "1.16.3": "2023-11-20",
+}
 STAND_IN = """
 import sys
 
@@ -30,7 +35,10 @@ get_example = str
 
 def InferenceSession(model):
     if VERSION == "1.16.0":
-        raise ValueError("you are required to explicitly set the providers parameter")
+        raise ValueError(
+            "This ORT build has ['AzureExecutionProvider', 'CPUExecutionProvider'] enabled. "
+            "Since ORT 1.9, you are required to explicitly set the providers parameter"
+        )
 """
 
 
@@ -58,23 +66,6 @@ def jobs_of(line):
     return list(map(load if command.name in ("run", "compare") else load_nightly, each))
 
 
-def follow(command, line):
-    """Run a line as a reader would, but with the fixture's index, sandbox and Python."""
-    program, verb, *rest = line.words
-    if program == "matrix":
-        done = command.plain(verb, *command.flags * (verb in RUN_JOBS), *rest)
-    else:
-        path = {"PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        done = finish(
-            subprocess.Popen(line.words, cwd=command.folder, env=os.environ | path, **pipes)
-        )
-    assert done.code == 0, f"{line}\n{done.stdout}\n{done.stderr}"
-    if line.redirected_to:
-        command.write(line.redirected_to, done.stdout)
-    return done
-
-
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Enough to load a job: the models are empty."""
@@ -91,7 +82,10 @@ def folder(tmp_path, monkeypatch):
 
 def test_no_block_or_line_escapes_the_tests():
     assert [str(block) for block in BLOCKS if block.label not in LABELS] == []
-    assert all(line.is_run for line in lines("sh walk", "sh demo"))
+    assert all(line.is_run for line in lines("sh walk", "sh story", "sh trouble", "sh demo"))
+    followed = blocks("sh", "sh walk", "sh story", "sh trouble")
+    checked = [block.output for block in followed if all(line.is_run for line in block.lines)]
+    assert [str(block) for block in blocks("text") if block not in checked] == []
     for pattern in NOT_RUN:
         assert any(re.search(pattern, line.text) for line in lines()), f"{pattern} is unused"
 
@@ -130,8 +124,8 @@ def walk(command):
     hook = Hook()
     command.variables["SLACK_WEBHOOK"] = hook.url
     try:
-        for line in lines("sh walk"):
-            follow(command, line)
+        for block in blocks("sh walk"):
+            follow_block(command, block)
     finally:
         hook.close()
     db = command.folder / "results/matrix.db"
@@ -147,8 +141,8 @@ def walk(command):
 
 
 def test_the_guide_can_be_followed(matrix, index):
-    for version in ("1.15.0", "1.15.1", "1.16.0", "1.16.1", "1.16.2", "1.16.3"):
-        index.add("onnxruntime", version, STAND_IN)
+    for version, day in RELEASES.items():
+        index.add("onnxruntime", version, STAND_IN, day=day)
     walk(matrix)
 
 
@@ -166,6 +160,36 @@ def test_a_block_that_needs_real_tools_runs(real, block):
         if name in block.text:
             examples.make_model(real, name, real.folder)
     examples.write_files(real.folder)
-    for line in block.lines:
-        if line.is_run:
-            follow(real, line)
+    follow_block(real, block)
+
+
+@pytest.mark.slow
+def test_the_readmes_questions_get_the_answers_that_it_shows(real, subtests):
+    examples.write_files(real.folder, "pool.py")
+    examples.make_model(real, "pool.onnx", real.folder)
+    for block in blocks("sh story"):
+        with subtests.test(str(block)):
+            follow_block(real, block)
+    report = (real.folder / "bug.md").read_text()
+    for part in ("1.18.1 -> 1.19.0", "parse_model", "numpy==", "AveragePool_2", "Pad_Fusion"):
+        assert part in report
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_true"),
+    [
+        ("lib  status\n1.2  pass  9.1 s\n", True),
+        ("lib status\n…\n1.2 passed 3 of 3; confidence 99.0%\n", True),
+        ("ValueError: unknown …\n", True),
+        ("lib status\n1.3 pass 0.5 s\n", False),
+        ("lib status\nValueError: unknown layer\n", False),
+        ("ValueError: unknown\n", False),
+        ("ValueError: unknown layer\n…\nlib status\n", False),
+    ],
+)
+def test_shown_output_may_differ_only_in_measurements_and_marked_gaps(shown, is_true):
+    printed = (
+        "  lib  status  \n  1.2  pass    0.5 s\n\nValueError: unknown layer\n"
+        "1.2 passed 4 of 4; confidence 99.6%\n"
+    )
+    assert is_excerpt(shown, printed) == is_true
