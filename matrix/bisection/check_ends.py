@@ -127,5 +127,10 @@ def _why_not(context: SearchContext, pair: Ends, good: list[Outcome], bad: list[
     if not any(bad):
         swapped = f", and the good end fails: {message}. Swap --good and --bad?" if failure else "."
         return f"the bad end passes, in {len(bad)} of {len(bad)} runs{swapped}"
+    if None in good or None in bad:
+        rates = (f"{sum(map(bool, runs))} of {len(runs)}" for runs in (good, bad))
+        return "the test is flaky: the good end failed {} runs, and the bad end {}: {}".format(
+            *rates, message
+        )
     how = "too, in the same way" if failure in bad else "too, in another way"
     return f"the good end fails {how}: {message}"

@@ -103,6 +103,9 @@ def untested_fault(reason: str) -> Fault:
     """The fault of something that could not be tested: the reason itself, and its gist."""
     because = re.search(r"\bBecause .*?(?=\n\n|$)", reason, re.DOTALL)
     gist = because[0] if because else reason.partition("\n")[0]
+    if not because and (build := re.search(r"Failed to (download and )?build `.*`", reason)):
+        said = reason[build.end() :].partition("\nhint:")[0].strip().splitlines()
+        gist = ": ".join([build[0], *(line.strip().removeprefix("cause: ") for line in said[-1:])])
     return Fault(signature=shorten(gist, 300, placeholder=" ..."), message=reason)
 
 

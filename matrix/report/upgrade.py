@@ -74,7 +74,7 @@ def answer_report(answer: Row) -> Iterator[RenderableType]:
             yield Text("Constraints to paste", "bold")
             yield from (f"  {line}" for line in constraints)
         if stage["changes"] and stage["uv_lock"]:
-            yield from (Text("The same set with uv", "bold"), f"  {stage['uv_lock']}")
+            yield from (Text("The same set in a uv project", "bold"), f"  {stage['uv_lock']}")
         yield ""
 
 

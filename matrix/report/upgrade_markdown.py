@@ -41,7 +41,7 @@ def pull_request(db: Database, run: int) -> str:
                 block("\n".join(constraints)),
             ]
         if changes and stage["uv_lock"]:
-            blocks += ["The same set with uv:", block(stage["uv_lock"], "sh")]
+            blocks += ["The same set in a uv project:", block(stage["uv_lock"], "sh")]
     return (
         "\n\n".join(
             [*blocks, *(f"- {code(note)}" for note in notes if not note.startswith("Wrote "))]

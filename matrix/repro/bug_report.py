@@ -120,7 +120,8 @@ def _suspect_text(suspect: Row, is_anonymized: bool) -> str:
     before, after, share = map(suspect.get, ("before", "after", "share"))
     is_node = kind == "node"
     if is_node:
-        name = " ".join(filter(None, ["" if is_anonymized else name, suspect.get("operator")]))
+        operator, name = suspect.get("operator") or "", "" if is_anonymized else name
+        name = name if operator in name else f"{name} {operator}".strip()
     elif nodes and not is_anonymized:
         name += f" in {clip(', '.join(nodes), 80)}"
     parts = [f"{'first node that differs:' if is_node else kind} {name}"]

@@ -61,6 +61,19 @@ def test_ends_that_do_not_behave_as_claimed_exit_1_and_say_what_was_not_varied(m
         assert ("steady" in result.notes[1], "moving" in result.notes[1]) == (True, bad == "2.0")
 
 
+def test_a_test_that_fails_now_and_then_at_both_ends_is_called_flaky(
+    matrix, index, tmp_path_factory
+):
+    index.history("lib", ["", ""])
+    runs = tmp_path_factory.mktemp("runs")
+    check = f"""import lib, os
+os.makedirs(own := '{runs}/' + lib.VERSION, exist_ok=True)
+open(f'{{own}}/{{os.getpid()}}', 'w')
+assert (len(os.listdir(own)) == 1) == (lib.VERSION == '1.1'), 'unlucky'"""
+    result = matrix("bisect", *ends("lib==1.0", "lib==1.1"), "--", "python", "-c", check)
+    assert result.code == 1 and "the test is flaky" in result.notes[0]
+
+
 def test_the_cause_is_the_dependency_that_came_along(matrix, index):
     for name in ("guilty", "innocent", "forced"):
         index.add(name, "1.0", day="2020-01-01")

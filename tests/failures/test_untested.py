@@ -106,3 +106,18 @@ def test_a_release_in_which_no_test_ran_is_neither_blamed_nor_said_to_work(matri
     (finding,) = result.findings
     assert (finding["before"], finding["skipped"], finding["after"]) == ("1.0", ["1.1"], "1.2")
     assert "1.1" not in str(finding["works"])
+
+
+def test_a_failed_build_is_summed_up_by_its_error():
+    said = """Building src==1.0
+error: Failed to build `src==1.0`
+  cause: The build backend returned an error
+  cause: Call to `backend.build_wheel` failed (exit status: 1)
+
+         [stderr]
+         OSError: no compiler
+
+hint: Build failures usually indicate a problem with the package or the build environment"""
+    assert (
+        judge.untested_fault(said).signature == "Failed to build `src==1.0`: OSError: no compiler"
+    )

@@ -92,7 +92,7 @@ def summary_lines(case: Case, document: Row) -> Iterator[str]:
         yield from map(printable, document["notes"])
     number = case.finding["id"] if case.finding else f"--cell {case.bad.cell['cell']}"
     has_operators = any(suspect["kind"] == "operator" for suspect in document["suspects"])
-    if case.bad.failures or (case.finding and has_operators):
+    if _has_model_file(case) and (case.bad.failures or (case.finding and has_operators)):
         yield f"Next: matrix reduce {number}" + f", matrix blame {number}" * bool(case.finding)
     elif case.finding:
         yield f"Next: matrix workaround {number}, matrix blame {number}"
@@ -166,3 +166,10 @@ def _profiling(profiling: Profiling) -> Iterator[Method]:
 
 def _ran_out_of_time(question: Question) -> bool:
     return any(failure["status"] == Status.TIMEOUT for failure in question.case.bad.failures[:1])
+
+
+def _has_model_file(case: Case) -> bool:
+    """Whether there may be a file to reduce, as there is not for a model made inside a script."""
+    tasks = case.bad.tasks.values()
+    paths = (file.path.lower() for task in tasks for file in task.spec.files)
+    return len(tasks) > 1 or any(path.endswith((".onnx", ".pb", ".tflite")) for path in paths)
