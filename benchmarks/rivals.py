@@ -43,7 +43,7 @@ def tox_ini(python):
 def reference(desk, *flags, **variables):
     timed = desk.time(BIN / "matrix", *REFERENCE, *flags, **variables)
     assert [cell["status"] for cell in timed.json["cells"]] == ["pass"] * 48
-    assert timed.json["executed"] == 57
+    assert timed.json["executed"] >= 57  # The stages, and then those that judge their outputs.
     return timed
 
 

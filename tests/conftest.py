@@ -28,6 +28,8 @@ def pytest_generate_tests(metafunc):
         both = metafunc.definition.get_closest_marker("both_sandboxes")
         chosen = metafunc.config.getoption("sandbox")
         kinds = [chosen] if chosen else ["docker", "process"] if both else ["process"]
+        if both and not chosen and (slow := both.kwargs.get("slow")):
+            kinds[kinds.index(slow)] = pytest.param(slow, marks=pytest.mark.slow)
         metafunc.parametrize("sandbox", kinds, indirect=True)
 
 

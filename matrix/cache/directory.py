@@ -62,7 +62,9 @@ class Cache:
         path = self.folder(kind) / name
         if not (path in _checked and self.use(kind, name)):
             with FileLock(f"{path}.lock"):
-                if path not in _checked and self.has(kind, name):
+                period = self._read_only_period()
+                is_checked = path in _checked or self._was_checked(kind, name, period)
+                if not is_checked and self.has(kind, name):
                     self._discard_if_changed(kind, name)
                 if not self.use(kind, name):
                     self.marker(kind, name).unlink(missing_ok=True)
@@ -72,16 +74,46 @@ class Cache:
                     if not self.manifest(kind, name).exists():
                         manifests.write(self.manifest(kind, name), path)
                     self.marker(kind, name).touch()
+                if not is_checked:
+                    self._note_checked(kind, name, period)
                 _checked.add(path)
         return path
 
     def changes(self, kind: str, name: str) -> list[str]:
         """What has changed in an entry of `once`. If anything has, it will be made again."""
-        path = self.root / kind / name
+        path, period = self.root / kind / name, self._read_only_period()
+        if self._was_checked(kind, name, period):
+            return []
         if not manifests.changes(self.manifest(kind, name), path):
+            self._note_checked(kind, name, period)
             return []
         with FileLock(f"{path}.lock"):  # Or this could discard what another has just made again.
             return self._discard_if_changed(kind, name)
+
+    def _read_only_period(self) -> str:
+        """A name for the time since a run last began or ended, if all that live use containers.
+
+        Their stages cannot write to the cache, so an entry need be checked only once in that time.
+        """
+        with suppress(FileNotFoundError):
+            since = (runs := self.root / "runs").stat().st_mtime_ns
+            living = [path.name for path in liveness.within(runs) if liveness.is_held(path)]
+            if living and all(name.startswith("docker-") for name in living):
+                return f"{since} {sorted(living)}"
+        return ""
+
+    def _was_checked(self, kind: str, name: str, period: str) -> bool:
+        with suppress(OSError):
+            return bool(period) and self.marker(kind, name).read_bytes() == period.encode()
+        return False
+
+    def _note_checked(self, kind: str, name: str, period: str) -> None:
+        """Write the period into the entry's marker, unless that has just been removed."""
+        with suppress(OSError):
+            if period and kind in MADE_IN_PLACE:
+                with self.marker(kind, name).open("r+b") as marker:
+                    marker.write(period.encode())
+                    marker.truncate()
 
     def _discard_if_changed(self, kind: str, name: str) -> list[str]:
         path, manifest = self.root / kind / name, self.manifest(kind, name)

@@ -49,7 +49,7 @@ def enforce_limit() -> None:
             done = collect(limit := size_limit.limit(), cache, is_automatic=True)
             if done.before > limit:
                 most, freed, left = map(format_bytes, (limit, done.before - done.after, done.after))
-                _report(
+                _print(
                     f"the cache was over {size_limit.VARIABLE} ({most}): freed {freed}, {left} left"
                 )
 
@@ -74,7 +74,7 @@ def collect(limit: int, cache: Cache | None = None, *, is_automatic: bool = Fals
     for entry in [*(entry for entry in oldest if entry not in scripts), *last]:
         if collector.total <= goal:
             break
-        collector.say(f"the cache holds {format_bytes(collector.total)}; removing {entry[0]}")
+        collector.report(f"the cache holds {format_bytes(collector.total)}; removing {entry[0]}")
         collector.evict(*entry)
         for wheel in collector.unused_wheels() if entry[0] == "environments" else ():
             if wheel not in used:  # That environment was the last to hold it.
@@ -99,7 +99,7 @@ class Collector:
     _bytecode: dict[int, str] = field(default_factory=dict)
     _wheels: dict[int, Path] = field(default_factory=dict)
     """Each unpacked wheel's METADATA, which every environment that has the wheel links to."""
-    _said_at: float = field(default_factory=time.monotonic)
+    _reported_at: float = field(default_factory=time.monotonic)
 
     def measure(self) -> int:
         """Count the cache's bytes."""
@@ -108,7 +108,7 @@ class Collector:
                 if (inode := entry.inode()) not in self._sizes:
                     self._sizes[inode] = _size(entry)
                     self.total += self._sizes[inode]
-                    self.say(f"measuring {kind}; {format_bytes(self.total)} so far")
+                    self.report(f"measuring {kind}; {format_bytes(self.total)} so far")
                 self._links[inode] += 1
                 if kind == "bytecode" and not entry.is_dir():
                     self._bytecode[inode] = entry.path
@@ -117,11 +117,11 @@ class Collector:
                 self._wheels[metadata.stat().st_ino] = metadata
         return self.total
 
-    def say(self, text: str) -> None:
+    def report(self, text: str) -> None:
         """Report what is going on, if nothing has been reported for a while."""
-        if time.monotonic() - self._said_at >= REPORT_SECONDS:
-            self._said_at = time.monotonic()
-            _report(text)
+        if time.monotonic() - self._reported_at >= REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            _print(text)
 
     def unused_wheels(self) -> dict[Entry, float]:
         """The unpacked wheels that no environment has, and when the last one had them."""
@@ -184,7 +184,7 @@ class Collector:
             self.total -= self._sizes.get(inode, 0)
 
 
-def _report(text: str) -> None:
+def _print(text: str) -> None:
     print(f"{'gc':<12} {text}", file=sys.stderr, flush=True)
 
 

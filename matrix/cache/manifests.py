@@ -19,6 +19,9 @@ from typing import NamedTuple
 LARGE = 16 << 20
 """From this size on a file is linked and not copied, and read again only when it was touched."""
 MAX_FSYNCS = 64
+MAX_KNOWN_CHECKSUMS = 200_000
+_known_checksums: dict[tuple[int, int, int], int | None] = {}
+"""By inode, size and time: most of an environment's files are links to those of the last one."""
 
 
 class FileState(NamedTuple):
@@ -52,7 +55,9 @@ def scan(folder: Path) -> dict[str, FileState]:
 def write(manifest: Path, folder: Path) -> None:
     """Record the folder as it is now, once all of it is on disk."""
     states = scan(folder)
-    rows = {name: [*state, _checksum(f"{folder}/{name}", state)] for name, state in states.items()}
+    rows = {
+        name: [*state, _known_checksum(f"{folder}/{name}", state)] for name, state in states.items()
+    }
     inner = (folder / name for name, state in states.items() if not stat.S_ISLNK(state.mode))
     flush([folder, *islice(inner, MAX_FSYNCS)])
     _save(manifest, rows)
@@ -111,6 +116,16 @@ def _save(manifest: Path, rows: object) -> None:
     new.write_text(json.dumps(rows))
     flush([new])
     new.replace(manifest)
+
+
+def _known_checksum(path: str, state: FileState) -> int | None:
+    if state.links < 2:
+        return _checksum(path, state)
+    if len(_known_checksums) > MAX_KNOWN_CHECKSUMS:
+        _known_checksums.clear()
+    if (known := _known_checksums.get(key := (state.inode, state.size, state.mtime))) is None:
+        known = _known_checksums[key] = _checksum(path, state)
+    return known
 
 
 def _checksum(path: str, state: FileState) -> int | None:

@@ -152,6 +152,7 @@ class NodeAgent:
         return chunk, len(chunk)
 
     def apply(self, function: Callable[[], object]) -> object:
+        """Call a function on this node."""
         return function()
 
     def close(self) -> None:

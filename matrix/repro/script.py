@@ -452,6 +452,7 @@ def call(
 
 
 def say(text: str) -> None:
+    """Print text without the control characters that a log may hold."""
     print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", _plain(text)), flush=True)
 
 

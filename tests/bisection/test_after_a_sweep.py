@@ -5,7 +5,7 @@ OTHER = "raise KeyError('unrelated')"
 IMPORT = ("--", "python", "-c", "import lib")
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_a_sweep_names_the_break_and_the_fix_and_a_second_executes_nothing(matrix, index):
     index.history("lib", ["", "", BROKEN, BROKEN, BROKEN, "", "", ""])
     words = ("run", "--axis", "lib=1.0,1.3,1.7", *IMPORT)
@@ -99,6 +99,7 @@ def test_a_limit_that_was_hit_in_a_crowd_is_tried_alone_before_it_counts(
     assert (result.statuses("lib"), result.findings) == ({"1.0": "pass", "1.1": "pass"}, [])
 
 
+@pytest.mark.slow
 def test_fail_on_new_raises_a_failure_once_and_an_expected_one_never(matrix, index):
     index.history("lib", ["", ""])
     job = 'axes.lib = "latest:1"\nstages = [{ name = "check", run = "python -c \'import lib\'" }]\n'

@@ -125,7 +125,9 @@ def test_two_cells_of_a_job_are_tried_under_each_value_of_the_open_axes(matrix, 
     assert result.findings[0]["requires"] == {"route": ["b"]}
 
 
-@pytest.mark.parametrize(("size", "guilty"), [(50, ["p37"]), (6, ["p01", "p04"])])
+@pytest.mark.parametrize(
+    ("size", "guilty"), [pytest.param(50, ["p37"], marks=pytest.mark.slow), (6, ["p01", "p04"])]
+)
 def test_two_freeze_files_give_the_culprits_in_thirty_attempts_each(matrix, index, size, guilty):
     names = [f"p{number:02}" for number in range(size)]
     for name in names:
@@ -189,6 +191,7 @@ def test_an_intermittent_failure_is_flaky_and_is_placed_all_the_same(
     assert 0.3 < result.cell(lib="1.10")["rate"] < 0.8
 
 
+@pytest.mark.slow
 def test_a_step_in_a_metric_is_found_through_noise_and_no_step_is_no_finding(matrix, index):
     index.history("lib", ["COST = 10"] * 4 + ["COST = 15"] * 3)
     matrix.write(

@@ -81,6 +81,7 @@ def test_both_sides_of_a_new_finding_are_run_by_the_run_that_claims_it(matrix, i
     assert sweep(matrix).executed == 0
 
 
+@pytest.mark.slow
 def test_a_stored_number_makes_no_step_with_a_fresh_one(matrix, index, world):
     index.history("lib", ["", ""])
     size = f"{{'size': 9 if os.path.exists('{world}') else 7}}"

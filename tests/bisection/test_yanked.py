@@ -1,5 +1,7 @@
 """A search by date, where a release has been yanked since."""
 
+import pytest
+
 BROKEN = "raise ValueError('planted')"
 ENDS = ("--good", "date=2020-01-02", "--bad", "date=2020-01-09", "--with", "lib")
 CHECK = ("--", "python", "-c", "import lib")
@@ -38,6 +40,7 @@ def test_a_failure_that_only_the_yank_brings_is_found_and_says_so(matrix, index)
     assert "with it, 2020-01-04 passes and 2020-01-05 passes" in found["notes"][0]
 
 
+@pytest.mark.slow
 def test_as_of_a_day_a_yanked_dependency_is_tried_and_swapped_ends_stay_no_answer(matrix, index):
     index.add("dep", "1.0", "OLD = 1", day="2020-01-01")
     index.add("dep", "1.1", day="2020-01-05", yanked=True)

@@ -134,6 +134,7 @@ def test_a_bundled_bisection_gives_the_connected_finding_and_merges_back(
     assert "lacks" not in found.stderr
 
 
+@pytest.mark.slow
 def test_what_a_bundle_lacks_is_untested_until_the_printed_command_adds_it(
     matrix, index, requests_to, elsewhere
 ):
@@ -161,6 +162,7 @@ def test_what_a_bundle_lacks_is_untested_until_the_printed_command_adds_it(
     assert (whole.code, whole.boundaries) == (0, [("break", "tool", "1.2", "1.3")])
 
 
+@pytest.mark.slow
 def test_a_bundle_holds_conda_packages_with_their_rebuilds(matrix, channel, elsewhere):
     channel.history("prog", ["", ""])
     channel.add("prog", "1.1", BROKEN, build="h0_1")
@@ -214,6 +216,7 @@ def test_bad_input_is_refused_with_its_cause(matrix, index):
         assert (done.code, said in done.stderr) == (code, True), done.stderr
 
 
+@pytest.mark.slow
 def test_local_packages_and_the_machines_python_need_no_network(matrix, tmp_path_factory):
     simple, links = (tmp_path_factory.mktemp(name) for name in ("simple", "links"))
     (simple / "tool").mkdir()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from matrix import liveness
 from matrix.cache import artefacts
 from matrix.cache.directory import Cache
 from matrix.cache.files import LARGE, lay_out, snapshot
@@ -181,3 +182,25 @@ def test_measured_metrics_win_and_unusable_names_are_left_out_with_a_remark(matr
     (log,) = rows(matrix.folder, "SELECT text FROM logs")
     assert "as reported_seconds" in log["text"]
     assert r"'\ud800'" in log["text"]
+
+
+def test_an_entry_is_checked_again_unless_only_containers_can_have_used_it(tmp_path):
+    cache = Cache(tmp_path)
+
+    def begin_run(name):
+        descriptor = liveness.hold(cache.folder("runs") / name)
+        os.utime(tmp_path / "runs", ns=(0, descriptor))  # The disk's clock may be too coarse.
+        return descriptor
+
+    def damaged(name):
+        folder = cache.once("environments", name, Path.mkdir)
+        (folder / "extra.pth").touch()
+        return name
+
+    descriptors = [begin_run("docker-1")]
+    assert cache.changes("environments", damaged("one")) == []
+    descriptors.append(begin_run("process-1"))
+    assert cache.changes("environments", damaged("two")) == ["extra.pth"]
+    os.close(descriptors.pop())
+    assert cache.changes("environments", "one") == ["extra.pth"]
+    os.close(descriptors.pop())

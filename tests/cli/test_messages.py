@@ -27,6 +27,7 @@ def test_an_error_is_shown_as_it_was_written(signature, message, shown):
     assert error_line(signature, message) == shown
 
 
+@pytest.mark.slow
 def test_no_report_shows_a_placeholder_of_a_signature(matrix, index):
     index.history(
         "lib", ["", "raise ValueError('off by 0.2534')", "raise KeyError('at 0x7f00aa11')"]

@@ -37,7 +37,7 @@ def blame(matrix, *flags):
     return matrix.plain("blame", 1, "--json", *flags)
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="docker")
 def test_a_dependencys_commit_is_named_inside_a_merge_and_reaches_every_report(
     matrix, index, repository, server
 ):
@@ -141,6 +141,7 @@ def test_what_cannot_be_shown_is_never_named(matrix, index, repository):
         assert refused.code == 2 and said in refused.stderr, refused.stderr
 
 
+@pytest.mark.slow
 def test_a_step_in_a_metric_is_blamed_on_the_commit_that_makes_it(matrix, index, repository):
     repository.commit("Start", project() | {"lib.py": "COST = 100"}, tag="v1.0")
     repository.commit("Grow a little", {"lib.py": "COST = 110"})

@@ -53,6 +53,7 @@ def test_each_value_is_compared_with_the_first_given_and_nothing_runs_twice(matr
         assert "lib=1.3 is slower than lib=1.1" in matrix.plain(*command).stdout
 
 
+@pytest.mark.slow
 def test_a_spent_budget_cannot_tell_and_the_next_run_goes_on_from_it(
     matrix, index, measure, monkeypatch
 ):

@@ -1,5 +1,7 @@
 """`matrix explain` on tiny releases, in which one function of fifty is planted."""
 
+import pytest
+
 from tests.report.browser import chromium
 
 LIBRARY = """
@@ -64,6 +66,7 @@ def test_a_slow_function_in_a_thread_of_a_child_is_first_stored_and_drawn(matrix
         assert "mylib.step_31" in row.inner_text() and after > 10 * before
 
 
+@pytest.mark.slow
 def test_the_function_that_keeps_memory_is_named_and_not_the_one_at_the_peak(matrix, index):
     peak = {"step_40": "len(b'x' * (60 << 20))"}
     leak = {"step_7": "KEPT.append(b'x' * (50 << 20))"}

@@ -104,6 +104,7 @@ def timed_cell(real, *arguments):
     return comparison["cell"]
 
 
+@pytest.mark.slow
 def test_a_pool_is_named_in_the_first_of_two_models_of_a_script_with_random_inputs(chains):
     chains.write("check.py", SCRIPT)
     axis = ("--axis", "onnxruntime=1.20.1,1.21.0", "--with", "onnx==1.16.1")

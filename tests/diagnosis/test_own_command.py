@@ -52,6 +52,7 @@ def test_no_name_or_weight_is_left_in_branches_functions_or_attributes(project):
     assert not [at for weight in WEIGHTS for at in (0, 4, 8, 12) if weight[at : at + 4] in written]
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_weights_is_packed_only_when_asked(project):
     command, cells = project
     cell = ("--cell", cells["secret_then"])
@@ -63,6 +64,7 @@ def test_a_model_that_keeps_weights_is_packed_only_when_asked(project):
     assert packed.read_bytes() == (command.folder / "b.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_fault_that_anonymizing_loses_is_said_and_nothing_is_written(project):
     command, cells = project
     result = command.plain("reduce", "--cell", cells["secret_then"], "--anonymize", "--output", "c")
@@ -70,6 +72,7 @@ def test_a_fault_that_anonymizing_loses_is_said_and_nothing_is_written(project):
     assert not list(command.folder.glob("c*.npz")) and not (command.folder / "c").exists()
 
 
+@pytest.mark.slow
 def test_a_model_is_not_blamed_for_a_failure_that_needs_none(project):
     command, cells = project
     result = command.plain("reduce", "--cell", cells["anything"])

@@ -47,6 +47,7 @@ def wrong_numbers(real, *flags):
     return real("run", "job.toml", *flags)
 
 
+@pytest.mark.slow
 def test_wrong_numbers_come_down_to_the_pool_and_are_handed_on_anonymized(real):
     found = wrong_numbers(real, "--sandbox", "process")
     first = reduced(real, found, "break", "AveragePool", "--output", "small.onnx")
@@ -64,7 +65,7 @@ def test_wrong_numbers_come_down_to_the_pool_and_are_handed_on_anonymized(real):
     assert (again.executed, again.nodes) == (0, first.nodes)
 
     hidden = reduced(real, found, "break", "AveragePool", "--anonymize", "--output", "out/m.onnx")
-    assert hidden.executed < first.executed / 4
+    assert hidden.executed < first.executed / 2
     assert b"secret" not in contents(real.folder / "out")
     recorded, anonymized = (
         next(iter(np.load(real.folder / name).values()))

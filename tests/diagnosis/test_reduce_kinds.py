@@ -35,6 +35,7 @@ def write_model(folder, script, package):
     subprocess.run([*uv, MODELS / script], cwd=folder, check=True)
 
 
+@pytest.mark.slow
 def test_a_tflite_model_is_cut_shortened_and_anonymized(real):
     write_model(real.folder, "buried_tanh.py", LITERT)
     real.write("check.py", REFUSES_TANH)
@@ -48,6 +49,7 @@ def test_a_tflite_model_is_cut_shortened_and_anonymized(real):
     assert b"secret" not in b"".join((real.folder / name).read_bytes() for name in result.files)
 
 
+@pytest.mark.slow
 def test_a_step_in_a_metric_comes_down_to_the_node_with_most_of_it(real):
     write_model(real.folder, "nested.py", "onnx==1.24.0")
     real.write("check.py", COSTS)

@@ -172,6 +172,7 @@ def test_each_stage_of_a_job_gets_its_own_lock_that_passes_every_parameter(matri
     assert "writer==1.1" in (matrix.folder / "locks/requirements-read.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_start_that_fails_is_no_answer_unless_another_set_passes(matrix, index):
     index.history("lib", broken("lib", 2))
     matrix.write("pinned.txt", "lib==1.2")

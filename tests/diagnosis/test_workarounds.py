@@ -82,7 +82,7 @@ def test_a_pair_that_cures_only_together_is_found_stored_and_handed_on(matrix, i
     assert passing.code == 2 and "needs no workaround" in passing.stderr
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_a_cell_is_cured_by_a_variable_of_a_package_that_it_has(matrix, index):
     """A stand-in for NumPy, since no real fault of one CPU's kernels shows on every machine."""
     index.history("numpy", ["import os; assert os.getenv('OPENBLAS_CORETYPE') == 'Nehalem'"] * 2)
@@ -115,6 +115,7 @@ def test_a_failure_that_comes_and_goes_is_not_cured_by_luck(matrix, index, tmp_p
     assert (found.code, found.tried) == (1, [variable("USELESS", "1")])
 
 
+@pytest.mark.slow
 def test_a_switch_goes_upstream_of_the_failure_but_never_bends_the_reference(matrix, index):
     index.history(
         "converter", ["import os; ERROR = 0", "import os; ERROR = 'PLAIN' not in os.environ"]
@@ -135,6 +136,7 @@ def test_a_switch_goes_upstream_of_the_failure_but_never_bends_the_reference(mat
     assert (best["switches"], best["stages"]) == ([variable("PLAIN", "1")], ["convert"])
 
 
+@pytest.mark.slow
 def test_a_step_in_a_metric_is_cured_only_at_the_good_level(matrix, index):
     slow = "import os; COST = 10 if os.getenv('OLD') else 16 if os.getenv('HALF') else 20"
     index.history("mylib", ["COST = 10", slow, slow, "COST = 9"])

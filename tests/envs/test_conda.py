@@ -213,7 +213,7 @@ def test_a_link_script_changes_only_its_own_environment_and_may_fail(machine, ch
         machine.build(machine.lock("bad"))
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_a_break_between_two_builds_is_found_and_handed_over(
     matrix, channel, sandbox, tmp_path_factory
 ):
@@ -248,6 +248,7 @@ def test_a_break_between_two_builds_is_found_and_handed_over(
     assert [(f.name.split("-")[0], f.exists()) for f in files] == [("base", True), ("lib", True)]
 
 
+@pytest.mark.slow
 def test_a_job_on_a_private_channel_stores_no_token_and_no_outage(matrix, channel, index):
     channel.history("lib", ["", BROKEN])
     index.add("wheel-too", "1.0")
@@ -276,6 +277,7 @@ def test_a_job_on_a_private_channel_stores_no_token_and_no_outage(matrix, channe
     assert TOKEN not in str([down.stderr, result.stderr, result.stdout, *stored])
 
 
+@pytest.mark.slow
 def test_a_night_finds_the_rebuild_of_a_dependency_and_a_workaround_its_fix(matrix, channel):
     channel.add("lib", "1.0", "dep", needs=["dep"])
     channel.add("dep", "1.0")

@@ -77,6 +77,7 @@ def test_requirements_are_alternatives_and_a_local_project_is_installed(matrix, 
 
 
 @pytest.mark.both_sandboxes
+@pytest.mark.slow
 def test_pythons_come_from_conda_forge_and_are_searched_like_any_axis(matrix, index):
     index.add("lib", "1.0", "import dataclasses")
     del matrix.flags[-2:], matrix.variables["MATRIX_CACHE"]
@@ -86,6 +87,7 @@ def test_pythons_come_from_conda_forge_and_are_searched_like_any_axis(matrix, in
     assert [cause["package"] for cause in result.findings[0]["cause"]] == ["python"]
 
 
+@pytest.mark.slow
 def test_the_default_python_is_the_newest_that_most_releases_support_and_is_kept(matrix, index):
     for version, pythons in {"1.0": "36 37", "1.1": "36 37", "1.2": "36 37 38"}.items():
         for python in pythons.split():

@@ -293,6 +293,7 @@ def test_an_attempt_that_runs_alone_holds_its_node_and_no_other(desk, hosts, ind
     assert alone == [{"node": "one", "status": "pass"}]
 
 
+@pytest.mark.slow
 def test_a_killed_node_and_a_cut_off_node_change_no_result(desk, hosts, index):
     index.history("lib", ["", "", "", "raise ValueError('planted')", "raise ValueError('planted')"])
     desk.write(

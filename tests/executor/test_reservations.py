@@ -4,11 +4,14 @@ import json
 import shutil
 from itertools import pairwise
 
+import pytest
+
 from matrix.executor.agent import PACKAGE, code_digest
 from matrix.executor.resources import usable_memory
 from tests.watching import rows
 
 
+@pytest.mark.slow
 def test_the_memory_flag_reserves_and_the_default_limit_does_not(matrix):
     def attempts(*flags):
         words = ("--param", "n=1,2", *flags, "--", "sh", "-c", "sleep 1 # {n}")

@@ -16,7 +16,9 @@ ATTEMPTS = 7
 """Fewer than the search makes, so that it is still at work after as many."""
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 20))]
+)
 def test_a_driver_killed_at_any_moment_is_resumed_to_the_same_answer(matrix, index, seed):
     """Four kills come as the database is made and Ray starts; the rest after some attempts."""
     index.history("lib", [""] * 2 + ["raise ValueError('planted')"] * 2)

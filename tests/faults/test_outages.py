@@ -60,7 +60,9 @@ def test_an_engine_that_stops_answering_is_waited_for(matrix, engine, tmp_path_f
     assert "Docker engine" in rows(matrix.folder, ERRORS)[0]["message"]
 
 
-@pytest.mark.parametrize("status", [401, 429, 503])
+@pytest.mark.parametrize(
+    "status", [503, *(pytest.param(n, marks=pytest.mark.slow) for n in (401, 429))]
+)
 def test_an_index_that_fails_a_download_for_a_while_takes_no_release_down(matrix, index, status):
     index.history("lib", ["", "raise ValueError('planted')"])
     words = ("run", "--axis", "lib=all", "--no-bisect", "--", "python", "-c", "import lib")
@@ -99,6 +101,7 @@ def test_a_full_disk_is_an_error_whatever_the_stage_makes_of_it(matrix, index):
     assert (roomy.code, roomy.executed, roomy.cell(size="40M")["status"]) == (0, 1, "pass")
 
 
+@pytest.mark.slow
 def test_a_rerun_that_meets_a_fault_does_not_show_the_old_verdict(matrix, tmp_path_factory):
     flag = tmp_path_factory.mktemp("disk") / "full"
     script = f"test ! -e {flag} || kill -9 $PPID"  # Its supervisor.

@@ -8,6 +8,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from matrix.cache.directory import Cache
 from matrix.config import steps
 
@@ -44,6 +46,7 @@ def as_of_an_earlier_matrix(db_path):
     return copies
 
 
+@pytest.mark.slow
 def test_todays_step_stands_in_once_the_cache_has_lost_the_old_one(real):
     shutil.copy(Path(__file__).parents[1] / "diagnosis/models/buried_pool.py", real.folder)
     real.write("job.toml", JOB)

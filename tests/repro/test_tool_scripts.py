@@ -95,6 +95,7 @@ def explained(real, suspects):
         answers.save(db, 1, load(db, 1, None).answers_key, {"suspects": suspects}, is_found=True)
 
 
+@pytest.mark.slow
 def test_wrong_numbers_show_in_onnx_runtimes_own_api(real):
     job = model_job(real, "onnxruntime", "onnxruntime", ["1.18.1", "1.19.0"], PADDED)
     real("run", job, *PROCESS)

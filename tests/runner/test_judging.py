@@ -60,7 +60,11 @@ def executed(folder, run):
     return {row["stage"] for row in rows(folder, f"SELECT stage FROM attempts WHERE run = {run}")}
 
 
-@pytest.mark.parametrize("original", [ORIGINAL, ""], ids=["run by a stage", "run by no stage"])
+@pytest.mark.parametrize(
+    "original",
+    [ORIGINAL, pytest.param("", marks=pytest.mark.slow)],
+    ids=["run by a stage", "run by no stage"],
+)
 def test_the_source_model_is_the_reference_for_what_an_optimiser_made(real, original):
     for name, text in (("model.py", MODEL), ("optimise.py", OPTIMISE)):
         real.write(name, text)
@@ -77,6 +81,7 @@ def test_the_source_model_is_the_reference_for_what_an_optimiser_made(real, orig
     assert executed(real.folder, again.run) == {"infer.judge"}
 
 
+@pytest.mark.slow
 def test_a_command_is_judged_exported_and_reproduced(real):
     real.write("write.py", WRITE)
     np.savez(real.folder / "ref.npz", y=np.arange(4.0))
@@ -100,6 +105,7 @@ def test_a_command_is_judged_exported_and_reproduced(real):
     assert unused.code == 2 and "nothing used the reference" in unused.stderr
 
 
+@pytest.mark.slow
 def test_a_third_opinion_overrules_the_oldest_release_on_many_batches(real):
     pool = "y = AveragePool <kernel_shape = [2, 1], pads = [0, 0, 1, 0], count_include_pad = 1> (x)"
     real.write("model.py", MODEL.replace("y = Relu(x)", pool))

@@ -23,7 +23,7 @@ def elsewhere(tmp_path_factory):
     return folder
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_a_model_that_is_replaced_outside_the_folder_is_tested_again(matrix, elsewhere):
     matrix.write("read.py", READ)
     stages = {

@@ -52,7 +52,7 @@ def chain(matrix, index):
     return matrix
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_cells_share_attempts_and_only_what_an_edit_reaches_runs_again(chain):
     plan = chain("run", "job.toml", "--dry-run")
     assert plan.stages == {"export": 2, "convert": 4, "audit": 2, "infer": 8}

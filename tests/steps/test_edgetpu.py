@@ -150,6 +150,7 @@ def test_inference_asks_for_an_edge_tpu(real, tmp_path, monkeypatch):
     assert (cell["status"], cell["stage"]) == ("unplaceable", "infer")
 
 
+@pytest.mark.slow
 def test_a_model_with_nothing_for_the_edge_tpu_does_not_pass_on_the_cpu(
     real, tmp_path, monkeypatch
 ):

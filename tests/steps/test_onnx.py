@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 JOB = """
 [axes]
@@ -38,6 +39,7 @@ def run(real, folder, *flags, model=MODEL, job=JOB):
     return real("run", "job.toml", "--no-bisect", *flags)
 
 
+@pytest.mark.slow
 def test_a_model_without_a_reference_is_compared_with_the_oldest_runtime(real, tmp_path):
     result = run(real, tmp_path)
     assert [cell["status"] for cell in result.cells] == ["pass", "pass"]
@@ -59,6 +61,7 @@ def test_the_users_reference_decides_within_the_users_tolerance(real, tmp_path):
     assert lenient["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_external_data_reaches_the_runtime_and_onnx_itself(real, tmp_path):
     save = """
 import os, onnx

@@ -52,7 +52,7 @@ def job(matrix, index):
     return lambda uses: matrix.write("jobs/job.toml", JOB % uses)
 
 
-@pytest.mark.both_sandboxes
+@pytest.mark.both_sandboxes(slow="process")
 def test_a_file_is_a_step_whose_key_covers_only_what_it_imports(matrix, job):
     path = job("./steps/repeat.py")
     first = matrix("run", path)

@@ -55,7 +55,9 @@ def every_search(size, letters, seen):
     yield letters, transitions(seen)
 
 
-@pytest.mark.parametrize("size", [*range(2, 8), pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "size", [*range(2, 7), *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 8))]
+)
 def test_on_every_history_it_names_the_boundaries_that_it_met_and_no_other(size):
     covered = 0
     for letters, found in every_search(size, {}, {}):
