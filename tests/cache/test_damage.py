@@ -64,6 +64,7 @@ def test_a_stage_that_writes_to_its_environment_harms_no_other_attempt(matrix, i
     assert matrix("run", *words).cell()["status"] == "pass"
 
 
+@pytest.mark.both_sandboxes
 def test_an_environment_and_the_wheels_behind_it_heal(matrix, index):
     index.add("lib", "1.0", "WORKS = 1")
     words = ("run", "--axis", "lib=1.0", "--rerun", "--", "python", "-c", "from lib import WORKS")
