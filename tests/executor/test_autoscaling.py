@@ -131,14 +131,14 @@ def test_a_cluster_without_workers_grows_by_kind_of_device_finishes_and_shrinks(
 
 
 def test_a_model_gets_its_group_and_a_request_that_cannot_be_met_ends(head):
-    """The nodes stay, and are idle during the wait, so they are released and then used again."""
+    """The GPU's node stays, and is idle while `make` runs, so it is released and used again."""
     autoscale(head, "cpu", "t4", "a100", idle_seconds=3600)
     head.write(
         "job.toml",
         """
         axes.card = { values = ["A100", "H100"] }
         stages = [
-          { name = "make", run = "sh -c 'touch {out}/model'" },
+          { name = "make", run = "sh -c 'sleep 20; touch {out}/model'" },
           { name = "read", run = "ls {in}/make/model", resources = { gpu = 1, device = "{card}" } },
           { name = "tpu", run = "true", needs = [], resources.edgetpu = 1 },
         ]
