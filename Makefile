@@ -29,7 +29,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 bench: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group bench

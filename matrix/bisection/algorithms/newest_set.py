@@ -7,7 +7,7 @@ far as it goes, alone and then with the others. What it asks depends on the answ
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
 from typing import Protocol, TypeVar
@@ -37,6 +37,8 @@ MAX_RELEASES_TRIED = 12
 """Of a held package's later releases. Up to this many, each is run."""
 RELEASES_AT_ONCE = 2
 MAX_GROUPS = 24
+FAILURES_TO_RULE_OUT = 2
+"""A release that has failed in so many sets is no longer run for a package that takes it along."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +166,7 @@ class UpgradeSearch:
         if not await self._can_rise(package, later[0]):
             return False
         # Once it has been searched, what failed is only tried again if its next release now passes.
-        if package in self._samples and await self._adopt(await self._raised({package: later[0]})):
+        if package in self._samples and await self._adopt(await self._probe(package, later[0])):
             self._failed_moves = {m for m in self._failed_moves if package not in dict(m)}
             del self._samples[package]
             return True
@@ -172,7 +174,10 @@ class UpgradeSearch:
         left = [release for release in reversed(later) if release in sample or release == later[0]]
 
         async def passing(release: str) -> VersionSet | None:
-            if not (raised := await self._raised({package: release})):
+            return await tried(await self._probe(package, release))
+
+        async def tried(raised: VersionSet | None) -> VersionSet | None:
+            if not raised:
                 return None
             move = frozenset(raised.items() - self._good.items())
             if move in self._failed_moves:
@@ -184,18 +189,20 @@ class UpgradeSearch:
 
         failed = len(later)
         for batch in [left[:1], *_batches(left[1:], RELEASES_AT_ONCE)]:
-            sets = await asyncio.gather(*map(passing, batch))
+            probes = await asyncio.gather(*(self._probe(package, release) for release in batch))
+            sets = await asyncio.gather(*map(tried, probes))
             for at, found in zip(map(later.index, batch), sets, strict=True):
                 if found:
                     self._held += [package] * (package not in self._held and failed < len(later))
                     return await self._adopt(await _last(later[at + 1 : failed], passing) or found)
                 failed = at
-        return await self._adopt(await self._raised({package: later[0]}))
+        return await self._adopt(await self._probe(package, later[0]))
 
     async def _raise_to_newest(self) -> bool:
-        """Try each held package's newest release again, now that the others have settled."""
-        newest = [{p: (await self._later(p))[-1]} for p in await self._behind()]
-        sets = list(filter(None, await asyncio.gather(*map(self._raised, newest))))
+        """Try each held package's newest and next release, now that the others have settled."""
+        later = {package: await self._later(package) for package in await self._behind()}
+        probes = (self._probe(p, later[p][end]) for end in (-1, 0) for p in later)
+        sets = list(filter(None, await asyncio.gather(*probes)))
         await asyncio.gather(*map(self._passes, sets))
         for versions in sets:
             if await self._adopt(versions):
@@ -207,7 +214,7 @@ class UpgradeSearch:
         failing: dict[StagePackage, SetOutcome] = {}
         moved: dict[StagePackage, set[StagePackage]] = {}
         for package in await self._behind():
-            if raised := await self._raised({package: (await self._later(package))[0]}):
+            if raised := await self._probe(package, (await self._later(package))[0]):
                 failing[package] = await self._trials.outcome(raised)
                 moved[package] = set(changed(self._good, raised)) - {package}
         # A failure is one package's own if the others that have it only take that one along.
@@ -243,7 +250,7 @@ class UpgradeSearch:
         """A release that fails may bring a new dependency, of which only the newest is at fault."""
         for package in behind:
             later = await self._later(package)
-            ends = {r: await self._raised({package: r}) or {} for r in (later[-1], later[0])}
+            ends = {r: await self._probe(package, r) or {} for r in (later[0], later[-1])}
             # A failure that a release without any arrival has too is not theirs.
             plain = (s for s in ends.values() if s.keys() <= self._good.keys())
             own = {outcome for versions in plain for outcome in self._trials.seen(versions)}
@@ -261,19 +268,33 @@ class UpgradeSearch:
                     if await self._adopt(lowered):
                         self._held += [new for new in pins if new != package]
                         return True
+                own.update(self._trials.seen(raised))
         return False
 
     async def _holds(self) -> list[Hold]:
-        holds = await asyncio.gather(*map(self._hold, sorted(await self._behind())))
+        later = {package: await self._later(package) for package in sorted(await self._behind())}
+        sets = await asyncio.gather(*(self._raised({p: later[p][0]}) for p in later))
+        nexts = {package: versions or {} for package, versions in zip(later, sets, strict=True)}
+        holds = await asyncio.gather(*(self._hold(p, later[p], nexts) for p in later))
         # A package that takes another along is to blame only if that one is not.
         alone = {h.package for h in holds if h.reason is not HoldReason.CONFLICT and not along(h)}
         holds = list(await asyncio.gather(*(self._isolated(hold, alone) for hold in holds)))
         alone |= {hold.package for hold in holds if hold.proof and not along(hold)}
         holds = [in_conflict(hold, alone) or hold for hold in holds]
+        # What only comes with a direct package shares that one's proof.
+        direct = {h.package for h in holds if h.proof and self._source.is_direct(h.package)}
+        apart = alone | direct
+        holds = [h if h.package in apart else in_conflict(h, direct) or h for h in holds]
         return list(await asyncio.gather(*map(self._with_partner, holds)))
 
-    async def _hold(self, package: StagePackage) -> Hold:
-        later = await self._later(package)
+    async def _hold(
+        self, package: StagePackage, later: Sequence[str], nexts: Mapping[StagePackage, VersionSet]
+    ) -> Hold:
+        """`nexts` has each package's set with its next release."""
+        other = self._ruled_out(package, nexts[package])
+        # If that one takes this one along as well, only runs can tell which is at fault.
+        if other and package not in changed(self._good, nexts.get(other, {})):
+            return Hold(package=package, releases=later, reason=HoldReason.CONFLICT, by=[other])
         return await first_hold(self._trials, self._good, package, later, self._raised)
 
     async def _isolated(self, hold: Hold, alone: Collection[StagePackage]) -> Hold:
@@ -346,6 +367,26 @@ class UpgradeSearch:
         floors = self._floors(self._good, may_lower=self._source.is_direct(package))
         request = VersionRequest(at_least={**floors, package: release})
         return await self._source.resolve(self._good, request) is not None
+
+    async def _probe(self, package: StagePackage, release: str) -> VersionSet | None:
+        """The passing set with this release, if it resolves and is worth a run."""
+        raised = await self._raised({package: release})
+        return None if raised and self._ruled_out(package, raised) else raised
+
+    def _ruled_out(self, package: StagePackage, raised: VersionSet) -> StagePackage | None:
+        """The first package that it takes along to a release that keeps failing.
+
+        Only those before it in the order count, so of two that take each other along one is run.
+        """
+        if None in self._trials.seen(raised):
+            return None
+        order = self._source.order
+        failures = Counter(pin for move in self._failed_moves for pin in move)
+        earlier = (other for other in changed(self._good, raised) if order(other) < order(package))
+        failing = (
+            other for other in earlier if failures[other, raised[other]] >= FAILURES_TO_RULE_OUT
+        )
+        return min(failing, key=order, default=None)
 
     async def _raised(self, pins: VersionSet) -> VersionSet | None:
         """The passing set with these versions. Only a direct package may push others down."""

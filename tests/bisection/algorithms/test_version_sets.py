@@ -123,6 +123,34 @@ def test_a_package_that_needs_a_held_one_to_rise_is_a_conflict():
     assert reasons(answer) == {"a": ("conflict", ["base"]), "base": ("fails", [])}
 
 
+def with_dependencies(fault):
+    """A package with five dependencies, whose later releases all need it at 3 or above."""
+    names = [f"dep{number}" for number in range(5)]
+    requires = {
+        ("a", n): {
+            name: range(3) if n < 3 else range(2 + at % 2, min(24, 2 * n + 4))
+            for at, name in enumerate(names)
+        }
+        for n in range(12)
+    }
+    return World({"a": 12} | dict.fromkeys(names, 24), [("x", fault)], requires, set(names))
+
+
+def test_dependencies_that_take_a_broken_package_along_are_neither_searched_nor_blamed():
+    world = with_dependencies(lambda v: v["a"] >= 3)
+    answer = world.upgrade(dict.fromkeys(world.sizes, 0))
+    assert numbers(answer.versions) == dict.fromkeys(world.sizes, 2)
+    conflicts = dict.fromkeys(world.indirect, ("conflict", ["a"]))
+    assert reasons(answer) == {"a": ("fails", [])} | conflicts
+    assert len(world.runs) <= 35
+
+
+def test_a_release_that_fails_only_beside_an_old_dependency_is_still_reached():
+    world = with_dependencies(lambda v: v["a"] >= 8 or (v["a"] >= 3 and v["dep0"] < 5))
+    answer = world.upgrade(dict.fromkeys(world.sizes, 0))
+    assert numbers(answer.versions) == dict.fromkeys(world.sizes, 17) | {"a": 7}
+
+
 def test_a_dependency_that_goes_is_dropped_and_one_that_comes_broken_is_held():
     requires = {("a", n): {"old" if n < 3 else "new": range(8)} for n in range(8)}
     faults = [("old", lambda v: v["old"] > 0), ("new", lambda v: v["new"] >= 4)]
