@@ -17,8 +17,12 @@ import onnx.parser
 model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
     square (float[2, 2] x) => (float[2, 2] y) { y = MatMul(x, x) }''')
 """
+# TensorFlow 2.22 allows NumPy 2.6, and cannot be imported beside it.
+OLDER_NUMPY = 'packages = ["numpy<2.6"]'
 STAGES = {
-    "keras": 'with.model = "cnn.py"',
+    "keras": f'with.model = "cnn.py", {OLDER_NUMPY}',
+    "tf2onnx": OLDER_NUMPY,
+    "tflite": OLDER_NUMPY,
     "onnx": 'with.model = "square.py"',
     "tflite-model": 'with.model = "doubler.py", packages = ["ai-edge-litert"]',
     "nuitka": 'with = { program = "word_count.py", flags = "--lto=no" }, python = "3.14"',
