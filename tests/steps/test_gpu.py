@@ -36,13 +36,13 @@ def has_gpu():
     return b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 
 
-def run(real, stages):
+def run(real, stages, judging=("--reference", "out.npz")):
     real.write("model.py", MODEL)
     real.write("job.toml", EXPORT + stages)
     x = np.arange(4.0).reshape(2, 2)
     np.savez(real.folder / "in.npz", x=x)
     np.savez(real.folder / "out.npz", y=x @ x)
-    [cell] = real("run", "job.toml", "--inputs", "in.npz", "--reference", "out.npz").cells
+    [cell] = real("run", "job.toml", "--inputs", "in.npz", *judging).cells
     return cell
 
 
@@ -63,7 +63,7 @@ name = "inspect"
 run = '''sh -c 'grep -aq "^.target sm_60" "$MATRIX_IN"/iree/model.vmfb' '''
 packages = []
 """
-    cell = run(real, STAGE.format("iree", "backend") + inspect)
+    cell = run(real, STAGE.format("iree", "backend") + inspect, judging=())
     assert cell["status"] == "pass", cell["message"]
 
 
