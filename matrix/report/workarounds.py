@@ -13,11 +13,13 @@ def switches_text(workaround: Row) -> str:
 
 
 def evidence_text(workaround: Row) -> str:
-    """How often it passed, what it costs, and when it can be dropped."""
-    ratio, fixed_in = workaround["time_ratio"], workaround["fixed_in"]
+    """How often it passed, where else, what it costs, and when it can be dropped."""
+    span, later, fixed_in = map(workaround.get, ("time_range", "later", "fixed_in"))
+    timed = "inference" if workaround.get("time_metric") == "latency_ms" else "the whole run"
     parts = (
         f"passed {workaround['passes']} of {workaround['passes']}",
-        ratio and f"takes {ratio:.2f} times the good side's time",
+        later and f"{'also cures' if later['cured'] else 'does not cure'} {later['release']}",
+        span and f"{timed} takes {span[0]:.1f} to {span[1]:.1f} times as long as without the bug",
         fixed_in and f"not needed from {short(fixed_in)}",
     )
     return "; ".join(filter(None, parts))

@@ -99,6 +99,24 @@ def test_a_cell_is_cured_by_a_variable_of_a_package_that_it_has(matrix, index):
     assert "OPENBLAS_CORETYPE=Nehalem" in matrix.plain("show", "--cell", cell).stdout
 
 
+def test_each_workaround_is_tried_on_the_release_that_the_user_has(matrix, index):
+    needs = "import os; assert {}, 'wrong'".format
+    either, one = needs("'A' in os.environ or 'B' in os.environ"), needs("'B' in os.environ")
+    index.history("mylib", ["", either, one, ""])
+    ends = ("--good", "mylib==1.0", "--bad", "mylib==1.2")
+    assert matrix("bisect", *ends, "--", "python", "-c", "import mylib").code == 0
+    found = workaround(matrix, 1, *tries("A=1", "B=1")).workarounds
+    assert {one["switches"][0]["name"]: one["later"] for one in found} == {
+        "A": {"release": "1.2", "cured": False},
+        "B": {"release": "1.2", "cured": True},
+    }
+    low, high = found[0]["time_range"]
+    assert low <= found[0]["time_ratio"] <= high and found[0]["time_metric"] == "seconds"
+    report = matrix.plain("show", 1, "--markdown").stdout
+    for part in ("still fails with `1.2`", "Fixed in `1.3`", "does not cure 1.2", "also cures 1.2"):
+        assert part in report
+
+
 def test_a_failure_that_comes_and_goes_is_not_cured_by_luck(matrix, index, tmp_path_factory):
     """Every fourth run fails, so any switch passes three times in a row."""
     counter = tmp_path_factory.mktemp("counter")

@@ -14,7 +14,7 @@ RUN_JOBS = ("run", "bisect", "compare", "nightly", "schedule")
 VARIES = (
     r"[\d.,]+ (s|ms|MB|kB)\b( \(n=\d+\))?( \([+-][\d.]+%\))?",
     r"[\d.]+ \([\d.]+ to [\d.]+\) +(faster|slower|same|cannot tell)",
-    r"[\d.]+ times",
+    r"([\d.]+ to )?[\d.]+ times",
     r"\d+ of \d+",
     r"\d+ rounds",
     r"(?<=confidence )[\d.]+%|(?<=about )\d+%|(?<=flaky )\d+%",

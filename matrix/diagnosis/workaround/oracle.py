@@ -1,6 +1,6 @@
 """Whether a probe is cured: a failure is gone, or a metric is back at the good side's level."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Protocol
@@ -108,12 +108,8 @@ async def in_turns(
 
 def level_of(trials: Sequence[Trial], stage: str, name: str) -> float | None:
     """The median of a stage's metric, if every trial has passed and has it."""
-    return median_of(trials, lambda t: t.path[stage].metrics.get(name) if stage in t.path else None)
-
-
-def median_of(trials: Sequence[Trial], measure: Callable[[Trial], float | None]) -> float | None:
-    """The median of a number of each trial, if every trial has passed and has it."""
-    numbers = [number for number in map(measure, trials) if number is not None]
+    reached = (trial.path[stage].metrics for trial in trials if stage in trial.path)
+    numbers = [metrics[name] for metrics in reached if name in metrics]
     return median(numbers) if all_pass(trials, 1) and len(numbers) == len(trials) else None
 
 

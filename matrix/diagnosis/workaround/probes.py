@@ -106,7 +106,7 @@ class ProbeRunner:
                 spec = await self.installer.switched(spec, own, discover=discover)
             is_limited = self.timeout and task.stage in new and not task.judged
             specs[task.stage] = replace(spec, timeout=self.timeout or 0) if is_limited else spec
-        what = "listing its switches" if discover else _described(candidates)
+        what = "as it is, to see its switches" if discover else _described(candidates)
         tasks = chain.with_specs(specs, what).tasks
         cell = Cell(
             (tasks[-1].judged or tasks[-1]).stage,

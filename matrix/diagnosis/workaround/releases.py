@@ -1,9 +1,9 @@
-"""The first release after the bad one that needs no switch."""
+"""The releases after the bad one: the first that needs no switch, and whether a cure lasts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -13,6 +13,7 @@ from matrix.bisection.algorithms.cures import Effect, first_cured
 from matrix.config.job import mentioned
 from matrix.db.order import is_version
 from matrix.db.read import Row
+from matrix.diagnosis.workaround.candidates import Candidate
 from matrix.diagnosis.workaround.oracle import CureOracle
 from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
 from matrix.diagnosis.workaround.problem import PACKAGE_KINDS
@@ -30,7 +31,7 @@ MAX_OTHER_FAILURES = 6
 
 @dataclass(frozen=True, kw_only=True)
 class LaterReleases:
-    """Runs the bad side's chain with later releases on one axis, and with no switch."""
+    """Runs the bad side's chain with later releases on one axis."""
 
     probes: ProbeRunner
     oracle: CureOracle
@@ -68,6 +69,16 @@ class LaterReleases:
         if failed and await is_cured(values[failed[-1]]) is False:
             values = values[failed[-1] + 1 :]
         return await first_cured(values, is_cured) or known
+
+    async def last_failing(self, failed: Collection[str], fixed_in: str | None) -> str | None:
+        """The newest of these releases that is after the bad one and before the fix."""
+        values = takewhile(lambda value: value != fixed_in, await self._values())
+        return next((value for value in reversed(list(values)) if value in failed), None)
+
+    async def is_cured_by(self, value: str, cure: Collection[Candidate]) -> bool | None:
+        """Whether a release passes with these switches. None if it cannot have them."""
+        probe = await self._probe(value, cure, is_stored=False)
+        return await self.oracle.confirm(probe) if probe else None
 
     @property
     def _package(self) -> str:
@@ -117,7 +128,9 @@ class LaterReleases:
             if self.job["pre"] or not releases[version].is_prerelease
         ]
 
-    async def _probe(self, value: str, *, is_stored: bool) -> Probe | None:
+    async def _probe(
+        self, value: str, cure: Collection[Candidate] = (), *, is_stored: bool
+    ) -> Probe | None:
         variable = "MATRIX_AXIS_" + re.sub(r"\W", "_", self.axis).upper()
         specs: dict[str, TaskSpec] = {
             task.stage: replace(task.spec, variables={**task.spec.variables, variable: value})
@@ -128,17 +141,17 @@ class LaterReleases:
             for task in self._installing:
                 lock = await self._lock(task, value)
                 specs[task.stage] = replace(specs.get(task.stage, task.spec), lock=lock)
+            chain = replace(
+                self.bad.with_specs(specs),
+                name=f"{self.axis} {value}",
+                axes=tuple((dict(self.bad.axes) | {self.axis: value}).items()),
+            )
+            # Another time limit would give a stored cell other keys.
+            return await self.probes.probe(
+                chain, cure, hooked=self.hooked, changed=() if is_stored else specs
+            )
         except Unresolvable:
             return None
-        chain = replace(
-            self.bad.with_specs(specs),
-            name=f"{self.axis} {value}",
-            axes=tuple((dict(self.bad.axes) | {self.axis: value}).items()),
-        )
-        # Another time limit would give a stored cell other keys.
-        return await self.probes.probe(
-            chain, hooked=self.hooked, changed=() if is_stored else specs
-        )
 
     async def _lock(self, task: Task, value: str) -> Lock:
         """The lock that the job would give; or the task's own with one change, if it has no job."""

@@ -1,7 +1,7 @@
 """Runs `matrix workaround`, stores its answer, and words it for the terminal and as JSON."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -135,22 +135,28 @@ async def _answer(db: Database, session: DiagnosisSession, search: WorkaroundSea
     if not (found := await search.run(oracle)):
         what = "no switch cures it" if search.tried() else "no switch applies to it"
         raise NoWorkaround(f"{what}. Add variables of your own with --try NAME=VALUE.")
+    stages = len({candidate.stage for candidate in search.candidates})
+    rows = [_row(one, search.problem.known_fix, name_stages=stages > 1) for one in found]
     try:
-        fixed_in = search.problem.known_fix or await _first_fixed(db, session, search, oracle)
+        if not search.problem.known_fix:
+            await _try_later_releases(db, session, search, oracle, zip(found, rows, strict=True))
     except InfrastructureError as error:  # The workarounds stand without it.
         search.notes.append(f"Later releases could not be tried: {error}")
-        fixed_in = None
-    stages = len({candidate.stage for candidate in search.candidates})
-    return [_row(workaround, fixed_in, name_stages=stages > 1) for workaround in found]
+    return rows
 
 
-async def _first_fixed(
-    db: Database, session: DiagnosisSession, search: WorkaroundSearch, oracle: CureOracle
-) -> str | None:
+async def _try_later_releases(
+    db: Database,
+    session: DiagnosisSession,
+    search: WorkaroundSearch,
+    oracle: CureOracle,
+    found: Iterable[tuple[Workaround, Row]],
+) -> None:
+    """Fill in `fixed_in`, and `later`: the user is often stuck on a release after the first bad."""
     problem = search.problem
     if not problem.axis:
-        return None
-    stored = {}
+        return
+    along, stored = {}, {}
     if not problem.metric:
         same = problem.bad.failures[0]["signature"]
         along = workarounds.results_along(db, problem.bad.cell, problem.axis)
@@ -165,16 +171,24 @@ async def _first_fixed(
         hooked=search.always_hooked,
     )
     with session.progress.searching(problem.axis, "the first release that needs no switch"):
-        return await releases.first_fixed(stored)
+        fixed_in = await releases.first_fixed(stored)
+    last = await releases.last_failing([value for value in along if along[value]], fixed_in)
+    for workaround, row in found:
+        row["fixed_in"] = fixed_in
+        if last and (is_cured := await releases.is_cured_by(last, workaround.cure)) is not None:
+            row["later"] = {"release": last, "cured": is_cured}
 
 
 def _row(workaround: Workaround, fixed_in: str | None, *, name_stages: bool) -> Row:
-    cure = sorted(workaround.cure)
+    cure, timing = sorted(workaround.cure), workaround.timing
     return {
         "switches": _switches(cure),
         "snippet": snippet_of(cure, name_stages=name_stages),
-        "time_ratio": workaround.time_ratio,
+        "time_ratio": timing and timing.ratio,
+        "time_range": timing and list(timing.span),
+        "time_metric": timing and timing.metric,
         "fixed_in": fixed_in,
+        "later": None,
         "stages": list(dict.fromkeys(candidate.stage for candidate in cure)),
         "passes": workaround.passes,
     }

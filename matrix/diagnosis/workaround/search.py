@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median
 
 from matrix.bisection.algorithms.cures import CureSearch, Effect
 from matrix.bisection.algorithms.transitions import passes_needed
@@ -17,7 +18,6 @@ from matrix.diagnosis.workaround.oracle import (
     all_pass,
     in_turns,
     level_of,
-    median_of,
 )
 from matrix.diagnosis.workaround.probes import Probe, ProbeRunner, StoredChain
 from matrix.diagnosis.workaround.problem import Problem
@@ -39,12 +39,23 @@ class NoWorkaround(Exception):
 
 
 @dataclass(frozen=True)
+class Timing:
+    """A cure's time against the good side's."""
+
+    metric: str
+    ratio: float
+    """Of the medians."""
+    span: tuple[float, float]
+    """The lowest and the highest ratio of any two runs."""
+
+
+@dataclass(frozen=True)
 class Workaround:
     """A minimal set of switches that cures, with its time against the good side's."""
 
     cure: Cure
     passes: int
-    time_ratio: float | None
+    timing: Timing | None
 
 
 @dataclass(kw_only=True)
@@ -113,12 +124,12 @@ class WorkaroundSearch:
         )
         cures = sorted(cures, key=self._rank)[:MAX_WORKAROUNDS]
         found = []
-        for cure, ratio in zip(cures, await self._time_ratios(cures), strict=True):
+        for cure, timing in zip(cures, await self._timings(cures), strict=True):
             probe = self._probed[cure]
             # The trials that timing took may have shown that it is no cure after all.
             if all_pass(trials := self.probes.runner.trials(probe.cell, probe.fresh), 1):
-                found.append(Workaround(cure, len(trials), ratio))
-        return sorted(found, key=lambda one: (self._rank(one.cure), one.time_ratio or 0))
+                found.append(Workaround(cure, len(trials), timing))
+        return sorted(found, key=lambda w: (self._rank(w.cure), w.timing.ratio if w.timing else 0))
 
     def tried(self) -> list[Candidate]:
         """The switches that reached their tool in some attempt."""
@@ -247,7 +258,7 @@ class WorkaroundSearch:
         """The narrowest and smallest first, and then one that the error names."""
         return max(c.breadth for c in cure), len(cure), not any(map(self._is_named, cure))
 
-    async def _time_ratios(self, cures: Sequence[Cure]) -> list[float | None]:
+    async def _timings(self, cures: Sequence[Cure]) -> list[Timing | None]:
         """Each cure's time against the good side's. They all take turns."""
         if not (self.good and cures):
             return [None] * len(cures)
@@ -258,25 +269,26 @@ class WorkaroundSearch:
         sides = {good: 0} | {self._probed[cure]: skipped for cure in cures}
         theirs, *ours = await in_turns(self.probes, sides, TIMED_TRIALS)
         stages = [task.stage for task in self.bad.tasks if self._may_switch(task.stage)]
-        return [_time_ratio(own, theirs, stages) for own in ours]
+        return [_timing(own, theirs, stages) for own in ours]
 
 
-def _time_ratio(ours: list[Trial], theirs: list[Trial], stages: list[str]) -> float | None:
+def _timing(ours: list[Trial], theirs: list[Trial], stages: list[str]) -> Timing | None:
     """Of the last latency in the chain, or else of the stages' seconds, if on one node."""
     every = [*ours, *theirs]
     stages = [stage for stage in stages if all(stage in trial.path for trial in every)]
     if len({trial.path[stage].node for trial in every for stage in stages}) != 1:
         return None
-    for stage in reversed(stages):
-        new, old = (level_of(own, stage, "latency_ms") for own in (ours, theirs))
-        if new and old:
-            return round(new / old, 3)
-
-    def seconds(trial: Trial) -> float:
-        return sum(trial.path[stage].metrics["seconds"] for stage in stages)
-
-    new, old = (median_of(own, seconds) for own in (ours, theirs))
-    return round(new / old, 3) if new and old else None
+    if not (all_pass(ours, 1) and all_pass(theirs, 1)):
+        return None
+    for metric, summed in [*(("latency_ms", [s]) for s in reversed(stages)), ("seconds", stages)]:
+        new, old = (
+            [sum(trial.path[stage].metrics.get(metric, 0) for stage in summed) for trial in own]
+            for own in (ours, theirs)
+        )
+        if all(new) and all(old):
+            span = round(min(new) / max(old), 3), round(max(new) / min(old), 3)
+            return Timing(metric, round(median(new) / median(old), 3), span)
+    return None
 
 
 def _only(chain: StoredChain, stages: Sequence[str]) -> StoredChain:
