@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterator
 from functools import cache
+from itertools import islice
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
@@ -14,14 +15,14 @@ from matrix.db.database import Database
 from matrix.db.read import Row
 from matrix.envs.lock import pin
 from matrix.errors import InputError
-from matrix.formatting import clip, count, short, tally
+from matrix.formatting import clip, count, error_of, short, tally
 from matrix.report import markdown
 from matrix.report.blame import commit_text
 from matrix.report.finding import ReleaseNotes, differences, is_cause, metric_text
 from matrix.report.terminal import log_end
-from matrix.report.workarounds import evidence_text
+from matrix.report.workarounds import evidence_text, switches_text
 from matrix.repro.case import Case, Notice, Side
-from matrix.repro.packing import Packer, models_of, named_files
+from matrix.repro.packing import Packer, models_of
 from matrix.repro.privacy import Privacy
 from matrix.repro.reduced import ReducedCase, reduced_case
 from matrix.repro.replay import Replay
@@ -29,7 +30,15 @@ from matrix.repro.script_data import ScriptData
 from matrix.repro.tool_scripts import ToolScripts, file_name
 from matrix.repro.user_files import UserFiles
 
-SHORT_SCRIPT = 6000
+SHORT_SCRIPT, MAX_SCRIPTS = 6000, 5
+MAX_SYMPTOM = 90
+CODE = (".py", ".sh")
+HEADINGS = {
+    "break": "Regression in",
+    "fix": "Fixed in",
+    "change": "Another failure in",
+    "metric": "Change in",
+}
 OWN_FRAME = re.compile(rf'^  File "[^"\n]*({PACKAGE}/|runpy)[^"\n]*".*\n(    .*\n)*', re.M)
 """A frame of a built-in step in a traceback, which means nothing to a tool's maintainer."""
 
@@ -40,7 +49,10 @@ def title(case: Case) -> str:
         cell = case.bad.cell
         return f"{case.bad.label}: {cell['status']} at {cell['stage']}"
     before, after = short(finding["before"]), short(finding["after"])
-    return f"{finding['kind']}: {finding['axis']} {before} -> {after}, at {finding['stage']}"
+    symptom = metric_text(finding["metric"]) if finding["metric"] else error_of(finding)
+    where = f" at {finding['stage']}" * (len(case.job["stages"]) > 1)
+    step = f"{HEADINGS[finding['kind']]} {finding['axis']} {before} -> {after}"
+    return f"{step}{where}: {clip(symptom, MAX_SYMPTOM)}"
 
 
 def bug_report(db: Database, case: Case, notes: ReleaseNotes, cache: Cache, notice: Notice) -> str:
@@ -52,6 +64,9 @@ def bug_report(db: Database, case: Case, notes: ReleaseNotes, cache: Cache, noti
     writer = ToolScripts(case=case, data=data)
     written = writer.all()
     scripts = dict(_scripts(case, UserFiles(cache, case.job), privacy))
+    scripts = dict(islice(scripts.items(), MAX_SCRIPTS))
+    own = (task for task in case.bad.tasks.values() if not task.is_step)
+    code = {file.path for task in own for file in task.spec.files if file.path.endswith(CODE)}
     return _render(
         "report.md.j2",
         case,
@@ -60,6 +75,7 @@ def bug_report(db: Database, case: Case, notes: ReleaseNotes, cache: Cache, noti
         small=small,
         commands=_commands(case.bad, written),
         scripts=scripts | {file_name(stage): text for stage, text in written.items()},
+        unshown=len(code - scripts.keys()),
         data=data,
         unscripted=[t.stage for t in writer.stages if t.is_step and t.stage not in written],
         is_judged=case.bad.was_refused and case.bad.stage not in written,
@@ -106,7 +122,7 @@ def _template(name: str) -> Template:
     templates.globals |= {"is_cause": is_cause, "metric_text": metric_text}
     templates.filters |= {"pins": _pins, "log": _log, "tally": tally, "count": count}
     templates.filters |= {"commit_text": commit_text, "suspect_text": _suspect_text}
-    templates.filters["evidence_text"] = evidence_text
+    templates.filters |= {"evidence_text": evidence_text, "switches_text": switches_text}
     return templates.get_template(name)
 
 
@@ -124,6 +140,8 @@ def _suspect_text(suspect: Row, is_anonymized: bool) -> str:
         name = name if operator in name else f"{name} {operator}".strip()
     elif nodes and not is_anonymized:
         name += f" in {clip(', '.join(nodes), 80)}"
+    if before is None:
+        return f"{kind} {name}, which the error names; the two sides were not compared"
     parts = [f"{'first node that differs:' if is_node else kind} {name}"]
     if isinstance(before, int | float) and isinstance(after, int | float):
         parts.append(f"{'error ' * is_node}{before:.3g} before, {after:.3g} after")
@@ -157,11 +175,17 @@ def _log(side: Side) -> str:
 
 
 def _scripts(case: Case, user_files: UserFiles, privacy: Privacy) -> Iterator[tuple[str, str]]:
-    """The user's scripts that the commands name, if they are short, unchanged and no secret."""
+    """The user's scripts that a command or its log names, if short, unchanged and no secret.
+
+    The log counts since a test runner finds its files by itself.
+    """
     models = models_of(case.tasks, case.job)
-    for task in case.bad.tasks.values():
-        for file in named_files(task):
-            if file.path in task.spec.command and file.path.endswith((".py", ".sh")):
+    log = case.bad.failures[0]["log"] if case.bad.failures else ""
+    commands = [(task, " ".join(task.spec.command)) for task in case.bad.tasks.values()]
+    for task, words in [*commands, (case.bad.tasks.get(case.bad.stage), log)]:
+        for file in task.spec.files if task and not task.is_step else ():
+            name = rf"(?<![\w./-])(\./|\S*/work/)?{re.escape(file.path)}(?!\.?\w)"
+            if file.path.endswith(CODE) and file.path in words and re.search(name, words):
                 try:
                     text = user_files.stored(file).read_text(errors="replace")
                 except InputError:

@@ -27,6 +27,20 @@ def test_a_bug_report_needs_no_index_and_keeps_a_log_as_text(planted, project, m
     assert project.variables["MATRIX_CACHE"] not in shown.stdout
 
 
+def test_a_bug_report_has_the_script_that_a_test_runner_found_and_counts_the_others(matrix, index):
+    index.history("lib", ["def load(): pass", "def load(): 1 / 0"])
+    test = "import unittest, lib\nclass T(unittest.TestCase):\n    def test(self): lib.load()\n"
+    matrix.write("test_mine.py", test)
+    matrix.write("mine.py", "unrelated = 1")
+    matrix.write("case.py", "also_unrelated = 1")  # The traceback has unittest's own case.py.
+    assert matrix("run", "--axis", "lib=all", "--", "python", "-m", "unittest").findings
+    assert matrix.plain("explain", 1).code == 0
+    report = matrix.plain("show", "1", "--markdown").stdout
+    assert report.startswith("# `Regression in lib 1.0 -> 1.1: ")
+    assert test in report and "unrelated" not in report and "2 more scripts" in report
+    assert "lib.load, which the error names" in report and "sides differ" not in report
+
+
 def test_the_database_holds_each_list_of_files_once_and_no_secret(project):
     connection = sqlite3.connect(project.folder / "results/matrix.db")
     everything = "\n".join(connection.iterdump())

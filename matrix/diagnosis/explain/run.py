@@ -30,6 +30,10 @@ from matrix.steps.judging.names import METRICS
 Method = Callable[[], Awaitable[Explanation]]
 """One way of looking. It raises `NoExplanation` if it has no answer."""
 UNPROFILED_STEPS = ("tflite-run", "edgetpu-run")
+FUSED_NODE = (
+    "That is from the error's text alone. If your model has no such node, an optimiser made it: "
+    "matrix workaround looks for that optimiser, and matrix reduce for your own nodes."
+)
 BUILD_TIMES = ("compile_seconds", "import_seconds")
 
 
@@ -95,7 +99,8 @@ def summary_lines(case: Case, document: Row) -> Iterator[str]:
     if _has_model_file(case) and (case.bad.failures or (case.finding and has_operators)):
         yield f"Next: matrix reduce {number}" + f", matrix blame {number}" * bool(case.finding)
     elif case.finding:
-        yield f"Next: matrix workaround {number}, matrix blame {number}"
+        verbs = ["blame"] if case.workarounds else ["workaround", "blame"]
+        yield "Next: " + ", ".join(f"matrix {verb} {number}" for verb in verbs)
     executed, reused = document["executed"], document["reused"]
     yield f"Run {document['run']}: {count(executed, 'attempt')} executed, {reused:,} reused."
 
@@ -133,7 +138,9 @@ def _methods(question: Question, probes: ExplainProbes) -> Iterator[Method]:
 
         async def named() -> Explanation:
             probes.tried.append("the stored error")
-            return named_by_error(question)
+            answer = named_by_error(question)
+            probes.notes += [FUSED_NODE] * (answer.suspects[0]["kind"] == "node")
+            return answer
 
         yield named
         if question.case.bad.failures[0]["status"] == Status.FAIL:
