@@ -196,8 +196,10 @@ def _steady(session: Session, stage: Stage) -> list[str]:
     """A stage's requirements that had one version throughout. Unpinned ones move with dates."""
     tasks = (task for result in session.runner.results.values() for task in result.chain.tasks)
     locks = [task.spec.lock for task in tasks if task.stage == stage.name]
+    varied = {package for name in stage.installs for package in session.job.axes[name].packages}
     return [
         line
         for line in stage.requirements
+        if package_of(line) not in varied
         if len({lock.packages.get(package_of(line)) for lock in locks}) <= 1
     ]

@@ -125,7 +125,7 @@ class RequirementsReader:
     pythons: dict[str, str] = field(default_factory=dict)
     """The range of Pythons that each file was written for."""
     locked: set[str] = field(default_factory=set)
-    """The lines that `-r` took from a lock or a list, and that nobody wrote by hand."""
+    """The lines that `-r` took from a lock or a list, and the pins of a requirements file."""
     notes: list[str] = field(default_factory=list)
     """What the files hold that is not applied."""
     conda_lists: list[CondaList] = field(default_factory=list)

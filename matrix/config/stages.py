@@ -78,7 +78,13 @@ class StageBinder:
         installs = {name: extras for name, extras in named.items() if self.axes[name].installs}
         self._refuse_shared_packages(installs, place)
         varied = {package: name for name in installs for package in self.axes[name].packages}
-        requirements, locked = (*fixed, *self.requirements), self.reader.locked
+        requirements = []
+        for line in (*fixed, *self.requirements):
+            if not (line in self.reader.locked and self._yields_to_axis(line, varied)):
+                requirements.append(line)
+            elif not is_conda(line) and (extras := Requirement(line).extras):
+                axis = varied[package_of(line)]
+                installs[axis] = tuple(sorted({*installs[axis], *extras}))
         resources = table.resources.model_dump(exclude_none=True)
         device = resources.pop("device", "")
         texts = mentioned([*(table.run or ()), *table.options.values(), *table.env.values()])
@@ -93,9 +99,7 @@ class StageBinder:
             ancestors=ancestors,
             axes=tuple(self.axes if self.uses_every_axis else used),
             installs=installs,
-            requirements=tuple(
-                r for r in requirements if not (r in locked and self._yields_to_axis(r, varied))
-            ),
+            requirements=tuple(requirements),
             constraints=tuple(c for c in constraints if not self._yields_to_axis(c, varied)),
             tools=tuple(name for name in named if isinstance(self.axes[name], FoldersAxis)),
             files=None if table.files is None else tuple(table.files),
@@ -113,7 +117,7 @@ class StageBinder:
         )
 
     def _yields_to_axis(self, line: str, varied: Mapping[str, str]) -> bool:
-        """Whether an axis varies the package of a lock's pin or a constraint. The user is told."""
+        """Whether an axis varies the package of a file's pin or a constraint. The user is told."""
         if axis := varied.get(package_of(line)):
             self.reader.notes.append(host.redact(f'The axis "{axis}" takes the place of {line}.'))
         return bool(axis)

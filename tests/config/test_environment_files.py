@@ -330,6 +330,10 @@ def test_an_axis_takes_the_place_of_a_constraint_or_a_locked_pin_and_says_so(pre
     assert stage.requirements == ("dep==1.0",)
     assert "takes the place of lib==1.0" in said
 
+    stage, said = prepare("lib[x]==1.0\ndep<2", axes=["lib=all", "dep=all"])
+    assert (stage.requirements, stage.installs) == (("dep<2",), {"lib": ("x",), "dep": ()})
+    assert "takes the place of lib[x]==1.0" in said
+
 
 def with_hash(form, name, value, url):
     files = f'files = [{{ file = "{name}", hash = "{value}" }}]'

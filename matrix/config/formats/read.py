@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from matrix import host
 from matrix.config.formats import conda, lists, locks
 from matrix.config.formats.file import EnvironmentFile
@@ -18,6 +20,7 @@ from matrix.config.requirements import (
     with_its_line,
 )
 from matrix.envs.conda_specs import is_conda
+from matrix.envs.lock import pinned_version
 from matrix.errors import InputError
 
 
@@ -115,9 +118,12 @@ def read_included(path: Path, folder: Path, reader: RequirementsReader) -> list[
     if kind.is_conda:
         reader.conda_lists.append(_conda_list(file))
         lines = [*map(str, file.from_conda), *file.from_pip]
-    if kind is not REQUIREMENTS:
-        reader.locked.update(lines)
+    reader.locked.update(filter(_is_pin, lines) if kind is REQUIREMENTS else lines)
     return lines
+
+
+def _is_pin(line: str) -> bool:
+    return not is_conda(line) and bool(pinned_version(Requirement(line)))
 
 
 def read_entry(entry: str, folder: Path, place: str, reader: RequirementsReader) -> list[str]:
