@@ -22,7 +22,7 @@ def unrelated_axes(context: SearchContext, findings: Sequence[Finding]) -> list[
     for axis, row in rows_of(tested):
         outcomes = {tested[cell].outcome for cell in row}
         for failure in filter(None, outcomes):
-            if len(outcomes) > 1:
+            if len(outcomes) > 1 or any(tested[cell].rate for cell in row):
                 suspect.add((axis, failure.signature))
             elif axis in context.job.axes_of(failure.stage):
                 steady.setdefault((axis, failure), set()).update(c.values[axis] for c in row)

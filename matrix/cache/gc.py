@@ -62,7 +62,7 @@ def collect(limit: int, cache: Cache | None = None, *, is_automatic: bool = Fals
     """
     cache = cache or Cache.default()
     cache.clean_up()
-    collector = Collector(cache, keeps_own=is_automatic)
+    collector = Collector(cache, is_automatic=is_automatic)
     before = collector.measure()
     goal = limit * (1 - SPARE) if is_automatic and before > limit else limit
     for entry in _half_made(cache):
@@ -92,7 +92,7 @@ class Collector:
     """
 
     cache: Cache
-    keeps_own: bool
+    is_automatic: bool
     total: int = 0
     _links: Counter[int] = field(default_factory=Counter)
     _sizes: dict[int, int] = field(default_factory=dict)
@@ -119,9 +119,10 @@ class Collector:
 
     def report(self, text: str) -> None:
         """Report what is going on, if nothing has been reported for a while."""
-        if time.monotonic() - self._reported_at >= REPORT_SECONDS:
+        # After a run, these lines should not push its answer off the screen.
+        if time.monotonic() - self._reported_at >= REPORT_SECONDS * (5 if self.is_automatic else 1):
             self._reported_at = time.monotonic()
-            _print(text)
+            _print(f"the run is over; checking {size_limit.VARIABLE}: " * self.is_automatic + text)
 
     def unused_wheels(self) -> dict[Entry, float]:
         """The unpacked wheels that no environment has, and when the last one had them."""
@@ -148,7 +149,9 @@ class Collector:
         times = []
         for lease in liveness.within(self.cache.folder("leases")):
             with suppress(FileNotFoundError):
-                if (self.keeps_own or lease.name != self.cache.lease()) and liveness.is_held(lease):
+                if (self.is_automatic or lease.name != self.cache.lease()) and liveness.is_held(
+                    lease
+                ):
                     times.append(lease.stat().st_mtime)
         return min(times, default=None)
 

@@ -86,6 +86,19 @@ def test_when_every_release_fails_none_is_blamed(matrix, index):
     assert "BREAK" not in result.stdout
 
 
+def test_flaky_releases_are_not_said_to_fail_alike(matrix, index, tmp_path_factory):
+    counters = tmp_path_factory.mktemp("counters")
+    flaky = (
+        f"import os, tempfile; mine = os.path.join({str(counters)!r}, VERSION)\n"
+        "os.makedirs(mine, exist_ok=True); tempfile.mkstemp(dir=mine)\n"
+        "assert (len(os.listdir(mine)) + int(VERSION[-1])) % 2"
+    )
+    index.history("lib", [flaky] * 2)
+    result = matrix("run", "--axis", "lib=all", "--sandbox", "process", *IMPORT)
+    assert set(result.statuses("lib").values()) == {"flaky"}
+    assert not result.findings and not any("fails alike" in note for note in result.notes)
+
+
 def test_a_limit_that_was_hit_in_a_crowd_is_tried_alone_before_it_counts(
     matrix, index, tmp_path_factory
 ):

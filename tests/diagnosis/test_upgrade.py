@@ -172,6 +172,16 @@ def test_each_stage_of_a_job_gets_its_own_lock_that_passes_every_parameter(matri
     assert "writer==1.1" in (matrix.folder / "locks/requirements-read.txt").read_text()
 
 
+def test_it_says_where_a_package_starts_that_the_file_does_not_pin(matrix, index):
+    index.history("lib", ["", ""])
+    index.history("dep", ["", ""])
+    for text, is_said in (("lib==1.0\ndep", True), ("lib==1.0\ndep==1.0", False)):
+        matrix.write("mine.txt", text)
+        done = matrix("upgrade", "--from", "mine.txt", "--", "python", "-c", "pass")
+        assert {"package": "dep", "before": "1.0", "after": "1.1"} in done.changes
+        assert any("does not pin" in note for note in done.notes) == is_said
+
+
 @pytest.mark.slow
 def test_a_start_that_fails_is_no_answer_unless_another_set_passes(matrix, index):
     index.history("lib", broken("lib", 2))

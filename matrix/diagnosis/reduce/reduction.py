@@ -244,7 +244,8 @@ async def _likely_models(
     if not found:
         raise InputError(
             f"{last.stage} reads no ONNX, TensorFlow or TFLite model that could be cut. It must "
-            "be a file of the stage or the output of an earlier one, and not built by the command."
+            "be a file of the stage or the output of an earlier one, and not built by the command. "
+            "Save the model, bisect it in place of the command, and reduce that finding."
         )
     if not (found := [source for source in found if not good or _sides_differ(source, bad, good)]):
         raise Irreducible(

@@ -31,6 +31,10 @@ from matrix.runner.exit_code import cell_name
 
 RUNS_OF_THE_START = 4
 """Before it is given up, since its test may be flaky."""
+UNPINNED = (
+    "What the file does not pin starts at its release of the pins' day, "
+    "which may be older than the one that you have installed."
+)
 Recipes = Mapping[str, Recipe]
 
 
@@ -58,6 +62,7 @@ class StartFinder:
         tried: list[tuple[Recipes, VersionSet]] = []
         for start in starts:
             versions = await self._take(start)
+            self._note_unpinned(start)
             if versions and await self._passes(versions, 1 if starts[1:] else RUNS_OF_THE_START):
                 return await self._started(versions)
             tried += [(start, versions)] if versions else []
@@ -77,6 +82,19 @@ class StartFinder:
             f"the start does not pass, so there is nothing to search from. It {problem}"
             f"{'' if problem.endswith('.') else '.'}{more}"
         )
+
+    def _note_unpinned(self, start: Recipes) -> None:
+        """Say where the versions come from that the user's file does not give."""
+        for stage, recipe in start.items() if self.subject.lists else ():
+            pins = _pins(recipe, self.resolver.pythons[stage])
+            others = of_stage(self.before, stage).keys() - {PYTHON, *pins}
+            if (
+                pins
+                and others
+                and not (recipe.as_of or recipe.has_conda)
+                and UNPINNED not in self.notes
+            ):
+                self.notes.append(UNPINNED)
 
     async def _started(self, versions: VersionSet) -> VersionSet:
         await self.runner.results(versions, "start")
