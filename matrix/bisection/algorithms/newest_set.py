@@ -67,7 +67,7 @@ class PackageSource(Protocol):
         """The nearest whole set that meets the request, or None if there is none."""
 
     async def force(self, base: VersionSet, pins: VersionSet) -> VersionSet | None:
-        """The set with these versions and no other change, whatever its packages declare."""
+        """The set with these versions, whatever its packages declare. Dependencies may arrive."""
 
 
 async def newest_set(source: PackageSource, trials: SetTrials, start: VersionSet) -> PassingSet:
@@ -301,7 +301,10 @@ class UpgradeSearch:
         """Clear what had to move along, if the release fails alike when it is forced in alone."""
         if hold.proof and hold.proof.along and not in_conflict(hold, alone):
             forced = await self._source.force(self._good, {hold.package: hold.proof.release})
-            if forced and await self._trials.outcome(forced) == hold.proof.failure:
+            # A new dependency that the proof did not have could cause the same failure by itself.
+            if not (forced and forced.items() - self._good.items() <= hold.proof.versions.items()):
+                return hold
+            if await self._trials.outcome(forced) == hold.proof.failure:
                 return replace(hold, proof=replace(hold.proof, along=()))
         return hold
 

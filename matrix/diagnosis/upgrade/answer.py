@@ -120,7 +120,9 @@ class AnswerWriter:
                 "with": {_name(p, hold.package.stage): proof.versions[p] for p in beside},
             }
         by, words = await self.resolver.forbidders(hold.package, hold.next, others)
-        if by := _names(hold.by) or by:
+        # A held package may be taken along only by way of another, which is then what forbids it.
+        held = _names(hold.by)
+        if by := [name for name in by if name in held] or by or held:
             return reason | {"by": by, "message": words}
         return reason | {"reason": HoldReason.UNTESTABLE, "message": words or UNRESOLVED}
 

@@ -103,6 +103,17 @@ def test_of_packages_that_require_each_other_only_the_broken_one_is_blamed(broke
     assert reasons(answer) == {broken: ("fails", []), other: ("conflict", [broken])}
 
 
+def test_a_package_is_not_blamed_for_what_arrives_only_when_it_is_forced_in():
+    class Forcing(World):
+        async def force(self, base, pins):
+            return {**base, **pins, **version_set({"nightly": 0} if "b" in numbers(pins) else {})}
+
+    requires = {("a", number): {"b": [number]} for number in range(4)}
+    faults = [("x", lambda v: v["a"] >= 2 or v.get("nightly") == 0)]
+    answer = Forcing({"a": 4, "b": 4}, faults, requires).upgrade()
+    assert reasons(answer) == {"a": ("fails", []), "b": ("conflict", ["a"])}
+
+
 @pytest.mark.parametrize("alike", [False, True])
 @pytest.mark.parametrize("last", [7, 4])
 def test_packages_that_move_only_together_without_saying_so_are_raised_together(alike, last):
