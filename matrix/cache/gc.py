@@ -45,7 +45,8 @@ class GcResult:
 def enforce_limit() -> None:
     """After a run, shrink the cache if it has grown past $MATRIX_CACHE_SIZE."""
     for cache in size_limit.take_overfull():
-        with suppress(OSError):  # The answer stands, whatever becomes of this.
+        # The answer stands, whatever becomes of this. Of runs that end together, one does it.
+        with suppress(OSError, Timeout), FileLock(cache.root / "size.lock", blocking=False):
             done = collect(limit := size_limit.limit(), cache, is_automatic=True)
             if done.before > limit:
                 most, freed, left = map(format_bytes, (limit, done.before - done.after, done.after))

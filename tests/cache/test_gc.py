@@ -1,12 +1,17 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
 
 from matrix import host
 from matrix.cache import size_limit
 from matrix.cache.directory import Cache
-from matrix.cache.gc import collect
+from matrix.cache.gc import collect, enforce_limit
 from tests.conftest import finish
 from tests.watching import rows, wait_until
 
@@ -87,14 +92,43 @@ def test_a_run_keeps_the_cache_under_its_size_and_what_is_shared_stays_one_file(
     assert wrong.code == 2 and "MATRIX_CACHE_SIZE: 'lots' is no size" in wrong.stderr
 
 
-def test_what_a_run_writes_counts_towards_the_limit_without_a_measurement(tmp_path, monkeypatch):
-    used = iter([100 * MEGABYTE, 103 * MEGABYTE, 50 * MEGABYTE, 53 * MEGABYTE])
-    monkeypatch.setattr(size_limit, "_used", lambda _: next(used))
+@pytest.fixture
+def disk(monkeypatch):
+    """The megabytes that the disk holds, beside a cache that may have 5."""
+    disk = SimpleNamespace(used=100)
+    monkeypatch.setattr(size_limit, "_used", lambda _: disk.used * MEGABYTE)
     monkeypatch.setitem(host.VARIABLES, "MATRIX_CACHE_SIZE", "5MB")
+    return disk
+
+
+def test_what_a_run_writes_counts_towards_the_limit_without_a_measurement(tmp_path, disk):
     for overfull in ([], [cache := Cache(tmp_path)]):
         with size_limit.watch(cache):
-            pass
+            disk.used += 3
         assert list(size_limit.take_overfull()) == overfull
+        disk.used -= 50
+
+
+def test_runs_that_overlap_count_what_they_write_once(tmp_path, disk):
+    with size_limit.watch(cache := Cache(tmp_path)):
+        disk.used += 3
+        size_limit.record(cache, 3 * MEGABYTE)  # As another run does when it ends.
+        disk.used += 1
+    assert list(size_limit.take_overfull()) == []
+    with size_limit.watch(cache):
+        disk.used += 2
+    assert list(size_limit.take_overfull()) == [cache]
+
+
+def test_one_run_at_a_time_shrinks_the_cache(tmp_path, disk):
+    cache = Cache(tmp_path)
+    plant(cache, "environments", "old", 10)
+    for is_busy in (True, False):
+        with size_limit.watch(cache):
+            disk.used += 6
+        with FileLock(tmp_path / "size.lock") if is_busy else nullcontext():
+            enforce_limit()
+        assert size_limit.has_room(cache) != is_busy
 
 
 def test_an_entry_whose_maker_was_killed_is_never_used(tmp_path):
