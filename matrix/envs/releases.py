@@ -240,6 +240,15 @@ def _by_version(files: Iterable[DistributionPackage]) -> dict[Version, Release]:
     return {version: Release(version, tuple(grouped[version])) for version in sorted(grouped)}
 
 
+def may_suit(wheel: DistributionPackage, minor: str) -> bool:
+    """Whether some build of this Python on Linux x86-64, such as a free-threaded one, takes it."""
+    return any(
+        re.fullmatch(r"any|.*linux.*x86_64", tag.platform)
+        and (not tag.abi.startswith("cp") or tag.interpreter == f"cp{minor.replace('.', '')}")
+        for tag in _wheel_tags(wheel)
+    )
+
+
 def _wheel_tags(file: DistributionPackage) -> frozenset[tags.Tag]:
     with suppress(InvalidWheelFilename):
         return parse_wheel_filename(file.filename)[3]

@@ -27,7 +27,7 @@ from matrix.envs.installer import Installer
 from matrix.envs.interpreters import Interpreter, interpreter
 from matrix.envs.lock import Lock, Recipe, applies, is_url, pin, pinned_version
 from matrix.envs.proxy import ProxySession
-from matrix.envs.releases import Release, ReleaseIndex
+from matrix.envs.releases import Release, ReleaseIndex, may_suit
 from matrix.errors import InfrastructureError, Unresolvable
 
 SETTLING = timedelta(days=7)
@@ -87,7 +87,7 @@ class Resolution:
             origins=[*self.installer.indexes.identity, *self._local_contents(packages)],
             from_source=sorted(self.from_source & set(packages)),
             as_of=when.isoformat(),
-            hashes=self.hashes(packages, self.from_source, when),
+            hashes=self.hashes(packages, self.from_source),
         )
 
     def pin_dates(self) -> list[datetime]:
@@ -95,10 +95,8 @@ class Resolution:
         wanted = map(Requirement, self.recipe.requirements)
         return [d for r in wanted if applies(r, self.python.version) and (d := self._date(r))]
 
-    def hashes(
-        self, packages: Packages, from_source: Collection[str], when: datetime
-    ) -> dict[str, dict[str, str]]:
-        """The name and hash of the file to install, for each package that is downloaded."""
+    def hashes(self, packages: Packages, from_source: Collection[str]) -> dict[str, dict[str, str]]:
+        """The names and hashes of the files that may be installed, for each downloaded package."""
         self.index.read(name for name, version in packages.items() if not is_url(version))
         sha256 = partial(self.installer.pages.sha256, cache=self.installer.cache)
         return {
@@ -106,27 +104,18 @@ class Resolution:
             if is_url(version)
             else {
                 file.filename: sha256(file.url, digests=file.digests)
-                for file in self._files(name, version, name in from_source, when)
+                for file in self._files(name, version, name in from_source)
             }
             for name, version in packages.items()
             if not sources.is_source(version)
         }
 
-    def _files(
-        self, name: str, version: str, is_built: bool, when: datetime
-    ) -> list[DistributionPackage]:
-        """The one file to install; or all that uv may choose from, where only it can tell."""
+    def _files(self, name: str, version: str, is_built: bool) -> list[DistributionPackage]:
+        """The files that uv may choose from."""
         if not (release := self.index.releases(name).get(Version(version))):
             raise InfrastructureError(f"the index no longer has {name} {version}. Run again.")
-        wheel = release.best_wheel(
-            self.python.version,
-            contained=bool(self.installer.platform),
-            until=when if self.recipe.as_of and not self.recipe.keep else None,
-            yanked=self.recipe.yanked,
-        )
-        if wheel and not is_built and _is_standard_cpython(self.python):
-            return [wheel]
-        return [file for file in release.files if (file.package_type == "sdist") == is_built]
+        files = [file for file in release.files if (file.package_type == "sdist") == is_built]
+        return [file for file in files if may_suit(file, self.python.minor)] or files
 
     def _in_layers(self, dates: Mapping[str, datetime | None]) -> tuple[Packages, datetime]:
         pins = sorted((when, line) for line, when in dates.items() if when)
@@ -359,9 +348,3 @@ def _stand_ins(provided: Mapping[str, str], folder: Path) -> list[str]:
             wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
         lines.append(f"{name} @ {path.as_uri()}")
     return lines
-
-
-def _is_standard_cpython(python: Interpreter) -> bool:
-    """Whether it is CPython with the usual ABI, and so takes the wheels that its version does."""
-    is_free_threaded = (python.prefix / "lib" / f"python{python.minor}t").is_dir()
-    return python.identity.startswith("cpython") and not is_free_threaded

@@ -168,7 +168,7 @@ class LockResolver:
             later = self._states(list(pages.states), self.now, answer)
             return bool(resolution.recipe.as_of) or later == pages.states
         with suppress(InfrastructureError):  # Resolving will tell a deleted file from an outage.
-            hashes = resolution.hashes(answer.packages, answer.from_source, pages.until)
+            hashes = resolution.hashes(answer.packages, answer.from_source)
             return hashes == answer.hashes
         return False
 

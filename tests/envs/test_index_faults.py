@@ -65,6 +65,17 @@ def test_a_result_follows_the_files_and_not_the_address(matrix, index, serve):
     assert matrix(*words).cell()["status"] == "pass"
 
 
+def test_a_wheel_for_another_system_or_python_runs_nothing_again(matrix, index):
+    index.upload("lib", "1.0")
+    words = ("run", "--axis", "lib=1.0", *IMPORT)
+    assert matrix(*words).executed == 1
+    for tag in ("py3-none-win_amd64", "py3-none-manylinux2014_aarch64", "cp39-cp39-linux_x86_64"):
+        index.upload("lib", "1.0", tag=tag)
+    assert matrix(*words).executed == 0
+    index.upload("lib", "1.0", "raise ValueError", tag="cp39-abi3-manylinux2014_x86_64")
+    assert matrix(*words).cell()["status"] == "fail"
+
+
 @pytest.mark.parametrize("kind", ["hashes", "none", "link", "url", "sdist", "build", "tag"])
 def test_other_bytes_make_another_lock_and_are_the_ones_installed(machine, index, kind):
     def publish(code, number):
