@@ -150,9 +150,8 @@ class Collector:
         times = []
         for lease in liveness.within(self.cache.folder("leases")):
             with suppress(FileNotFoundError):
-                if (self.is_automatic or lease.name != self.cache.lease()) and liveness.is_held(
-                    lease
-                ):
+                protects = self.is_automatic or lease.name != self.cache.lease()
+                if protects and liveness.is_held(lease):
                     times.append(lease.stat().st_mtime)
         return min(times, default=None)
 

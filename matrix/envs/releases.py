@@ -26,6 +26,7 @@ from matrix.envs.lock import full_version
 from matrix.envs.pages import Files, is_of, pages_of
 from matrix.errors import InputError
 
+LINUX_PLATFORM = re.compile(r"any|.*linux.*x86_64")
 LEGACY_MANYLINUX = {17: ["manylinux2014"], 12: ["manylinux2010"], 5: ["manylinux1"]}
 IMAGE_PLATFORMS = (
     *(
@@ -59,7 +60,7 @@ class Release:
     def is_source_only(self) -> bool:
         """Whether users of Python 3 on Linux had to build it, whatever their minor version."""
         return not any(
-            tag.interpreter[2:3] == "3" and re.fullmatch(r"any|.*linux.*x86_64", tag.platform)
+            tag.interpreter[2:3] == "3" and LINUX_PLATFORM.fullmatch(tag.platform)
             for file in self.files
             for tag in _wheel_tags(file)
         )
@@ -243,7 +244,7 @@ def _by_version(files: Iterable[DistributionPackage]) -> dict[Version, Release]:
 def may_suit(wheel: DistributionPackage, minor: str) -> bool:
     """Whether some build of this Python on Linux x86-64, such as a free-threaded one, takes it."""
     return any(
-        re.fullmatch(r"any|.*linux.*x86_64", tag.platform)
+        LINUX_PLATFORM.fullmatch(tag.platform)
         and (not tag.abi.startswith("cp") or tag.interpreter == f"cp{minor.replace('.', '')}")
         for tag in _wheel_tags(wheel)
     )
