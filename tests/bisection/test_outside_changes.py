@@ -1,13 +1,32 @@
 """Stored results that no longer hold: the world changed, or an outage is to be forgotten."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
 import matrix as api
+from tests.conftest import finish
 from tests.watching import rows, wait_until
 
 BROKEN = "raise ValueError('the planted fault')"
+OUT_OF_TIME_AT_THE_CHANGE = """
+from matrix.cli import main
+from matrix.runner.outside_changes import OutsideChanges
+
+holds = OutsideChanges._holds
+
+async def holds_and_spends_the_budget(self, reversals):
+    answer = await holds(self, reversals)
+    self.attempts.budget.deadline = 0
+    return answer
+
+OutsideChanges._holds = holds_and_spends_the_budget
+main()
+"""
+"""The command, with a budget that ends just as an outside change is confirmed."""
 
 
 @pytest.fixture
@@ -61,6 +80,41 @@ def test_a_night_raises_an_outside_change_once_and_blames_no_release(matrix, ind
     assert not [note for note in night.notes if "<id>" in note]
     quiet = sweep(matrix, verb="nightly")
     assert (quiet.code, quiet.executed) == (0, 0)
+
+
+def test_a_cell_whose_first_stage_is_outdated_runs_although_the_budget_is_spent(
+    matrix, index, world
+):
+    index.history("lib", [""])
+    matrix.write(
+        "job.toml",
+        """
+        axes.lib = "all"
+        axes.mode = { values = ["a", "b"] }
+        stages = [
+            { name = "make", run = "python check.py" },
+            { name = "use", run = "echo {mode}", packages = [] },
+        ]
+        """,
+    )
+    world.touch()
+    matrix("nightly", "job.toml")
+    matrix("run", "job.toml", "--rerun")
+    world.unlink()
+    index.add("lib", "1.1")
+    words = matrix.words("nightly", "job.toml", "--budget", "1h")
+    night = finish(
+        subprocess.Popen(
+            [sys.executable, "-c", OUT_OF_TIME_AT_THE_CHANGE, *words],
+            cwd=matrix.folder,
+            env=os.environ | matrix.variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    )
+    assert [cell["status"] for cell in night.swept] == ["pass"] * 4
+    assert (night.code, night.findings, len(outside(night))) == (0, [], 1)
 
 
 def test_a_bisection_runs_a_stored_good_end_again(matrix, index, world):
