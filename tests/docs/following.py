@@ -13,7 +13,7 @@ from tests.conftest import EXECUTABLE, finish
 RUN_JOBS = ("run", "bisect", "compare", "nightly", "schedule")
 VARIES = (
     r"[\d.,]+ (s|ms|MB|kB)\b( \(n=\d+\))?( \([+-][\d.]+%\))?",
-    r"[\d.]+ \([\d.]+ to [\d.]+\) +(faster|slower|same|cannot tell)",
+    r"[\d.]+( \(([\d.]+ to [\d.]+|no interval yet)\))? +(faster|slower|same|cannot tell)",
     r"([\d.]+ to )?[\d.]+ times",
     r"\d+ of \d+",
     r"\d+ rounds",
@@ -21,11 +21,14 @@ VARIES = (
     r"(?<=--cell )\d+",
 )
 """Measurements, counts of repeats, and the numbers that cells get in the order of their ending."""
+OCCASIONAL_COLUMN = " compile_seconds"
+"""`compare` shows it only if the times happen to differ. So figures in a row count as one."""
 
 
 def is_excerpt(shown, printed):
     def steady(text):
-        text = re.sub("|".join(VARIES), "#", text)
+        text = re.sub("|".join(VARIES), "#", text.replace(OCCASIONAL_COLUMN, ""))
+        text = re.sub(r"#( +#)+", "#", text)
         return "".join(f"{' '.join(line.split())}\n" for line in text.splitlines() if line.strip())
 
     pattern = "".join(
