@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from matrix.cache.directory import Cache
 from matrix.sandbox.docker import engine_answers
 from tests.channel import Channel
 from tests.index import Index
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
         used = (fixture for *_, fixture in item._fixtureinfo.name2fixturedefs.values())
         if owners := [f.baseid for f in used if f.scope != "function" and "/" in f.baseid]:
             item.add_marker(pytest.mark.xdist_group(min(owners)))
+
+
+@pytest.fixture(autouse=True)
+def renewed_lease():
+    """A worker outlives its tests, so its lease would protect all that the suite uses from `gc`."""
+    usual = Cache.default()
+    (usual.folder("leases") / usual.lease()).touch()
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ import pytest
 from uv import find_uv_bin
 
 from matrix.bundle.contents import size_on_disk
+from matrix.cache.directory import remove
 from matrix.envs import stored_images
 from matrix.envs.index_copy import IndexCopy
 from matrix.envs.index_settings import IndexSettings
@@ -46,7 +47,8 @@ def requests_to(index):
 def elsewhere(tmp_path_factory):
     """The variables of another machine: an empty cache, and a database of its own."""
     folder = tmp_path_factory.mktemp("elsewhere")
-    return {"MATRIX_CACHE": str(folder / "cache"), "MATRIX_DB": str(folder / "there.db")}
+    yield {"MATRIX_CACHE": str(folder / "cache"), "MATRIX_DB": str(folder / "there.db")}
+    remove(folder / "cache")
 
 
 def plant(index):

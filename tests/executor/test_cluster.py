@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from matrix.cache.directory import remove
 from matrix.sandbox import images
 from matrix.steps import _vulkan
 from tests.channel import Channel
@@ -28,9 +29,10 @@ IMPATIENT = {"RAY_health_check_timeout_ms": "4000", "RAY_health_check_period_ms"
 @pytest.fixture(scope="module")
 def network(tmp_path_factory):
     require(not subprocess.run(["unshare", "--net", "ip", "link"]).returncode, "namespaces and ip")
-    made = Network(tmp_path_factory.mktemp("hosts"))
+    made = Network(disks := tmp_path_factory.mktemp("hosts"))
     yield made
     made.close()
+    remove(disks)  # Gigabytes, which pytest would keep after the run.
 
 
 @pytest.fixture(scope="module")
