@@ -68,19 +68,17 @@ def _start(temp_dir: Path, config: dict[str, Any]) -> tuple[str, set[int]]:
 
 def _shut_down(temp_dir: Path) -> NoReturn:
     # Parents come first, so no worker lives to report the end of its stage as a crash.
-    while descendants := [p for p in psutil.Process().children(recursive=True) if _is_alive(p)]:
+    while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.01)
+        # A process has gone only once it is reaped: until then its other threads may hold a port.
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
     shutil.rmtree(temp_dir, ignore_errors=True)
     os._exit(0)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 if __name__ == "__main__":

@@ -126,3 +126,19 @@ def test_a_stage_that_no_node_can_hold_is_unplaceable_and_hides_no_other(matrix,
     assert gone.statuses("lib") == {"1.0": "unplaceable", "1.2": "fail"}
     assert gone.boundaries == [("break", "lib", "1.1", "1.2")]
     assert gone.code == 3
+
+
+def test_a_stopped_node_leaves_no_process_for_another_to_reap():
+    program = """
+import ctypes, psutil
+from matrix.executor.ray_daemon import PR_SET_CHILD_SUBREAPER
+from matrix.executor.ray_process import RayProcess, private_token
+
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+node = RayProcess(ip="127.0.0.1", cpu=1, token=private_token())
+node.address()
+node.stop()
+print([child.name() for child in psutil.Process().children()])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
