@@ -117,9 +117,13 @@ class Command:
         """Without the flags that the other calls are given."""
         return finish(self.start(*arguments, **variables))
 
-    def start(self, *arguments, stdout=subprocess.PIPE, **variables):
+    def start(self, *arguments, **options):
+        return self.spawn(EXECUTABLE, *arguments, **options)
+
+    def spawn(self, *command, stdout=subprocess.PIPE, **variables):
+        """Start any program in the folder, with the variables that `matrix` gets."""
         return subprocess.Popen(
-            [EXECUTABLE, *map(str, arguments)],
+            list(map(str, command)),
             cwd=self.folder,
             env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | self.variables | variables,
             stdout=stdout,

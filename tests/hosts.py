@@ -12,7 +12,7 @@ from threading import Thread
 
 import psutil
 
-from tests.conftest import EXECUTABLE, Command
+from tests.conftest import Command
 
 SUBNET = "192.0.2"
 REAPER = "from signal import *; signal(SIGCHLD, SIG_IGN); print(flush=True); open(0).read()"
@@ -44,9 +44,6 @@ class Host(Command):
         assert self._root.stdout.readline()
         (self._init,) = psutil.Process(self._root.pid).children()
         self.pid = self._init.pid
-
-    def start(self, *arguments, **variables):
-        return self.spawn(EXECUTABLE, *arguments, **variables)
 
     def spawn(self, *command, **variables):
         own = {"HOME": "/tmp/home", "MATRIX_CACHE": "/tmp/cache", "MATRIX_DB": "", "TMPDIR": "/tmp"}

@@ -1,8 +1,6 @@
 """Stored results that no longer hold: the world changed, or an outage is to be forgotten."""
 
-import os
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -103,16 +101,7 @@ def test_a_cell_whose_first_stage_is_outdated_runs_although_the_budget_is_spent(
     world.unlink()
     index.add("lib", "1.1")
     words = matrix.words("nightly", "job.toml", "--budget", "1h")
-    night = finish(
-        subprocess.Popen(
-            [sys.executable, "-c", OUT_OF_TIME_AT_THE_CHANGE, *words],
-            cwd=matrix.folder,
-            env=os.environ | matrix.variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-    )
+    night = finish(matrix.spawn(sys.executable, "-c", OUT_OF_TIME_AT_THE_CHANGE, *words))
     assert [cell["status"] for cell in night.swept] == ["pass"] * 4
     assert (night.code, night.findings, len(outside(night))) == (0, [], 1)
 

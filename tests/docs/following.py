@@ -6,7 +6,6 @@ empty lines and the figures of `VARIES` need not match.
 
 import os
 import re
-import subprocess
 
 from tests.conftest import EXECUTABLE, finish
 
@@ -21,21 +20,30 @@ VARIES = (
     r"(?<=--cell )\d+",
 )
 """Measurements, counts of repeats, and the numbers that cells get in the order of their ending."""
-OCCASIONAL_COLUMN = " compile_seconds"
-"""`compare` shows it only if the times happen to differ. So figures in a row count as one."""
+
+
+def without_compile_seconds(printed):
+    """Cut from a comparison the column that it has only if the times happen to differ."""
+    lines, start, end = [], 0, 0
+    for line in printed.splitlines():
+        if title := re.search(r"(?<=  )compile_seconds  +", line):
+            start, end = title.span()
+        elif not line.strip():
+            start = end = 0
+        lines.append(line[:start] + line[end:])
+    return "\n".join(lines)
 
 
 def is_excerpt(shown, printed):
     def steady(text):
-        text = re.sub("|".join(VARIES), "#", text.replace(OCCASIONAL_COLUMN, ""))
-        text = re.sub(r"#( +#)+", "#", text)
+        text = re.sub("|".join(VARIES), "#", text)
         return "".join(f"{' '.join(line.split())}\n" for line in text.splitlines() if line.strip())
 
     pattern = "".join(
         r"(.*\n)*?" if line == "…" else ".*".join(map(re.escape, line.split("…"))) + r"\n"
         for line in steady(shown).splitlines()
     )
-    return bool(re.search(f"(?m)^{pattern}", steady(printed)))
+    return bool(re.search(f"(?m)^{pattern}", steady(without_compile_seconds(printed))))
 
 
 def follow_block(command, block, code=0):
@@ -51,11 +59,7 @@ def follow(command, line, code):
     if program == "matrix":
         done = command.plain(verb, *command.flags * (verb in RUN_JOBS), *rest)
     else:
-        path = {"PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        done = finish(
-            subprocess.Popen(line.words, cwd=command.folder, env=os.environ | path, **pipes)
-        )
+        done = finish(command.spawn(*line.words, PATH=f"{EXECUTABLE.parent}:{os.environ['PATH']}"))
     assert done.code == code, f"{line}\n{done.stdout}\n{done.stderr}"
     if line.redirected_to:
         command.write(line.redirected_to, done.stdout)

@@ -196,17 +196,20 @@ def test_shown_output_may_differ_only_in_measurements_and_marked_gaps(shown, is_
 
 
 @pytest.mark.parametrize(
-    ("title", "timing"),
+    ("title", "ratio", "verdict", "compile_time"),
     [
-        ("", "0.69 (0.61 to 0.77)  faster"),
-        ("", "1.02 (no interval yet)  cannot tell"),
-        ("compile_seconds", "1.00  same  0.006 s (+23.3%)"),
+        ("", "0.69 (0.61 to 0.77)", "faster", ""),
+        ("", "1.02 (no interval yet)", "cannot tell", ""),
+        ("compile_seconds", "1.00", "same", "0.006 s (+23.3%)"),
     ],
 )
-def test_a_shown_comparison_holds_however_the_timings_fall(title, timing):
+def test_a_shown_comparison_holds_however_the_timings_fall(title, ratio, verdict, compile_time):
     shown = "status latency_ms ratio verdict peak_mb size\n"
-    shown += "pass 0.358 ms 0.45 (0.16 to 0.70) faster 58.7 MB (-15.3%) 248 B\n"
-    printed = f"status  latency_ms  ratio  verdict  {title}  peak_mb  size\n"
-    printed += f"pass  0.281 ms  {timing}  51.2 MB  248 B\n"
+    shown += "pass 0.358 ms 0.45 (0.16 to 0.70) faster 58.7 MB (-15.3%) 248 B\n\n…\nSo it ends.\n"
+    row = "{:8}{:12}{:24}{:13}{:18}{:9}{}\n".format
+    printed = row("status", "latency_ms", "ratio", "verdict", title, "peak_mb", "size")
+    printed += row("pass", "0.281 ms", ratio, verdict, compile_time, "51.2 MB", "248 B")
+    printed += "\n" + " " * 55 + "So it ends.\n"
     assert is_excerpt(shown, printed)
     assert not is_excerpt(shown, printed.replace("248 B", "249 B"))
+    assert not is_excerpt(shown, printed.replace("51.2 MB", " " * 7))
