@@ -42,7 +42,10 @@ def error_line(signature: str, message: str | None) -> str:
     A signature stands in only where it is true to the letter, and says more in that room: with the
     place of a bare `AssertionError`, or as the gist of many lines.
     """
-    line = " ".join(printable(message or signature).split())
+    text = printable(message or signature)
+    if text.startswith("mismatch: "):
+        text = text.replace("\n", "; ")  # A judge writes one statement on each line.
+    line = " ".join(text.split())
     is_gist = "\n" in (message or "") and signature.removesuffix(" ...") in line
     is_better = (line in signature or is_gist) and not re.search(r"<\w+>", signature)
     return printable(signature) if is_better else clip(line, 400)

@@ -18,6 +18,11 @@ def test_help_shows_no_python_type(matrix, words):
         ("E: off by <n>", "E: off by 0.25", "E: off by 0.25"),
         ("E: no model.onnx", "E: no /data/model.onnx", "E: no /data/model.onnx"),
         ("E: a <n>", "E: a\n  0.5", "E: a 0.5"),
+        (
+            "mismatch: output y differs by <n>",
+            "mismatch: output y differs by 0.25\n  y: max error 0.25\n  z: max error 0",
+            "mismatch: output y differs by 0.25; y: max error 0.25; z: max error 0",
+        ),
         ("AssertionError in a.py:f: x", "AssertionError", "AssertionError in a.py:f: x"),
         ("AssertionError in a.py:f: x < <n>", "AssertionError", "AssertionError"),
         ("Because a needs b", "No solution:\n  Because a needs b\n\nhint", "Because a needs b"),
